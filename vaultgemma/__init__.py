@@ -1,0 +1,1 @@
+"""Train Gemma-style language models with differential privacy."""

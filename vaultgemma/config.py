@@ -1,0 +1,176 @@
+"""YAML and dotted overrides into frozen dataclasses: defaults, then `base:`, then the file, then `a.b=value`."""
+
+import dataclasses
+import difflib
+import math
+import typing
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import yaml
+
+from vaultgemma.errors import InputError
+
+_Config = TypeVar("_Config")
+_PACKAGE = Path(__file__).parent
+_SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NULLS = ("null", "Null", "NULL", "~")
+_MAX_DEPTH = 8
+
+
+class _Setting(NamedTuple):
+    text: str | None  # Kept as written: YAML's own guess makes 1e-5 a string, 010 an 8 and `no` a boolean.
+    origin: str
+
+
+def shipped() -> dict[str, Path]:
+    """The configs that come with the package, by name."""
+    return {path.stem: path for path in sorted(_SHIPPED.glob("*.yaml"))}
+
+
+def load(cls: type[_Config], path: str | Path, overrides: Sequence[str] = ()) -> _Config:
+    """Read a YAML file, or a shipped config by name, and apply `key=value` overrides."""
+    settings = _read(_find(Path(path), Path()), ()) | dict(_parse_override(override) for override in overrides)
+    kinds = dict(_keys(cls, ""))
+    values = {}
+    for key, setting in settings.items():
+        if key in kinds:
+            values[key] = _coerce(key, setting, kinds[key])
+        elif inside := [known for known in kinds if known.startswith(f"{key}.")]:
+            if setting.text is not None:
+                raise InputError(f"{setting.origin}: {key} is a section. Set a key in it, such as {inside[0]}.")
+        else:
+            raise InputError(f"{setting.origin}: unknown key {key}. Did you mean {_nearest(key, list(kinds))}?")
+    return _build(cls, "", values)
+
+
+def dump(config: Any) -> str:
+    """YAML that `load` reads back to an equal config."""
+    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+
+
+def _find(path: Path, relative_to: Path) -> Path:
+    if (relative_to / path).is_file():
+        return relative_to / path
+    if path.parent in (Path(), Path("configs")) and (found := shipped().get(path.name.removesuffix(".yaml"))):
+        return found
+    raise InputError(
+        f"{relative_to / path} is not a config file. Give the path of a YAML file, or one of: {', '.join(shipped())}."
+    )
+
+
+def _read(path: Path, importers: tuple[Path, ...]) -> dict[str, _Setting]:
+    if path.resolve() in importers:
+        raise InputError(f"{path} is its own base. Remove one `base:` line from the cycle.")
+    try:
+        root = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML; correct it and save it as UTF-8. {error}") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} must hold `key: value` lines. See configs/tiny.yaml for an example.")
+    settings: dict[str, _Setting] = {}
+    for key, setting in _flatten(root, "", path):
+        if key in settings:
+            raise InputError(f"{setting.origin}: {key} is set twice. Remove one of them.")
+        settings[key] = setting
+    base = settings.pop("base", None)
+    if base is None or base.text is None:
+        return settings
+    return _read(_find(Path(base.text), path.parent), (*importers, path.resolve())) | settings
+
+
+def _flatten(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tuple[str, _Setting]]:
+    seen = set()
+    for name, node in mapping.value:
+        origin = f"{path}, line {name.start_mark.line + 1}"
+        if not isinstance(name, yaml.ScalarNode) or prefix.count(".") > _MAX_DEPTH:
+            raise InputError(f"{origin}: this is not a setting. Write `key: value` lines under a section.")
+        key = prefix + name.value
+        if key in seen:
+            raise InputError(f"{origin}: {key} is set twice. Remove one of them.")
+        seen.add(key)
+        if isinstance(node, yaml.MappingNode):
+            yield from _flatten(node, f"{key}.", path)
+        elif isinstance(node, yaml.ScalarNode):
+            yield key, _Setting(None if node.tag.endswith(":null") else node.value, origin)
+        else:
+            raise InputError(f"{origin}: {key} is a list. Give it a single value.")
+
+
+def _parse_override(override: str) -> tuple[str, _Setting]:
+    key, _, text = override.partition("=")
+    # An empty value is usually an unset shell variable, and must not lift a limit such as privacy.epsilon.
+    if not key or not text:
+        raise InputError(f"The override {override!r} is incomplete. Write key=value, or key=null to unset a key.")
+    return key.strip(), _Setting(None if text in _NULLS else text, "command line")
+
+
+def _keys(cls: type, prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, kind in typing.get_type_hints(cls).items():
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            yield from _keys(kind, f"{prefix}{name}.")
+        else:
+            yield prefix + name, kind
+
+
+def _nearest(key: str, known: list[str]) -> str:
+    misplaced = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    return difflib.get_close_matches(key, misplaced or known, n=1, cutoff=0)[0]
+
+
+def _coerce(key: str, setting: _Setting, kind: Any) -> Any:
+    if typing.get_origin(kind) in (UnionType, typing.Union):
+        if setting.text is None:
+            return None
+        (kind,) = (option for option in typing.get_args(kind) if option is not NoneType)
+    if typing.get_origin(kind) is Literal:
+        parse, expected = {name: name for name in typing.get_args(kind)}.__getitem__, " or ".join(typing.get_args(kind))
+    else:
+        parse, expected = _PARSERS[kind]
+    try:
+        if setting.text is not None:
+            return parse(setting.text)
+    except (ValueError, KeyError, ArithmeticError):
+        pass
+    found = "empty" if setting.text is None else repr(setting.text)
+    raise InputError(f"{setting.origin}: {key} is {found}; set it to {expected}.")
+
+
+def _whole_number(text: str) -> int:
+    number = Decimal(text)
+    if number != number.to_integral_value() or abs(number) >= 2**63:
+        raise ValueError(text)
+    return int(number)
+
+
+def _finite_number(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(text)
+    return number
+
+
+_PARSERS: dict[Any, Any] = {
+    int: (_whole_number, "a whole number"),
+    float: (_finite_number, "a finite number, such as 0.5 or 1e-5"),
+    bool: (lambda text: _BOOLEANS[text.lower()], "true or false"),
+    str: (str, "some text"),
+}
+
+
+def _build(cls: Any, prefix: str, values: dict[str, Any]) -> Any:
+    kinds, arguments = typing.get_type_hints(cls), {}
+    for field in dataclasses.fields(cls):
+        key = prefix + field.name
+        if dataclasses.is_dataclass(kinds[field.name]):
+            arguments[field.name] = _build(kinds[field.name], f"{key}.", values)
+        elif key in values:
+            arguments[field.name] = values[key]
+        elif field.default is dataclasses.MISSING:
+            raise InputError(f"{key} is not set. Add it to the config, or pass {key}=VALUE.")
+    return cls(**arguments)

@@ -1,0 +1,112 @@
+"""Writes that a crash cannot leave half done, and JSON records that show damage."""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from vaultgemma.errors import InputError
+
+_PARTIAL = ".partial-"
+
+
+class DamagedError(InputError):
+    """A stored file is not what was written."""
+
+
+def entries(folder: Path) -> list[str]:
+    """The names in a folder, if it exists, without hidden ones such as the leavings of an interrupted write."""
+    return sorted(path.name for path in folder.iterdir() if not path.name.startswith(".")) if folder.exists() else []
+
+
+def check_can_create(path: Path, setting: str) -> None:
+    """Refuse a path that lies under a file or in a read-only folder."""
+    parent = next(parent for parent in path.absolute().parents if parent.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"{path} cannot be created, because {parent} is not a writable folder. Change {setting}.")
+
+
+def make_folder(folder: Path) -> None:
+    """Create a folder and its parents, durably."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write(path: Path, content: bytes, *, replace: bool) -> None:
+    """Write a whole file or nothing, durably. Without `replace`, all writers but one get FileExistsError."""
+    make_folder(path.parent)
+    partial = _partial(path)
+    try:
+        partial.write_bytes(content)
+        sync(partial)
+        (os.replace if replace else os.link)(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+@contextmanager
+def new_folder(folder: Path, mode: int = 0o777) -> Iterator[Path]:
+    """A folder to fill, that gets its name only when the block succeeds."""
+    make_folder(folder.parent)
+    partial = _partial(folder)
+    partial.mkdir(mode)
+    try:
+        yield partial
+        for path in [*partial.iterdir(), partial]:
+            sync(path)
+        partial.rename(folder)
+        sync(folder.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def digest(record: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True, allow_nan=False).encode()).hexdigest()
+
+
+def seal(record: dict[str, Any]) -> dict[str, Any]:
+    return {**record, "digest": digest(record)}
+
+
+def write_sealed(path: Path, record: dict[str, Any]) -> None:
+    write(path, (json.dumps(seal(record), indent=2) + "\n").encode(), replace=False)
+
+
+def read_sealed(path: Path, version: int) -> dict[str, Any]:
+    """A sealed record, without its digest. `version` is the newest format that the caller understands."""
+    try:
+        record = json.loads(path.read_bytes())
+        intact = record.pop("digest") == digest(record)
+        newer = record["version"] > version
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedError(f"{path} is missing") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise DamagedError(f"{path} is not the JSON record that was written") from None
+    if not intact:
+        raise DamagedError(f"{path} does not match its digest")
+    if newer:
+        raise InputError(
+            f"{path} has format version {record['version']}, and this release reads up to {version}. "
+            "Upgrade vaultgemma."
+        )
+    return record
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f"{_PARTIAL}{secrets.token_hex(8)}")
