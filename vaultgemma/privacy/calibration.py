@@ -1,0 +1,135 @@
+"""From the privacy that a user asks for to the mechanism that gives it."""
+
+import dataclasses
+import functools
+import math
+
+from scipy import optimize, stats
+
+from vaultgemma.errors import InputError, check_range
+from vaultgemma.privacy import accounting
+from vaultgemma.privacy.mechanism import Mechanism, Phase
+from vaultgemma.privacy.settings import PrivacyConfig
+
+_SHARE_WITHOUT_CAP = 0.99  # The rest of the target pays for truncation.
+_NOISE_RANGE = (0.1, 1e5)
+
+
+def plan(config: PrivacyConfig, dataset_size: int, unit: str = "sequence") -> Mechanism:
+    """The mechanism for a run, with the noise and the cap that the config leaves open.
+
+    Guarantee: if the config is enabled and has an epsilon, the result spends no more than that, by the same accountant
+    that writes the report. Otherwise this raises.
+    """
+    phase = Phase(
+        batch_size=config.batch_size,
+        max_batch_size=config.max_batch_size,
+        noise_multiplier=(config.noise_multiplier or 0.0) if config.enabled else 0.0,
+        steps=config.steps,
+    )
+    clip_norm = config.clip_norm if config.enabled else None
+    draft = Mechanism(unit=unit, dataset_size=dataset_size, clip_norm=clip_norm, delta=config.delta, phases=(phase,))
+    target = config.epsilon if config.enabled else math.inf
+
+    if target is None:
+        target = accounting.epsilon(draft) / (1 if config.max_batch_size else _SHARE_WITHOUT_CAP)
+    elif config.enabled and config.noise_multiplier is None:
+        return _calibrate(draft, target)
+    if (spent := accounting.epsilon(draft)) > target:
+        raise InputError(
+            f"privacy.noise_multiplier={config.noise_multiplier} gives ε = {spent}, over privacy.epsilon={target}. "
+            "Set privacy.noise_multiplier=null to have it calibrated, or privacy.epsilon=null to lift the limit."
+        )
+    return draft if config.max_batch_size else _least_cap(draft, target)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Solution:
+    epsilon: float | None  # None where there is no finite one.
+    noise_multiplier: float
+    max_batch_size: int | None
+
+
+def solve(
+    *,
+    dataset_size: int,
+    batch_size: int,
+    steps: int,
+    delta: float,
+    max_batch_size: int | None = None,
+    noise_multiplier: float | None = None,
+    epsilon: float | None = None,
+) -> Solution:
+    """The epsilon of a noise multiplier, or the noise and cap that a run would use for an epsilon.
+
+    Guarantee: the answer's epsilon is the accountant's, for the answer's noise and cap. No cap is plain Poisson.
+    """
+    if (noise_multiplier is None) == (epsilon is None):
+        raise InputError("Give exactly one of --noise-multiplier and --epsilon.")
+    check_range("epsilon", epsilon, at_least=1e-3)
+    noise = noise_multiplier or 0.0
+    phase = Phase(batch_size=batch_size, max_batch_size=max_batch_size, noise_multiplier=noise, steps=steps)
+    mechanism = Mechanism(unit="unit", dataset_size=dataset_size, clip_norm=1.0, delta=delta, phases=(phase,))
+    if epsilon is not None:
+        mechanism = _calibrate(mechanism, epsilon)
+    spent, (phase,) = accounting.epsilon(mechanism), mechanism.phases
+    return Solution(
+        epsilon=spent if math.isfinite(spent) else None,
+        noise_multiplier=phase.noise_multiplier,
+        max_batch_size=phase.max_batch_size,
+    )
+
+
+def _calibrate(draft: Mechanism, target: float) -> Mechanism:
+    if draft.phases[0].max_batch_size:
+        return _least_noise(draft, target)
+    return _least_cap(_least_noise(draft, _SHARE_WITHOUT_CAP * target), target)
+
+
+def _with(mechanism: Mechanism, **changes: float) -> Mechanism:
+    (phase,) = mechanism.phases
+    return dataclasses.replace(mechanism, phases=(Phase(**{**dataclasses.asdict(phase), **changes}),))
+
+
+def _least_noise(draft: Mechanism, target: float) -> Mechanism:
+    @functools.cache
+    def excess(log_noise: float) -> float:
+        spent = accounting.epsilon(_with(draft, noise_multiplier=math.exp(log_noise)))
+        return math.log(min(max(spent, 1e-12), 1e12) / target)
+
+    least, most = map(math.log, _NOISE_RANGE)
+    low = high = 0.0
+    while excess(high) > 0 and high < most:
+        low, high = high, min(high + 1, most)
+    while excess(low) <= 0 and low > least:
+        low, high = max(low - 0.5, least), low
+    if excess(high) > 0:
+        raise InputError(f"No amount of noise reaches ε = {target:g} with these settings. Raise epsilon or delta.")
+    noise = math.exp(low if excess(low) <= 0 else optimize.brentq(excess, low, high, xtol=1e-5))
+    # The root finder may stop on either side of the target.
+    while True:
+        noise = accounting.round_up(noise * (1 + 2e-5), 6)
+        if accounting.epsilon(mechanism := _with(draft, noise_multiplier=noise)) <= target:
+            return mechanism
+
+
+def _least_cap(draft: Mechanism, target: float) -> Mechanism:
+    """Bisect between a cap that overspends and one that does not. The uncapped draft must keep the target."""
+    size, (phase,) = draft.dataset_size, draft.phases
+    deviation = stats.binom.std(size, phase.batch_size / size)
+
+    def above_mean(deviations: float) -> int:
+        return min(size, phase.batch_size + math.ceil(deviations * (deviation + 1)))
+
+    def keeps_target(cap: int) -> bool:
+        return accounting.epsilon(_with(draft, max_batch_size=cap)) <= target
+
+    if math.isinf(target):
+        return _with(draft, max_batch_size=above_mean(4))
+    too_small, deviations = phase.batch_size - 1, 8
+    while not keeps_target(enough := above_mean(deviations)):
+        too_small, deviations = enough, 2 * deviations
+    while enough - too_small > 1:
+        middle = (too_small + enough) // 2
+        too_small, enough = (too_small, middle) if keeps_target(middle) else (middle, enough)
+    return _with(draft, max_batch_size=enough)

@@ -1,0 +1,105 @@
+"""The record of draws spent: one file per charge, never rewritten. A checkpoint restore does not rewind it."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from vaultgemma import files
+from vaultgemma.errors import InputError, RunError
+from vaultgemma.privacy.mechanism import Mechanism
+
+_VERSION = 1
+
+
+class LostRaceError(RunError):
+    """Another process wrote to this ledger first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What a run commits to before its first draw."""
+
+    mechanism: Mechanism
+    data_id: str  # Random. A fingerprint would let anyone test a guess at the text.
+    settings: dict[str, Any]  # The request that the mechanism was calibrated from.
+
+
+class Ledger:
+    """Guarantee: `draws_spent` never falls or passes the budget, and a reason in `not_private` is never withdrawn."""
+
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        """Use `create` or `open`."""
+        self.folder, self.plan = folder, plan
+        self.draws_spent = 0
+        self.not_private: tuple[str, ...] = ()
+        self._length, self._last_digest = 0, ""
+
+    @classmethod
+    def create(cls, folder: Path, plan: Plan, not_private: Iterable[str] = ()) -> Self:
+        ledger = cls(folder, plan)
+        ledger._append(0, not_private, plan=dataclasses.asdict(plan))
+        return ledger
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """Guarantee: raises unless the entries are whole, consecutive and each chained to the one before."""
+        try:
+            count = max(len(files.entries(folder)), 1)
+            entries = [files.read_sealed(_path(folder, index), _VERSION) for index in range(count)]
+            if "plan" not in entries[0]:
+                raise files.DamagedError(f"{_path(folder, 0)} holds no plan")
+            plan = entries[0]["plan"]
+            ledger = cls(folder, Plan(**{**plan, "mechanism": Mechanism.from_dict(plan["mechanism"])}))
+            for index, entry in enumerate(entries):
+                if entry["previous"] != ledger._last_digest or not ledger._may_reach(entry["draws"]):
+                    raise files.DamagedError(f"{_path(folder, index)} does not follow from the entry before it")
+                ledger._advance(entry)
+        except files.DamagedError as error:
+            raise damaged(folder, str(error)) from None
+        return ledger
+
+    def spend(self, through: int, not_private: Iterable[str] = ()) -> None:
+        """Charge every draw before number `through`, and record any reasons why the run is not private.
+
+        Guarantee: the charge is on disk when this returns. If anyone else has charged since this object read the
+        ledger, it raises LostRaceError, and the caller must release nothing.
+        """
+        if not self._may_reach(through):
+            raise ValueError(
+                f"Cannot charge through draw {through}: {self.draws_spent} of {self.plan.mechanism.steps} are spent."
+            )
+        reasons = [reason for reason in not_private if reason not in self.not_private]
+        if through > self.draws_spent or reasons:
+            self._append(through, reasons)
+
+    def _may_reach(self, draws: int) -> bool:
+        return self.draws_spent <= draws <= self.plan.mechanism.steps
+
+    def _append(self, draws: int, not_private: Iterable[str], **more: Any) -> None:
+        entry = {"version": _VERSION, "previous": self._last_digest, "draws": draws, "not_private": [*not_private]}
+        try:
+            files.write_sealed(_path(self.folder, self._length), entry | more)
+        except FileExistsError:
+            raise LostRaceError(
+                f"Another process has written to {self.folder}, so this one stops and releases nothing more. "
+                "Run one job per run folder."
+            ) from None
+        self._advance(entry | more)
+
+    def _advance(self, entry: dict[str, Any]) -> None:
+        self.draws_spent = entry["draws"]
+        self.not_private += tuple(entry["not_private"])
+        self._length, self._last_digest = self._length + 1, files.digest(entry)
+
+
+def damaged(folder: Path, cause: str) -> InputError:
+    return InputError(
+        f"The ledger in {folder} is missing or damaged: {cause}. Without it the privacy spent is unknown. "
+        "Restore the whole ledger from a current backup, or start a new run in an empty folder."
+    )
+
+
+def _path(folder: Path, index: int) -> Path:
+    return folder / f"{index:08d}.json"
