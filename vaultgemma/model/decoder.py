@@ -1,0 +1,104 @@
+"""The decoder, its weights by name, and its per-example loss."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx, traverse_util
+
+from vaultgemma.model.layers import Attention, Cache, Embedding, GatedMLP, RMSNorm
+from vaultgemma.model.settings import ModelConfig
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray
+
+Weights = dict[str, jax.Array]  # By dotted name. Those under "blocks." lead with a layer axis.
+
+
+class Block(nnx.Module):
+    def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
+        keys = jax.random.split(key)
+        self.attention_norm, self.attention = RMSNorm(config), Attention(config, keys[0])
+        self.mlp_norm, self.mlp = RMSNorm(config), GatedMLP(config, keys[1])
+
+    def __call__(
+        self, x: Float[Array, "T D"], cache: Cache | None, start: Array | int
+    ) -> tuple[Float[Array, "T D"], Cache | None]:
+        attended, cache = self.attention(self.attention_norm(x), cache, start)
+        x = x + attended
+        return x + self.mlp(self.mlp_norm(x)), cache
+
+
+class Decoder(nnx.Module):
+    def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
+        self.config = config
+        keys = jax.random.split(key, 1 + config.layers)
+        self.embedding = Embedding(config, keys[0])
+        self.blocks = jax.vmap(lambda key: Block(config, key))(keys[1:])
+        self.final_norm = RMSNorm(config)
+
+    def __call__(
+        self, tokens: Int[Array, " T"], cache: Cache | None = None, start: Array | int = 0
+    ) -> tuple[Float[Array, "T D"], Cache | None]:
+        """The final hidden states of tokens that begin at position `start`, and the cache with those tokens in it."""
+
+        def apply(x: Array, layer: tuple[Block, Cache | None]) -> tuple[Array, Cache | None]:
+            block, layer_cache = layer
+            return block(x, layer_cache, start)
+
+        x, cache = jax.lax.scan(
+            jax.checkpoint(apply, prevent_cse=not self.config.scan_layers) if self.config.remat else apply,
+            self.embedding.look_up(tokens),
+            (self.blocks, cache),
+            unroll=not self.config.scan_layers,
+        )
+        return self.final_norm(x), cache
+
+
+def init_weights(config: ModelConfig, seed: int) -> Weights:
+    """Float32 weights. They are public: the seed has nothing to do with the secret."""
+    return traverse_util.flatten_dict(nnx.to_pure_dict(nnx.state(Decoder(config, jax.random.key(seed)))), sep=".")
+
+
+def weight_shapes(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
+    return jax.eval_shape(lambda: init_weights(config, 0))
+
+
+def count_parameters(config: ModelConfig) -> int:
+    return sum(weight.size for weight in weight_shapes(config).values())
+
+
+def for_compute(config: ModelConfig, weights: Weights) -> Weights:
+    """The weights in the dtype of the computation, which the decoder takes from them."""
+    return {name: weight.astype(config.dtype) for name, weight in weights.items()}
+
+
+def assemble(config: ModelConfig, weights: Weights) -> Decoder:
+    return nnx.merge(_structure(config), traverse_util.unflatten_dict(weights, sep="."))
+
+
+def empty_cache(config: ModelConfig) -> Cache:
+    shape = (config.layers, config.sequence_length, config.kv_heads, config.head_size)
+    return Cache(jnp.zeros(shape, config.dtype), jnp.zeros(shape, config.dtype))
+
+
+def token_losses(config: ModelConfig, weights: Weights, tokens: Int[Array, " T"]) -> Float32[Array, " T"]:
+    """Nats for each token, given BOS and those before it. Negative ids are padding at the end, and cost zero."""
+    model, targets = assemble(config, weights), jnp.maximum(tokens, 0)
+    hidden, _ = model(jnp.concatenate([jnp.array([config.bos_id]), targets[:-1]]))
+    losses = optax.softmax_cross_entropy_with_integer_labels(model.embedding.logits(hidden), targets)
+    return jnp.where(tokens >= 0, losses, 0)
+
+
+def sequence_loss(config: ModelConfig, weights: Weights, tokens: Int[Array, " T"]) -> Float32[Array, ""]:
+    """The mean over one sequence's real tokens. It reads no other sequence, not even for a token count."""
+    return token_losses(config, weights, tokens).sum() / jnp.maximum((tokens >= 0).sum(), 1)
+
+
+@functools.cache
+def _structure(config: ModelConfig) -> Any:
+    return nnx.graphdef(jax.eval_shape(lambda: Decoder(config, jax.random.key(0))))

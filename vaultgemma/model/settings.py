@@ -1,0 +1,46 @@
+"""The `model` section of a config."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from vaultgemma.errors import InputError, check_range
+
+# These change how the model is computed and not what it is, so a run may resume with others.
+_SPEED_SETTINGS = ("dtype", "scan_layers", "remat")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int = 1
+    head_size: int
+    mlp_width: int  # Of the gate and of the up projection, each.
+    rope_theta: float = 10_000.0
+    norm_epsilon: float = 1e-6
+
+    # Prepared data fixes these three. They stand in where there is none.
+    vocab_size: int = 256_000
+    sequence_length: int = 1024
+    bos_id: int = 2
+
+    dtype: Literal["float32", "bfloat16"] = "float32"  # Of the computation. Master weights are always float32.
+    scan_layers: bool = True
+    remat: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("layers", "width", "heads", "kv_heads", "head_size", "mlp_width", "vocab_size", "sequence_length"):
+            check_range(f"model.{name}", getattr(self, name), at_least=1)
+        check_range("model.rope_theta", self.rope_theta, above=0)
+        check_range("model.norm_epsilon", self.norm_epsilon, above=0)
+        check_range("model.bos_id", self.bos_id, at_least=0, below=self.vocab_size)
+        if self.heads % self.kv_heads:
+            raise InputError(f"model.kv_heads is {self.kv_heads}; set it to a divisor of model.heads ({self.heads}).")
+        if self.head_size % 2:
+            raise InputError(f"model.head_size is {self.head_size}; the rotary embedding needs an even number.")
+
+    def architecture(self) -> dict[str, Any]:
+        """The settings that give the weights their meaning."""
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in _SPEED_SETTINGS}
