@@ -1,0 +1,5 @@
+"""`python -m vaultgemma`."""
+
+from vaultgemma.cli import main
+
+main()

@@ -1,0 +1,150 @@
+"""The run folder: where its parts lie, and how to open them. docs/formats.md describes it."""
+
+import contextlib
+import fcntl
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import jax
+
+from vaultgemma import checkpoint, files
+from vaultgemma.data import tokenizer as tokenizers
+from vaultgemma.errors import InputError
+from vaultgemma.model import decoder
+from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy import ledger as ledgers
+from vaultgemma.privacy import report
+
+_log = logging.getLogger(__name__)
+_Loaded = TypeVar("_Loaded")
+_DAMAGED = ".damaged"
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.ledger = self.path / "ledger"
+        self.report = self.path / "privacy.json"
+        self.checkpoints = self.path / "checkpoints"
+
+    @classmethod
+    def find(cls, path: str | Path) -> Self:
+        """An existing run: the folder itself or, as in the demo's output, its subfolder `run`."""
+        for folder in (cls(path), cls(Path(path) / "run")):
+            if folder._has_begun():
+                return folder
+        raise InputError(f"{path} is not a run folder: it has no ledger. Give the run.dir of a training run.")
+
+    def is_new(self) -> bool:
+        """Whether a run may begin here. Refuses a folder that holds something other than a run."""
+        if self._has_begun():
+            return False
+        # An empty ledger folder is what a kill during the very first write leaves.
+        if self.path.is_file() or set(files.entries(self.path)) - {self.ledger.name, "lost+found"}:
+            raise InputError(f"{self.path} holds files but no ledger, so it is not a run. Choose another run.dir.")
+        files.check_can_create(self.ledger, "run.dir")
+        return True
+
+    def _has_begun(self) -> bool:
+        return bool(files.entries(self.ledger)) or self.report.exists() or self.checkpoints.exists()
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Turn a second job away before it wastes work. The ledger is safe without this, where locks do not work."""
+        files.make_folder(self.path)
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"Another job is training in {self.path}. Stop it, or change run.dir.") from None
+            except OSError:
+                pass
+            else:
+                for leftover in self.checkpoints.glob(".*"):
+                    shutil.rmtree(leftover, ignore_errors=True)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def open_ledger(self) -> ledgers.Ledger:
+        """The ledger, unless the folder shows a release that it has not charged: then its last entries are lost."""
+        # Looked at first: a running job charges before it releases, so the ledger read next cannot seem behind.
+        names = [name.removesuffix(_DAMAGED) for name in files.entries(self.checkpoints)]
+        released = [int(name) for name in names if name.isdecimal()]
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            released.append(int(json.loads(self.report.read_bytes())["steps_charged"]))
+        ledger = ledgers.Ledger.open(self.ledger)
+        if max(released, default=0) > ledger.draws_spent:
+            raise ledgers.damaged(
+                self.ledger, f"it ends at step {ledger.draws_spent}, but {max(released)} were released"
+            )
+        return ledger
+
+    def write_report(self, ledger: ledgers.Ledger) -> dict[str, Any]:
+        content = report.build(ledger)
+        files.write(self.report, (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(), replace=True)
+        return content
+
+    def checkpoint(self, draws: int) -> Path:
+        """Checkpoints are named by the draws behind them, which unlike the step never repeat after a rollback."""
+        return self.checkpoints / f"{draws:08d}"
+
+    def saved(self) -> list[Path]:
+        """The checkpoints, newest first."""
+        return [self.checkpoints / name for name in reversed(files.entries(self.checkpoints)) if name.isdecimal()]
+
+    def load_newest(self, load: Callable[[Path], _Loaded], *, set_aside: bool = False) -> _Loaded:
+        """`load` of the newest checkpoint that is whole. With `set_aside`, newer ones get the suffix .damaged."""
+        damaged: list[Path] = []
+        for path in self.saved():
+            try:
+                loaded = load(path)
+            except files.DamagedError as error:
+                _log.warning("The checkpoint %s is damaged: %s. Trying the one before it.", path, error)
+                damaged.append(path)
+                continue
+            for newer in damaged if set_aside else ():
+                newer.rename(newer.with_suffix(_DAMAGED))
+            return loaded
+        raise InputError(
+            f"{self.checkpoints} holds no usable checkpoint. Restore one from a backup, or move that folder away and "
+            "train from the initial weights with the budget that is left."
+        )
+
+    def prune(self, keep: int) -> None:
+        for path in self.saved()[keep:]:
+            # Hidden first, so that a kill during the deletion leaves nothing that looks like a checkpoint.
+            shutil.rmtree(path.rename(path.with_name(f".{path.name}")))
+
+
+@dataclass(frozen=True)
+class Model:
+    config: ModelConfig
+    weights: decoder.Weights
+    tokenizer: tokenizers.Tokenizer
+
+
+def read_report(path: str | Path) -> dict[str, Any]:
+    """A run's guarantee, computed afresh from its ledger."""
+    return report.build(RunFolder.find(path).open_ledger())
+
+
+def load_model(path: str | Path) -> Model:
+    """The float32 weights of a run's newest whole checkpoint, on the first device."""
+    folder = RunFolder.find(path)
+
+    def load(saved: Path) -> Model:
+        record = checkpoint.read_record(saved)
+        names = [name for name in record["arrays"] if name.startswith("weights/")]
+        arrays = checkpoint.restore(saved, dict.fromkeys(names, jax.sharding.SingleDeviceSharding(jax.devices()[0])))
+        weights = {name.removeprefix("weights/"): array for name, array in arrays.items()}
+        return Model(ModelConfig(**record["model"]), weights, tokenizers.load_saved(folder.path, record["tokenizer"]))
+
+    return folder.load_newest(load)

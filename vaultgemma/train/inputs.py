@@ -1,0 +1,85 @@
+"""Open a run's data and settle its plan, refusing whatever does not fit before anything is written."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from vaultgemma.data.sequences import Sequences
+from vaultgemma.errors import InputError
+from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy import calibration
+from vaultgemma.privacy.ledger import Plan
+from vaultgemma.privacy.settings import PrivacyConfig
+from vaultgemma.train.settings import DataConfig
+
+_log = logging.getLogger(__name__)
+
+
+def open_data(config: DataConfig) -> tuple[Sequences, Sequences | None]:
+    """The training data and the held-out data."""
+    if not config.train:
+        raise InputError("data.train is not set. Pass data.train=FOLDER, with a folder made by `vaultgemma prepare`.")
+    train = _open("data.train", config.train)
+    if config.heldout is None:
+        return train, None
+    heldout = _open("data.heldout", config.heldout)
+    if heldout.fingerprint == train.fingerprint:
+        raise InputError(
+            "data.heldout holds the same text as data.train. Its loss is released without noise, so it must be "
+            "other, public text. Prepare some, or set data.heldout=null."
+        )
+    if (heldout.tokenizer.identity, heldout.sequence_length) != (train.tokenizer.identity, train.sequence_length):
+        raise InputError(
+            f"data.heldout ({config.heldout}) has another tokenizer or sequence length than data.train. "
+            f"Prepare it with the same --tokenizer, and --seq-len {train.sequence_length}."
+        )
+    return train, heldout
+
+
+def fit_model(config: ModelConfig, data: Sequences) -> ModelConfig:
+    return dataclasses.replace(
+        config, vocab_size=data.tokenizer.vocab_size, sequence_length=data.sequence_length, bos_id=data.tokenizer.bos_id
+    )
+
+
+def make_plan(config: PrivacyConfig, data: Sequences) -> Plan:
+    if config.enabled:
+        _log.info("Calibrating for %s %ss.", f"{len(data):,}", data.unit)
+        if config.delta * len(data) > 10:
+            _log.warning("privacy.delta is far above 1/N = %.2g, which makes the guarantee weak.", 1 / len(data))
+    mechanism = calibration.plan(config, len(data), data.unit)
+    return Plan(mechanism=mechanism, data_id=data.id, settings=_request(config))
+
+
+def check_resume(plan: Plan, config: PrivacyConfig, data: Sequences) -> None:
+    """Guarantee: a run goes on only with the data and the privacy settings that it began with."""
+    if data.id != plan.data_id:
+        raise InputError(
+            f"data.train ({data.folder}) is not the prepared folder that this run began with, whose id is "
+            f"{plan.data_id}. Name that one, or choose another run.dir."
+        )
+    check_unchanged("privacy", plan.settings, _request(config))
+
+
+def check_unchanged(section: str, recorded: dict[str, Any], requested: dict[str, Any]) -> None:
+    if changed := [name for name, value in recorded.items() if requested[name] != value]:
+        restore = " ".join(f"{section}.{name}={_as_override(recorded[name])}" for name in changed)
+        raise InputError(
+            f"{', '.join(f'{section}.{name}' for name in changed)} changed since this run began. "
+            f"Resume with {restore}, or choose another run.dir."
+        )
+
+
+def _as_override(value: Any) -> str:
+    return "null" if value is None else str(value).lower()
+
+
+def _request(config: PrivacyConfig) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(config).items() if name != "dataset_size"}
+
+
+def _open(key: str, folder: str) -> Sequences:
+    try:
+        return Sequences(folder)
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None

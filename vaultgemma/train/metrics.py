@@ -1,0 +1,87 @@
+"""A run's curves: JSON Lines, TensorBoard events and a loss plot. Write only what the ledger has charged for."""
+
+import io
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from tensorboardX import SummaryWriter
+
+from vaultgemma import files
+from vaultgemma.privacy import report
+from vaultgemma.privacy.gradient import RawStatistics
+
+
+def raw(statistics: RawStatistics) -> dict[str, float]:
+    """The unnoised statistics of one batch, under names that say so."""
+    examples = float(statistics.examples)
+    return {
+        "not_private/batch_size": examples,
+        "not_private/train_loss": float(statistics.loss) / max(examples, 1),
+        "not_private/clipped_share": float(statistics.clipped) / max(examples, 1),
+        "not_private/non_finite_examples": float(statistics.non_finite),
+    }
+
+
+def finite_or_none(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class MetricsLog:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._path = folder / "metrics.jsonl"
+        self._losses: dict[int, float] = {}
+        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
+            try:
+                self._remember(json.loads(line))
+            except (ValueError, KeyError, AttributeError):
+                continue  # A kill can tear the last line.
+        self._events: SummaryWriter | None = None
+
+    def write(self, rows: list[dict[str, Any]], guarantee: dict[str, Any]) -> None:
+        """Append rows, each with a `step`, and redraw the plot under the run's current guarantee."""
+        rows = [{name: finite_or_none(value) for name, value in row.items()} for row in rows]
+        self._append(rows)
+        self._events = self._events or SummaryWriter(str(self._folder / "tensorboard"))
+        for row in rows:
+            self._remember(row)
+            for name, value in row.items():
+                if name != "step" and value is not None:
+                    self._events.add_scalar(name, float(value), row["step"])
+        self._events.flush()
+        if self._losses:
+            self._plot(guarantee)
+
+    def close(self) -> None:
+        if self._events:
+            self._events.close()
+
+    def _append(self, rows: list[dict[str, Any]]) -> None:
+        with self._path.open("a+b") as file:
+            file.seek(0)
+            file.truncate(file.read().rfind(b"\n") + 1)  # Or a torn line would spoil the next one too.
+            file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
+
+    def _remember(self, row: dict[str, Any]) -> None:
+        if row.get("heldout_loss") is not None:
+            # After a rollback, later points belong to weights that the run no longer descends from.
+            self._losses = {step: loss for step, loss in self._losses.items() if step < row["step"]}
+            self._losses[row["step"]] = row["heldout_loss"]
+
+    def _plot(self, guarantee: dict[str, Any]) -> None:
+        spent = f"ε = {report.format_epsilon(guarantee['epsilon'])}, δ = {guarantee['delta']}"
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        axes.plot(list(self._losses), list(self._losses.values()), marker="o", markersize=3)
+        axes.set(xlabel="step", ylabel="held-out loss (nats per token)")
+        axes.set_title(spent if guarantee["private"] else "NOT PRIVATE")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png", dpi=120)
+        files.write(self._folder / "loss.png", picture.getvalue(), replace=True)

@@ -1,0 +1,73 @@
+"""The optimizers and their schedule. They see only the noisy gradient, so no setting here affects privacy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import jax.numpy as jnp
+import optax
+
+from vaultgemma.errors import check_range
+
+if TYPE_CHECKING:
+    import jax
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    name: Literal["adamw", "sgd", "muon"] = "adamw"
+    learning_rate: float = 1e-3
+    warmup_steps: int = 0
+    decay: Literal["cosine", "linear", "none"] = "cosine"
+    final_fraction: float = 0.0  # Of the learning rate, at the end of the decay.
+    momentum: float = 0.9  # Adam's first beta, too.
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    weight_decay: float = 0.0  # Decoupled; norm scales have none.
+
+    def __post_init__(self) -> None:
+        check_range("optimizer.learning_rate", self.learning_rate, above=0)
+        check_range("optimizer.warmup_steps", self.warmup_steps, at_least=0, at_most=10**8)
+        check_range("optimizer.final_fraction", self.final_fraction, at_least=0, at_most=1)
+        check_range("optimizer.momentum", self.momentum, at_least=0, below=1)
+        check_range("optimizer.beta2", self.beta2, at_least=0, below=1)
+        check_range("optimizer.epsilon", self.epsilon, above=0)
+        check_range("optimizer.weight_decay", self.weight_decay, at_least=0)
+
+
+def learning_rate(config: OptimizerConfig, step: jax.Array | int, draw: jax.Array | int, budget: int) -> jax.Array:
+    """Warm-up follows the updates made and decay the draws spent, so a run that lost steps still decays in full."""
+    warmup = jnp.minimum(1, (step + 1) / max(config.warmup_steps, 1))
+    progress = jnp.maximum(draw - config.warmup_steps, 0) / max(budget - config.warmup_steps, 1)
+    left = {"cosine": (1 + jnp.cos(jnp.pi * progress)) / 2, "linear": 1 - progress, "none": jnp.ones(())}[config.decay]
+    return config.learning_rate * warmup * (config.final_fraction + (1 - config.final_fraction) * left)
+
+
+def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
+    """Updates for a learning rate of 1, which the step multiplies by `learning_rate`."""
+    if config.name == "adamw":
+        direction = optax.scale_by_adam(b1=config.momentum, b2=config.beta2, eps=config.epsilon)
+    elif config.name == "sgd":
+        direction = optax.trace(config.momentum)
+    else:
+        # Muon includes the sign of descent, which the chain below applies to all three.
+        direction = optax.contrib.muon(
+            learning_rate=-1.0,
+            beta=config.momentum,
+            eps=config.epsilon,
+            consistent_rms=0.2,  # Lets the matrices share a learning rate with what Adam trains.
+            adam_b1=config.momentum,
+            adam_b2=config.beta2,
+            muon_weight_dimension_numbers=_muon_axes,
+        )
+    decay = optax.add_decayed_weights(
+        config.weight_decay, mask=lambda weights: {name: not name.endswith(".scale") for name in weights}
+    )
+    return optax.chain(direction, decay, optax.scale(-1))
+
+
+def _muon_axes(weights: dict[str, Any]) -> dict[str, Any]:
+    """Each layer's matrix is orthogonalised by itself. The embedding and the norm scales go to Adam."""
+    matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+    return {name: matrix if name.endswith(".kernel") else None for name in weights}

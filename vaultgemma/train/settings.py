@@ -1,0 +1,61 @@
+"""The config of a training run. docs/configuration.md lists every key."""
+
+from dataclasses import dataclass, field
+
+from vaultgemma.errors import check_range
+from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy.settings import PrivacyConfig
+from vaultgemma.train.optimizer import OptimizerConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputConfig:
+    dir: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    train: str | None = None
+    heldout: str | None = None  # Naming it here declares it public.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    microbatch_size: int = 1  # Rows at a time on each device.
+    checkpoint_every: int = 100
+    keep_checkpoints: int = 3
+    heldout_sequences: int | None = None  # Evaluate on this many, evenly spaced, instead of on all.
+    stop_after: int | None = None
+    seed: int = 0  # Of the initial weights, which are public.
+
+    def __post_init__(self) -> None:
+        for name in ("microbatch_size", "checkpoint_every", "keep_checkpoints", "heldout_sequences"):
+            check_range(f"train.{name}", getattr(self, name), at_least=1)
+        check_range("train.stop_after", self.stop_after, at_least=0)
+        check_range("train.seed", self.seed, at_least=0, below=2**32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DebugConfig:
+    """Each of these switches ends a run's guarantee for good."""
+
+    seed: int | None = None
+    raw_metrics: bool = False
+
+    def not_private(self) -> list[str]:
+        reasons = {
+            "debug.seed replaced the secret, so the samples and the noise can be recomputed.": self.seed is not None,
+            "debug.raw_metrics logged statistics of the training data without noise.": self.raw_metrics,
+        }
+        return [reason for reason, applies in reasons.items() if applies]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    run: OutputConfig
+    data: DataConfig
+    model: ModelConfig
+    privacy: PrivacyConfig
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    debug: DebugConfig = field(default_factory=DebugConfig)

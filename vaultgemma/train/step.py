@@ -1,0 +1,70 @@
+"""The train state and the one jitted step."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from vaultgemma import sharding
+from vaultgemma.model import decoder
+from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy import gradient
+from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.train.optimizer import OptimizerConfig, learning_rate, make_optimizer
+
+
+class State(NamedTuple):
+    step: jax.Array  # Updates made. Fewer than the draws spent, once a crash or a rollback has lost charged ones.
+    weights: decoder.Weights
+    optimizer: Any
+
+
+def abstract_state(model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh) -> State:
+    """The state's shapes, dtypes and shardings."""
+    shapes = jax.eval_shape(functools.partial(_initial, model, optimizer, 0))
+    return jax.tree.map(
+        lambda array, placement: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=placement),
+        shapes,
+        sharding.shardings(shapes, mesh),
+    )
+
+
+def init_state(model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh, seed: int) -> State:
+    placements = sharding.shardings(abstract_state(model, optimizer, mesh), mesh)
+    return jax.jit(functools.partial(_initial, model, optimizer, seed), out_shardings=placements)()
+
+
+def make_step(
+    model: ModelConfig, optimizer: OptimizerConfig, mechanism: Mechanism, mesh: Mesh, *, raw_statistics: bool = False
+) -> Any:
+    """A jitted `step(state, batch, noise_key, draw) -> (state, statistics)`, which consumes its state.
+
+    Guarantee: the new state depends on the batch only through `gradient.noisy_mean`. The statistics are None unless
+    `raw_statistics` asks for them, and then they are not private.
+    """
+    transformation = make_optimizer(optimizer)
+    loss = functools.partial(decoder.sequence_loss, model)
+    placements = sharding.shardings(abstract_state(model, optimizer, mesh), mesh)
+
+    def step(
+        state: State, batch: gradient.Batch, noise_key: jax.Array, draw: jax.Array
+    ) -> tuple[State, gradient.RawStatistics | None]:
+        # Cast where the weights lie, so that the gather moves half as many bytes.
+        weights = jax.lax.with_sharding_constraint(decoder.for_compute(model, state.weights), placements.weights)
+        total, statistics = gradient.clipped_sum(loss, weights, batch, mechanism.clip_norm, mesh)
+        total = jax.lax.with_sharding_constraint(total, placements.weights)
+        noisy = gradient.noisy_mean(total, mechanism, noise_key, draw)
+
+        updates, optimizer_state = transformation.update(noisy, state.optimizer, state.weights)
+        rate = learning_rate(optimizer, state.step, draw, mechanism.steps)
+        weights = jax.tree.map(lambda weight, update: weight + rate * update, state.weights, updates)
+        return State(state.step + 1, weights, optimizer_state), statistics if raw_statistics else None
+
+    return jax.jit(step, donate_argnums=0, out_shardings=(placements, None))
+
+
+def _initial(model: ModelConfig, optimizer: OptimizerConfig, seed: int) -> State:
+    weights = decoder.init_weights(model, seed)
+    return State(jnp.zeros((), jnp.int32), weights, make_optimizer(optimizer).init(weights))
