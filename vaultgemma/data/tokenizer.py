@@ -105,7 +105,9 @@ def train(public_inputs: Sequence[str | Path], out: str | Path, vocab_size: int,
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(lines),
+            # Without a piece for the space, as in Chinese text, it would come back as U+2581.
+            sentence_iterator=iter([*lines, " "]),
+            required_chars=_SPACE_MARK,
             model_writer=model,
             vocab_size=vocab_size,
             model_type="bpe",

@@ -1,0 +1,41 @@
+"""Eight CPU devices and shared data. Imports are late, so that the step's tests need only JAX, Flax and optax."""
+
+import os
+
+import jax
+import pytest
+
+os.environ.setdefault("NO_GCE_CHECK", "true")  # Google's client libraries must not look for a metadata server.
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_default_matmul_precision", "highest")  # A GPU's float32 is otherwise TF32.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Many tests, and the processes that they start, compile the same step."""
+    folder = tmp_path_factory.mktemp("compilation-cache")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Prepared folders `train` and `heldout`, of real text as bytes."""
+    from tests.running import prepare_text
+    from vaultgemma.demo import speeches
+
+    folder = tmp_path_factory.mktemp("corpus")
+    text = speeches().train[0].read_text(encoding="utf-8")
+    prepare_text(text[:16_000], folder / "train")
+    prepare_text(text[16_000:17_000], folder / "heldout")
+    return folder
+
+
+@pytest.fixture
+def run(corpus, tmp_path):
+    from tests.running import Run
+
+    return Run(corpus, tmp_path / "run")

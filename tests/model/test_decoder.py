@@ -1,0 +1,98 @@
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+from scipy import special
+
+from tests import small
+from tests.small import MODEL, distance, flat
+from vaultgemma import config
+from vaultgemma.model import decoder
+from vaultgemma.train.settings import RunConfig
+
+
+@pytest.mark.parametrize(("name", "count"), [("vaultgemma_1b", 992_734_848), ("vaultgemma_1b_released", 1_038_741_120)])
+def test_parameter_counts(name, count):
+    assert decoder.count_parameters(config.load(RunConfig, name).model) == count
+
+
+def slow_logits(model, weights, tokens):
+    """The architecture written out again in float64, a head at a time, with RoPE as complex multiplication."""
+    w = {name: weight.astype(float) for name, weight in weights.items()}
+    length, half = len(tokens), model.head_size // 2
+    turns = np.exp(1j * np.outer(np.arange(length), 10_000.0 ** (-2 * np.arange(half) / model.head_size)))
+
+    def norm(x, scale):
+        return x / np.sqrt((x**2).mean(1, keepdims=True) + 1e-6) * (1 + scale)
+
+    def rope(x):
+        turned = (x[:, :half] + 1j * x[:, half:]) * turns
+        return np.hstack([turned.real, turned.imag])
+
+    x = w["embedding.table"][tokens] * np.sqrt(model.width)
+    for index in range(model.layers):
+        layer = {name.split(".")[-2]: weight[index] for name, weight in w.items() if name.startswith("blocks.")}
+        normed, heads = norm(x, layer["attention_norm"]), []
+        keys, values = (np.hsplit(normed @ layer[name], model.kv_heads) for name in ("key", "value"))
+        for head, query in enumerate(np.hsplit(normed @ layer["query"], model.heads)):
+            shared = head // (model.heads // model.kv_heads)
+            scores = rope(query) @ rope(keys[shared]).T / np.sqrt(model.head_size)
+            heads.append(special.softmax(np.where(np.tri(length), scores, -np.inf), axis=1) @ values[shared])
+        x = x + np.hstack(heads) @ layer["output"]
+        normed = norm(x, layer["mlp_norm"])
+        gate = normed @ layer["gate"]
+        gelu = gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2
+        x = x + (gelu * (normed @ layer["up"])) @ layer["down"]
+    return norm(x, w["final_norm.scale"]) @ w["embedding.table"].T
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def logits(model, weights, tokens, cache=None, start=0):
+    assembled = decoder.assemble(model, weights)
+    hidden, cache = assembled(tokens, cache, start)
+    return assembled.embedding.logits(hidden), cache
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+def test_logits_and_loss_equal_the_architecture_written_out(kv_heads):
+    model, tokens = dataclasses.replace(MODEL, kv_heads=kv_heads), small.rows(3)[2]
+    weights, inputs = small.weights(model), np.array([model.bos_id, *tokens[:-1]])
+    expected = slow_logits(model, weights, inputs)
+    np.testing.assert_allclose(logits(model, weights, inputs)[0], expected, atol=2e-5)
+    loss = -special.log_softmax(expected, axis=1)[np.arange(len(tokens)), tokens].mean()
+    assert jax.jit(decoder.sequence_loss, static_argnums=0)(model, weights, tokens) == pytest.approx(loss, rel=1e-5)
+
+
+def test_cached_decoding_equals_the_whole_sequence():
+    tokens, cache, pieces = small.rows(3)[2], decoder.empty_cache(MODEL), []
+    for start, end in [(0, 5), *((position, position + 1) for position in range(5, 12))]:
+        piece, cache = logits(MODEL, small.weights(), tokens[start:end], cache, start)
+        pieces.append(piece)
+    np.testing.assert_allclose(np.concatenate(pieces), logits(MODEL, small.weights(), tokens)[0], atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("setting", "tolerance"),
+    [
+        ({"remat": True}, 2e-6),
+        ({"scan_layers": False}, 2e-6),
+        ({"scan_layers": False, "remat": True}, 2e-6),
+        ({"dtype": "bfloat16"}, 0.1),
+    ],
+)
+def test_speed_settings_keep_the_gradient(setting, tolerance):
+    model, tokens = dataclasses.replace(MODEL, **setting), small.rows(3)[2]
+    expected = small.gradient_of(MODEL)(small.weights(), tokens)
+    actual = small.gradient_of(model)(decoder.for_compute(model, small.weights()), tokens)
+    assert distance(actual, expected) < tolerance * np.linalg.norm(flat(expected))
+    assert {str(grad.dtype) for grad in actual.values()} == {model.dtype}
+
+
+def test_padding_changes_neither_loss_nor_gradient():
+    both = jax.jit(jax.value_and_grad(functools.partial(decoder.sequence_loss, MODEL)))
+    document = small.rows(3)[2]
+    short, long = (both(small.weights(), np.pad(document, (0, n - 12), constant_values=-1)) for n in (32, 128))
+    assert distance(short, long) < 2e-6 * np.linalg.norm(flat(short))
+    assert not flat(both(small.weights(), np.full(32, -1, np.int32))).any()

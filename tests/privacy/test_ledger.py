@@ -1,0 +1,98 @@
+import json
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.small import mechanism
+from vaultgemma import files
+from vaultgemma.errors import InputError
+from vaultgemma.privacy.ledger import Ledger, LostRaceError, Plan
+
+PLAN = Plan(mechanism=mechanism(cap=60), data_id="id", settings={"epsilon": 2.0})
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    ledger = Ledger.create(tmp_path / "ledger", PLAN)
+    ledger.spend(10, ["a reason"])
+    ledger.spend(20)
+    return ledger
+
+
+def test_charges_plan_and_reasons_are_read_back(ledger):
+    again = Ledger.open(ledger.folder)
+    assert (again.plan, again.draws_spent, again.not_private) == (PLAN, 20, ("a reason",))
+
+
+@pytest.mark.parametrize("through", [19, 101])
+def test_a_charge_can_neither_fall_nor_pass_the_budget(ledger, through):
+    with pytest.raises(ValueError, match="Cannot charge"):
+        ledger.spend(through)
+    assert Ledger.open(ledger.folder).draws_spent == 20
+
+
+def test_exactly_one_of_many_writers_wins(ledger):
+    writers, together = [Ledger.open(ledger.folder) for _ in range(8)], threading.Barrier(8)
+
+    def charge(index):
+        together.wait()
+        try:
+            writers[index].spend(30 + index)
+        except LostRaceError:
+            return None
+        return 30 + index
+
+    with ThreadPoolExecutor(8) as pool:
+        assert [won for won in pool.map(charge, range(8)) if won] == [Ledger.open(ledger.folder).draws_spent]
+
+
+def test_a_ledger_cannot_be_begun_twice(ledger):
+    with pytest.raises(LostRaceError):
+        Ledger.create(ledger.folder, PLAN)
+
+
+def test_a_charge_syncs_its_entry_before_naming_it_and_the_folder_after(ledger, monkeypatch):
+    entry, synced, fsync = ledger.folder / "00000003.json", [], os.fsync
+    monkeypatch.setattr(os, "fsync", lambda fd: (fsync(fd), synced.append((os.fstat(fd).st_ino, entry.exists()))))
+    ledger.spend(30)
+    assert synced == [(entry.stat().st_ino, False), (ledger.folder.stat().st_ino, True)]
+
+
+def test_an_interrupted_write_is_no_entry(ledger):
+    (ledger.folder / ".partial-0").write_text('{"vers')
+    assert Ledger.open(ledger.folder).draws_spent == 20
+
+
+def reseal(path, **changes):
+    record = json.loads(path.read_text())
+    del record["digest"]
+    path.write_text(json.dumps(files.seal(record | changes)))
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda entries: [entry.unlink() for entry in entries],
+        lambda entries: entries[0].unlink(),
+        lambda entries: entries[1].unlink(),
+        lambda entries: entries[2].write_text(""),
+        lambda entries: entries[2].write_text("[]"),
+        lambda entries: entries[2].write_text(entries[2].read_text().replace('"draws": 20', '"draws": 12')),
+        lambda entries: entries[2].write_bytes(entries[1].read_bytes()),
+        lambda entries: entries[0].write_bytes(entries[1].read_bytes()),
+        lambda entries: reseal(entries[1], not_private=[]),
+        lambda entries: reseal(entries[2], draws=5),
+    ],
+)
+def test_damage_is_refused(ledger, harm):
+    harm(sorted(ledger.folder.iterdir()))
+    with pytest.raises(InputError, match="missing or damaged"):
+        Ledger.open(ledger.folder)
+
+
+def test_a_newer_format_asks_for_an_upgrade(ledger):
+    reseal(ledger.folder / "00000002.json", version=2)
+    with pytest.raises(InputError, match="Upgrade"):
+        Ledger.open(ledger.folder)

@@ -1,0 +1,73 @@
+"""A small model and mechanism, and the slow, obvious clipped sum that the real one must equal."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from vaultgemma import sharding
+from vaultgemma.model import decoder
+from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy.gradient import Batch
+from vaultgemma.privacy.mechanism import Mechanism, Phase
+
+MODEL = ModelConfig(
+    layers=2, width=16, heads=4, kv_heads=2, head_size=8, mlp_width=24, vocab_size=40, sequence_length=12
+)
+
+
+def mechanism(size=1000, batch=32, cap=None, noise=1.0, steps=100, delta=1e-5, clip=1.0, phases=None):
+    phases = phases or [(batch, cap, noise, steps)]
+    phases = tuple(Phase(batch_size=b, max_batch_size=m, noise_multiplier=s, steps=t) for b, m, s, t in phases)
+    return Mechanism(unit="sequence", dataset_size=size, clip_norm=clip, delta=delta, phases=phases)
+
+
+def mesh(devices):
+    if len(jax.devices()) < devices:
+        pytest.skip(f"needs {devices} devices")
+    return sharding.make_mesh(jax.devices()[:devices])
+
+
+@functools.cache
+def weights(model=MODEL):
+    """Random norm scales too, which start at zero and would hide mistakes."""
+    rng = np.random.default_rng(0)
+    return {
+        name: (rng.normal(size=shape.shape) * 0.25).astype(np.float32)
+        for name, shape in decoder.weight_shapes(model).items()
+    }
+
+
+def rows(count, model=MODEL, seed=0):
+    """Random rows. The first repeats two tokens, and the second ends in padding."""
+    tokens = np.random.default_rng(seed).integers(model.vocab_size, size=(count, model.sequence_length), dtype=np.int32)
+    tokens[:1] = np.resize([model.bos_id, 7], model.sequence_length)
+    tokens[1:2, 5:] = -1
+    return tokens
+
+
+def batch(tokens, width, capacity=None):
+    """Microbatches of `width` rows. The padding rows hold real tokens, so that only the mask can remove them."""
+    total = -(-(capacity or len(tokens)) // width) * width
+    padded = np.concatenate([tokens, np.full((total - len(tokens), tokens.shape[1]), 3, np.int32)])
+    return Batch(padded.reshape(-1, width, tokens.shape[1]), (np.arange(total) < len(tokens)).reshape(-1, width))
+
+
+def flat(tree):
+    return np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in jax.tree.leaves(tree)])
+
+
+def distance(first, second):
+    return np.linalg.norm(flat(first) - flat(second))
+
+
+@functools.cache
+def gradient_of(model):
+    return jax.jit(jax.grad(functools.partial(decoder.sequence_loss, model)))
+
+
+def one_at_a_time(tokens, clip_norm, model=MODEL):
+    """The clipped sum as one float64 vector."""
+    grads = [flat(gradient_of(model)(weights(model), row)) for row in tokens]
+    return sum(grad * min(1, clip_norm / np.linalg.norm(grad)) for grad in grads)

@@ -1,0 +1,96 @@
+import dataclasses
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from vaultgemma import config
+from vaultgemma.errors import InputError
+from vaultgemma.train.settings import RunConfig
+
+TINY = config.load(RunConfig, "tiny")
+KEYS = [f"{section}.{name}" for section, values in dataclasses.asdict(TINY).items() for name in values]
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
+
+
+def load_text(folder, text, *overrides):
+    (folder / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return config.load(RunConfig, folder / "c.yaml", overrides)
+
+
+@pytest.mark.parametrize("name", config.shipped())
+def test_shipped_configs_can_be_named_from_anywhere(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len({config.load(RunConfig, form) for form in (name, f"{name}.yaml", f"configs/{name}.yaml")}) == 1
+
+
+def test_overrides_beat_the_file_which_beats_its_base(tmp_path):
+    text = "base: tiny\nprivacy:\n  delta: 1e-7\n  steps: 1e3\nrun: {dir: no}\nmodel.layers: 010\ndebug:\n"
+    loaded = load_text(tmp_path, text, "privacy.steps=5_000", "model.remat=True", "data.train=a=b")
+    assert (loaded.privacy.delta, loaded.privacy.steps, loaded.privacy.epsilon) == (1e-7, 5000, 2)
+    assert (loaded.run.dir, loaded.model.layers, loaded.model.remat, loaded.data.train) == ("no", 10, True, "a=b")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows(tmp_path, encoding):
+    assert load_text(tmp_path, "base: tiny  # ε\r\n".encode(encoding)) == TINY
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("base: tiny\nprivacy:\n  epsilom: 1", r"line 3: unknown key privacy\.epsilom\. Did you mean privacy\.epsilon"),
+        ("base: tiny\ntrain: {batch_size: 1}", r"Did you mean privacy\.batch_size"),
+        ("base: tiny\nprivacy: {epsilon: 1, epsilon: 9}", "set twice"),
+        ("base: tiny\nprivacy: {epsilon: 1}\nprivacy: {steps: 9}", "set twice"),
+        ("base: tiny\nprivacy: {epsilon: 1}\nprivacy.epsilon: 9", "set twice"),
+        ("base: tiny\nprivacy: false", "is a section"),
+        ("base: tiny\nprivacy: {steps: [1]}", "is a list"),
+        ("base: tiny\nprivacy: {steps: }", "privacy.steps is empty"),
+        ("base: c.yaml", "its own base"),
+        ("base: other.yaml", "not a config file"),
+        ("", r"model\.layers is not set"),
+        ("- a", "key: value"),
+        ("a: [", "not valid YAML"),
+        ("a: &a {b: *a}", "not a setting"),
+        (b"a: \xb5", "not valid YAML"),
+    ],
+)
+def test_a_wrong_file_is_explained(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        load_text(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "override",
+    "privacy.steps=1.5 privacy.steps=0 privacy.steps=true privacy.steps=1e999999999 privacy.epsilon=nan "
+    "privacy.epsilon=-1 privacy.epsilon= privacy.delta=1 privacy.delta=0,1 privacy.max_batch_size=1 privacy.enabled=2 "
+    "privacy.epsilon model.kv_heads=3 model.head_size=7 model.dtype=float16 train.checkpoint_every=0".split(),
+)
+def test_a_wrong_value_names_its_key(override):
+    with pytest.raises(InputError, match=override.partition("=")[0]):
+        config.load(RunConfig, "tiny", [override])
+
+
+@seeded
+@given(st.sampled_from(KEYS), st.text() | st.floats().map(str) | st.integers().map(str) | st.just("null"))
+def test_any_override_is_refused_clearly_or_survives_a_round_trip(tmp_path_factory, key, text):
+    try:
+        loaded = config.load(RunConfig, "tiny", [f"{key}={text}"])
+    except InputError as error:
+        assert key.partition(".")[0] in str(error)
+    else:
+        assert load_text(tmp_path_factory.getbasetemp(), config.dump(loaded)) == loaded
+
+
+@seeded
+@given(st.binary() | st.text("ab:{}[]&*!<-?, \n\"'").map(str.encode))
+def test_no_file_crashes_the_loader(tmp_path_factory, content):
+    with pytest.raises(InputError):
+        load_text(tmp_path_factory.getbasetemp(), content)
+
+
+def test_every_key_is_documented():
+    manual = (Path(__file__).parent.parent / "docs" / "configuration.md").read_text(encoding="utf-8")
+    assert [key for key in KEYS if f"`{key}`" not in manual] == []

@@ -1,0 +1,43 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.running import cli_json
+from vaultgemma import demo
+from vaultgemma.errors import InputError
+
+
+def test_public_private_and_heldout_speeches_are_apart():
+    public, train, heldout = demo.speeches()
+    assert max(path.name for path in public) < "1850" <= min(path.name for path in train + heldout)
+    assert sorted(train + heldout)[19::20] == heldout
+    assert len({*public, *train, *heldout}) == len(public + train + heldout) == 249
+
+
+def test_a_folder_of_other_files_is_refused(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(InputError, match="not the demo's"):
+        demo.demo(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_demo_from_a_wheel_beats_the_unigram_model_privately(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
+    subprocess.run(build, cwd=Path(__file__).parent.parent, check=True)
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site"]
+    subprocess.run([*install, *tmp_path.glob("*.whl")], check=True)
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    where = "from vaultgemma import config; print(config.shipped()['vaultgemma_1b'])"
+    assert subprocess.check_output([sys.executable, "-c", where], text=True, **outside).startswith(str(tmp_path))
+
+    result = cli_json("demo", **outside)
+    assert result["private"] and 1.96 <= result["epsilon"] <= 2 and result["delta"] == 1e-5
+    assert result["heldout_loss"] <= result["unigram_loss"] - 1.2
+    assert result["sample"].startswith("The government")
+    assert cli_json("report", "runs/demo", **outside) == json.loads(
+        (tmp_path / "runs/demo/run/privacy.json").read_text()
+    )

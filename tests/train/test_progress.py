@@ -1,0 +1,10 @@
+from vaultgemma.train.progress import Progress
+
+
+def test_the_bar_shows_step_epsilon_speed_and_time_left(monkeypatch, capsys):
+    for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(name, value)
+    with Progress(draws=10, budget=100, end=72, guarantee={"epsilon": 0.5001, "private": True}) as progress:
+        progress.stepped(4000, 60.0)  # Compiles, so it does not count.
+        progress.stepped(4000, 2.0)
+    assert "step 12/100  ε 0.501 spent  2,000 tokens/s  0:02:00 left" in capsys.readouterr().err

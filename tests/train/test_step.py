@@ -1,0 +1,64 @@
+"""The whole step. These need only JAX, Flax and optax."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from tests import small
+from tests.small import MODEL, distance, flat
+from vaultgemma import sharding
+from vaultgemma.privacy.randomness import Secret
+from vaultgemma.train.optimizer import OptimizerConfig
+from vaultgemma.train.step import init_state, make_step
+
+PLAIN = OptimizerConfig(name="sgd", learning_rate=1, momentum=0, decay="none")
+SECRET = Secret.from_debug_seed(0)
+
+
+@functools.cache
+def step_and_start(plan, devices, optimizer, model):
+    mesh = small.mesh(devices)
+    state = init_state(model, optimizer, mesh, 0)._replace(weights=small.weights(model))
+    return make_step(model, optimizer, plan, mesh), jax.device_get(state), sharding.shardings(state, mesh)
+
+
+def take_step(plan, batch, devices=1, optimizer=PLAIN, model=MODEL):
+    step, state, placements = step_and_start(plan, devices, optimizer, model)
+    return step(jax.device_put(state, placements), batch, SECRET.noise_key(0), np.int32(0))
+
+
+def update(plan, batch, devices=1, optimizer=PLAIN, model=MODEL):
+    return flat(small.weights(model)) - flat(take_step(plan, batch, devices, optimizer, model)[0].weights)
+
+
+@pytest.mark.parametrize("realised", [0, 3, 19])
+def test_update_is_the_clipped_sum_and_one_noise_over_the_expected_batch(realised):
+    plan, tokens = small.mechanism(batch=10, noise=0.5, clip=2.0), small.rows(realised)
+    noise = update(plan, small.batch(small.rows(0), 4, capacity=20))
+    assert noise.std() == pytest.approx(0.5 * 2 / 10, rel=0.03)
+    expected = noise + small.one_at_a_time(tokens, 2.0) / 10
+    np.testing.assert_allclose(update(plan, small.batch(tokens, 4, capacity=20)), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("devices", "microbatch"), [(1, 7), (2, 3), (8, 1)])
+def test_mesh_and_microbatch_do_not_change_the_update(devices, microbatch):
+    plan, tokens = small.mechanism(batch=10, noise=0.5, clip=2.0), small.rows(19)
+    expected = update(plan, small.batch(tokens, 4, capacity=20))
+    assert distance(update(plan, small.batch(tokens, devices * microbatch), devices), expected) < 1e-5
+
+
+def test_precision_does_not_change_the_noise():
+    plan, empty = small.mechanism(batch=10, noise=0.5, clip=2.0), small.batch(small.rows(0), 4, capacity=20)
+    half = dataclasses.replace(MODEL, dtype="bfloat16")
+    assert distance(update(plan, empty, model=half), update(plan, empty)) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_weights_and_optimizer_state_are_sharded(name):
+    state, statistics = take_step(small.mechanism(), small.batch(small.rows(8), 8), 8, OptimizerConfig(name=name))
+    large = [array for array in jax.tree.leaves(state) if array.size > 100]
+    assert len(large) > 16 and all(array.addressable_shards[0].data.size * 8 == array.size for array in large)
+    assert statistics is None
