@@ -16,8 +16,8 @@ from vaultgemma.train.heldout import unigram_loss
 def call(monkeypatch, capfd, tmp_path):
     """The entry point, in this process: a command line in; the status, output and errors out."""
     monkeypatch.chdir(tmp_path)
-    for name in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(logger := logging.getLogger("vaultgemma"), name, getattr(logger, name))
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
+    monkeypatch.setattr(logging.root, "handlers", [])
 
     def call(line, *more):
         monkeypatch.setattr(sys, "argv", ["vaultgemma", *line.split(), *map(str, more)])

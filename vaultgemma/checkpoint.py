@@ -27,9 +27,8 @@ def save(folder: Path, arrays: Mapping[str, jax.Array], record: dict[str, Any]) 
     described = {name: _describe(array) for name, array in arrays.items()}
     try:
         with files.new_folder(folder.absolute()) as partial:
-            with ocp.StandardCheckpointer() as checkpointer:
+            with ocp.PyTreeCheckpointer() as checkpointer:
                 checkpointer.save(partial / _ARRAYS, dict(arrays))
-                checkpointer.wait_until_finished()
             files.write_sealed(partial / _RECORD, {"version": _VERSION, **record, "arrays": described})
     except Exception as error:  # Orbax passes on whatever its storage layer raised.
         raise RunError(

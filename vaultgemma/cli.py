@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import errno
 import json
 import logging
 import sys
 import textwrap
+import traceback
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -26,6 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+_WRONG_PATH = (errno.ENOENT, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.ENAMETOOLONG, errno.EROFS)
 _Json = Annotated[bool, typer.Option("--json", help="Print one JSON object. Progress goes to standard error.")]
 _Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")]
 _TextField = Annotated[str, typer.Option(help="The field of each record that holds its text.")]
@@ -171,12 +175,12 @@ def generate(
 
 def main() -> None:
     _log_to_standard_error()
+    _hide_abandoned_io()
     try:
         app()
     except (InputError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        wrong_path = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError)
-        sys.exit(2 if isinstance(error, (InputError, *wrong_path)) else 1)
+        sys.exit(2 if isinstance(error, InputError) or getattr(error, "errno", None) in _WRONG_PATH else 1)
 
 
 class _Handler(logging.Handler):
@@ -186,9 +190,21 @@ class _Handler(logging.Handler):
 
 
 def _log_to_standard_error() -> None:
-    logger = logging.getLogger("vaultgemma")
-    logger.setLevel(logging.INFO)
-    logger.handlers, logger.propagate = [_Handler()], False
+    logging.root.handlers = [_Handler()]
+    logging.getLogger("vaultgemma").setLevel(logging.INFO)
+
+
+def _hide_abandoned_io() -> None:
+    """When one read or write fails, Orbax abandons the others, and each would print a traceback beside our message."""
+
+    def report_unless_abandoned(unraisable: Any) -> None:
+        frames = traceback.extract_tb(unraisable.exc_traceback)
+        if not any({"asyncio", "orbax"} & set(Path(frame.filename).parts) for frame in frames):
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = report_unless_abandoned
+    logging.root.handlers[0].addFilter(lambda record: not (record.exc_info and record.name in ("absl", "asyncio")))
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
 
 
 def _outcome(result: Result, *more: str) -> str:

@@ -47,7 +47,7 @@ def speeches() -> Speeches:
 
 def demo(out: str | Path, overrides: Sequence[str] = (), *, stop: threading.Event | None = None) -> DemoResult:
     """Train a tokenizer, prepare the text, pretrain with configs/tiny.yaml and sample. Finished stages are reused."""
-    out = Path(out)
+    out = files.local_path(out)
     tokenizer, train, held, run = parts = [out / name for name in ("tokenizer.model", "train", "heldout", "run")]
     paths = [f"run.dir={run}", f"data.train={train}", f"data.heldout={held}"]
     config = configs.load(RunConfig, configs.shipped()["tiny"], [*paths, *overrides])

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -17,6 +18,13 @@ _PARTIAL = ".partial-"
 
 class DamagedError(InputError):
     """A stored file is not what was written."""
+
+
+def local_path(path: str | Path) -> Path:
+    """A path as a user typed it. Neither YAML nor every shell expands the ~ in `key=~/folder`."""
+    if re.match(r"\w+:/", str(path)):
+        raise InputError(f"{path} is a URL. Give the path of a local or mounted folder or file.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user.)
 
 
 def entries(folder: Path) -> list[str]:
@@ -50,7 +58,7 @@ def sync(path: Path) -> None:
 def write(path: Path, content: bytes, *, replace: bool) -> None:
     """Write a whole file or nothing, durably. Without `replace`, all writers but one get FileExistsError."""
     make_folder(path.parent)
-    partial = _partial(path)
+    partial = partial_name(path)
     try:
         partial.write_bytes(content)
         sync(partial)
@@ -64,7 +72,7 @@ def write(path: Path, content: bytes, *, replace: bool) -> None:
 def new_folder(folder: Path, mode: int = 0o777) -> Iterator[Path]:
     """A folder to fill, that gets its name only when the block succeeds."""
     make_folder(folder.parent)
-    partial = _partial(folder)
+    partial = partial_name(folder)
     partial.mkdir(mode)
     try:
         yield partial
@@ -108,5 +116,10 @@ def read_sealed(path: Path, version: int) -> dict[str, Any]:
     return record
 
 
-def _partial(path: Path) -> Path:
+def partials(folder: Path) -> list[Path]:
+    return list(folder.glob(f"{_PARTIAL}*"))
+
+
+def partial_name(path: Path) -> Path:
+    """A hidden name beside `path`, for something unfinished."""
     return path.with_name(f"{_PARTIAL}{secrets.token_hex(8)}")

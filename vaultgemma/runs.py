@@ -5,6 +5,7 @@ import fcntl
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -28,15 +29,16 @@ _DAMAGED = ".damaged"
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = files.local_path(path)
         self.ledger = self.path / "ledger"
         self.report = self.path / "privacy.json"
         self.checkpoints = self.path / "checkpoints"
+        self.metrics = self.path / "metrics.jsonl"
 
     @classmethod
     def find(cls, path: str | Path) -> Self:
         """An existing run: the folder itself or, as in the demo's output, its subfolder `run`."""
-        for folder in (cls(path), cls(Path(path) / "run")):
+        for folder in (cls(path), cls(f"{path}/run")):
             if folder._has_begun():
                 return folder
         raise InputError(f"{path} is not a run folder: it has no ledger. Give the run.dir of a training run.")
@@ -66,26 +68,33 @@ class RunFolder:
                 raise InputError(f"Another job is training in {self.path}. Stop it, or change run.dir.") from None
             except OSError:
                 pass
-            else:
-                for leftover in self.checkpoints.glob(".*"):
-                    shutil.rmtree(leftover, ignore_errors=True)
             yield
         finally:
             os.close(descriptor)
 
     def open_ledger(self) -> ledgers.Ledger:
-        """The ledger, unless the folder shows a release that it has not charged: then its last entries are lost."""
-        # Looked at first: a running job charges before it releases, so the ledger read next cannot seem behind.
-        names = [name.removesuffix(_DAMAGED) for name in files.entries(self.checkpoints)]
-        released = [int(name) for name in names if name.isdecimal()]
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            released.append(int(json.loads(self.report.read_bytes())["steps_charged"]))
+        """The ledger, unless the folder holds a release that it did not pay for."""
+        # Releases are read first: a running job charges before it releases, so the ledger cannot seem behind.
+        released, charges = max(self._steps_released(), default=0), {}
+        for path in self.saved():
+            with contextlib.suppress(files.DamagedError):
+                charges[path] = checkpoint.read_record(path)["ledger_entry"]
         ledger = ledgers.Ledger.open(self.ledger)
-        if max(released, default=0) > ledger.draws_spent:
-            raise ledgers.damaged(
-                self.ledger, f"it ends at step {ledger.draws_spent}, but {max(released)} were released"
+        if released > ledger.draws_spent:
+            raise ledgers.damaged(self.ledger, f"it ends at step {ledger.draws_spent}, but {released} were released")
+        if foreign := [path for path, entry in charges.items() if entry not in ledger.digests]:
+            raise InputError(
+                f"The checkpoint {foreign[0]} was not charged to the ledger in {self.ledger}, so this run's guarantee "
+                "does not cover it. Move it back to the run that it came from."
             )
         return ledger
+
+    def _steps_released(self) -> Iterator[int]:
+        names = (name.removesuffix(_DAMAGED) for name in files.entries(self.checkpoints))
+        yield from (int(name) for name in names if name.isdecimal())
+        for path in (self.report, self.metrics):
+            if path.is_file():
+                yield from map(int, re.findall(rb'"steps_charged": (\d+)', path.read_bytes()))
 
     def write_report(self, ledger: ledgers.Ledger) -> dict[str, Any]:
         content = report.build(ledger)
@@ -119,9 +128,12 @@ class RunFolder:
         )
 
     def prune(self, keep: int) -> None:
+        """Delete all but the newest checkpoints, and whatever an interrupted save or deletion left."""
         for path in self.saved()[keep:]:
-            # Hidden first, so that a kill during the deletion leaves nothing that looks like a checkpoint.
-            shutil.rmtree(path.rename(path.with_name(f".{path.name}")))
+            # Renamed first, so that a kill during the deletion leaves nothing that looks like a checkpoint.
+            path.rename(files.partial_name(path))
+        for leftover in files.partials(self.checkpoints):
+            shutil.rmtree(leftover, ignore_errors=True)
 
 
 @dataclass(frozen=True)

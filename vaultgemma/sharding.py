@@ -1,5 +1,6 @@
 """The mesh, its axis name, and the one table of partition specs."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,3 +48,10 @@ def batch_shape(units: int, microbatch_size: int, mesh: Mesh) -> tuple[int, int]
     """The fewest microbatches that hold `units`, and their rows: up to `microbatch_size` on each device."""
     rows = min(microbatch_size, -(-units // mesh.size)) * mesh.size
     return -(-units // rows), rows
+
+
+def memory_per_device(mesh: Mesh) -> int:
+    """Bytes. CPU devices share the host's memory."""
+    if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
+        return int(limit)
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // len(mesh.local_devices)

@@ -2,6 +2,7 @@ import dataclasses
 import math
 
 import dp_accounting
+import numpy as np
 import pytest
 from scipy import optimize, stats
 
@@ -84,3 +85,10 @@ def test_mechanism_is_frozen():
 def test_impossible_mechanisms_are_refused(wrong):
     with pytest.raises(InputError):
         mechanism(**wrong)
+
+
+def test_round_off_bound_keeps_every_composed_probability_above_the_exact_one():
+    start, bounds = accounting._convolve([np.array([0.75, 0.25])] * 2, [60_000, 40_000])
+    exact = stats.binom.pmf(start + np.arange(len(bounds)), 100_000, 0.25)
+    assert np.all(exact <= bounds) and np.all(bounds < exact + 1e-10)
+    assert exact.sum() == pytest.approx(1, abs=1e-12)

@@ -92,6 +92,23 @@ def test_damage_is_refused(ledger, harm):
         Ledger.open(ledger.folder)
 
 
+def test_a_running_job_notices_that_its_ledger_is_gone_or_replaced(ledger, tmp_path):
+    ledger.folder.rename(tmp_path / "moved")
+    with pytest.raises(InputError, match="is missing"):
+        ledger.spend(30)
+    other = Ledger.create(ledger.folder, PLAN)
+    other.spend(10, ["a reason"])
+    other.spend(20)
+    with pytest.raises(InputError, match="replaced"):
+        ledger.spend(30)
+
+
+def test_a_stray_file_is_named(ledger):
+    (ledger.folder / "00000001.json.bak").touch()
+    with pytest.raises(InputError, match=r"json\.bak is not a ledger entry"):
+        Ledger.open(ledger.folder)
+
+
 def test_a_newer_format_asks_for_an_upgrade(ledger):
     reseal(ledger.folder / "00000002.json", version=2)
     with pytest.raises(InputError, match="Upgrade"):

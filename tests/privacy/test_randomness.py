@@ -3,49 +3,63 @@ import itertools
 import pickle
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from scipy import stats
 
+from tests import small
 from vaultgemma.privacy import randomness
 from vaultgemma.privacy.randomness import Secret
 
 KEY = Secret.from_debug_seed(0).noise_key(0)
-normal = jax.jit(randomness.normal, static_argnums=(1, 2))
+normals = jax.jit(randomness.normals, static_argnums=1)
 
 
 def test_block_function_matches_rfc_8439_section_2_3_2():
     key = np.frombuffer(bytes(range(32)), "<u4")
     words = jax.jit(randomness.chacha20_block)(key, (1, 0x09000000, 0x4A000000, 0))
-    assert " ".join(f"{int(word):08x}" for word in words) == (
+    assert " ".join(f"{int(word):08x}" for word in np.ravel(words)) == (
         "e4e7f110 15593bd1 1fdd0f50 c47120a3 c7f4d1c7 0368c033 9aaa2204 4e6cd4c3 "
         "466482d2 09aa9f07 05d7c214 a2028bd9 d19c12b5 b94e16de e883d0cb 4e3c50a2"
     )
 
 
-def test_noise_is_box_muller_of_openssls_key_stream():
-    noise = np.asarray(normal(KEY, 5, (3, 21)))
-    for row in range(3):
-        position = np.array([0, row, 5, 0], "<u4").tobytes()
-        stream = Cipher(algorithms.ChaCha20(KEY.tobytes(), position), mode=None).encryptor().update(bytes(3 * 64))
-        high, middle, low, turn = np.frombuffer(stream, "<u4").reshape(-1, 4).T.astype(float)
+@pytest.mark.parametrize("layout", [randomness._at_once, randomness._in_chunks])
+def test_noise_is_box_muller_of_openssls_key_stream(layout):
+    grids = [(3, 1000), (1,), (2, 2, 5)]
+    for stream, noise in enumerate(jax.jit(lambda key: layout(grids, key))(KEY)):
+        position = np.array([0, stream, 0, 0], "<u4").tobytes()
+        cipher = Cipher(algorithms.ChaCha20(KEY.tobytes(), position), mode=None).encryptor()
+        words = np.frombuffer(cipher.update(bytes(8 * noise.size)), "<u4").reshape(-1, 4, 4).astype(float)
+        high, middle, low, turn = words.transpose(1, 0, 2)
         radius = np.sqrt(-2 * np.log(high / 2**32 + middle / 2**64 + (low + 0.5) / 2**96))
         angle = 2 * np.pi * turn / 2**32 - np.pi
-        expected = np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1).ravel()[:21]
-        np.testing.assert_allclose(noise[row], expected, atol=1e-5)
+        expected = np.hstack([radius * np.cos(angle), radius * np.sin(angle)]).reshape(*grids[stream], 8)
+        np.testing.assert_allclose(noise, expected, atol=1e-5)
+
+
+def test_an_accelerators_layout_generates_each_shard_on_its_own_device():
+    def program(devices):
+        placement = NamedSharding(small.mesh(devices), P("data"))
+        noise = jax.jit(lambda key: randomness._at_once([(4096, 64)], key), out_shardings=placement)
+        return noise.lower(KEY).compile().memory_analysis().temp_size_in_bytes
+
+    assert program(8) < program(1) / 7
 
 
 def test_sampler_reaches_ten_deviations_and_is_always_finite():
     corners = np.array(list(itertools.product([0, 1, 2**31, 2**32 - 1], repeat=4)), np.uint32)
     values = np.asarray(jax.jit(randomness.box_muller)(*corners.T))
     assert np.isfinite(values).all()
+    assert np.hypot(*values).min() > 0
     assert values.max() > 10 and values.min() < -10
 
 
 def test_noise_is_standard_normal_with_independent_neighbours():
-    noise = np.asarray(normal(KEY, 0, (2000, 1000)))
+    noise = np.asarray(normals(KEY, ((2000, 1000),))[0])
     assert noise.dtype == np.float32
     assert stats.kstest(noise.ravel(), "norm").pvalue > 0.01
     assert np.mean(np.abs(noise) > 4) == pytest.approx(2 * stats.norm.sf(4), rel=0.35)
@@ -53,11 +67,11 @@ def test_noise_is_standard_normal_with_independent_neighbours():
         assert abs(np.corrcoef(noise.ravel()[lag:], noise.ravel()[:-lag])[0, 1]) < 0.003
 
 
-@pytest.mark.parametrize("shape", [(), (1,), (13,), (2, 3, 9)])
-def test_any_shape_gets_distinct_values(shape):
-    noise = normal(KEY, 0, shape)
-    assert noise.shape == shape
-    assert len(jnp.unique(noise)) == noise.size
+def test_any_shapes_get_distinct_values():
+    shapes = ((), (1,), (13,), (13,), (2, 3, 9))
+    noise = normals(KEY, shapes)
+    assert tuple(array.shape for array in noise) == shapes
+    assert len(np.unique(small.flat(noise))) == 82
 
 
 def test_every_start_stream_and_draw_has_its_own_key():

@@ -8,14 +8,14 @@ import time
 
 import pytest
 
-from tests.running import cli_json, wait_for
+from tests.running import cli, cli_json, wait_for
 from vaultgemma import files, runs
 
 pytestmark = pytest.mark.slow
 
 
 def test_sigterm_and_ctrl_c_save_and_the_resumed_run_equals_an_unbroken_one(run):
-    settings = ("debug.seed=3", "privacy.steps=600", "train.checkpoint_every=99")
+    settings = ("debug.seed=3", "privacy.steps=60", "train.checkpoint_every=9")
     steps = [0]
     for number in (signal.SIGTERM, signal.SIGINT):
         process = run.start(*settings)
@@ -24,9 +24,9 @@ def test_sigterm_and_ctrl_c_save_and_the_resumed_run_equals_an_unbroken_one(run)
         output, errors = process.communicate(timeout=300)
         assert process.returncode == 0 and "Traceback" not in errors
         steps.append(json.loads(output)["step"])
-        assert steps[-1] == run.charged() == run.saved()[-1] < 600
+        assert steps[-1] == run.charged() == run.saved()[-1] < 60
     resumed, unbroken = (cli_json(*each.arguments(*settings)) for each in (run, run.beside("unbroken")))
-    assert (resumed["step"], resumed["weights_digest"]) == (600, unbroken["weights_digest"])
+    assert (resumed["step"], resumed["weights_digest"]) == (60, unbroken["weights_digest"])
 
 
 def test_ten_kills_always_resume_and_everything_released_was_charged(run):
@@ -78,7 +78,13 @@ def test_a_full_disk_fails_loudly_and_loses_no_checkpoint_or_charge(run):
     assert done.returncode == 1 and "could not be saved" in done.stderr and "Traceback" not in done.stderr
     assert (run.charged(), run.saved()[-1]) == (4, saved["step"])
     assert runs.load_model(run.path).config.layers == 1
-    assert cli_json(*run.arguments())["step"] == 4
+
+    # Unreadable, unlike a flipped bit, so that Orbax itself fails.
+    for path in run.folder.checkpoint(2).rglob("d/*"):
+        path.write_bytes(path.read_bytes()[: 2000 if path.stat().st_size > 10_000 else None])
+    done = cli(*run.arguments(), "--json")
+    assert "00000002 is damaged" in done.stderr and "Traceback" not in done.stderr
+    assert (json.loads(done.stdout)["step"], run.charged()) == (2, 6)
 
 
 def test_no_secret_enters_the_compilation_cache(run, tmp_path, monkeypatch):

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import shutil
@@ -106,7 +107,7 @@ def test_nothing_secret_or_raw_is_stored_or_shown(run, keys_used, capfd, caplog)
         for form in (bits, bits.hex().encode(), repr(bits).encode(), str(np.frombuffer(bits, "<u4")[0]).encode()):
             assert len(form) < 8 or form not in stored
     assert data.fingerprint.encode() not in stored and data.id.encode() in stored
-    public = {"step", "steps_charged", "heldout_loss", "epsilon", "private", "tokens_per_second"}
+    public = {"step", "steps_charged", "heldout_loss", "epsilon", "private"}
     assert {name for row in run.metrics() for name in row} == public
 
 
@@ -192,15 +193,25 @@ def test_with_no_whole_checkpoint_no_budget_is_spent(run):
     assert (run.charged(), run.saved()) == (2, [2])
 
 
-@pytest.mark.parametrize("lost", [["*"], ["00000002.json"]])
-@pytest.mark.parametrize("also", ["privacy.json", "checkpoints/00000004"])
-def test_a_missing_or_shortened_ledger_is_refused(run, lost, also):
+def test_a_missing_or_shortened_ledger_is_refused(run):
     run.train("train.stop_after=4")
-    for path in run.folder.ledger.glob(*lost):
-        path.unlink()
-    shutil.move(run.path / also, run.path.parent)
+    witnesses = {"privacy.json", "checkpoints", "metrics.jsonl"}
+    for lost, witness in itertools.product(("ledger", "00000002.json"), witnesses):
+        copy = run.beside(f"{lost}-{witness}")
+        shutil.copytree(run.path, copy.path, ignore=shutil.ignore_patterns(lost, *witnesses - {witness}))
+        for use in (copy.train, copy.report):
+            with pytest.raises(InputError, match=r"ledger .* is missing or damaged|no ledger"):
+                use()
+
+
+def test_another_runs_checkpoint_is_not_reported_as_this_ones(run):
+    run.train("train.stop_after=2")
+    other = run.beside("other")
+    other.train("train.stop_after=2")
+    shutil.rmtree(run.folder.checkpoint(2))
+    shutil.copytree(other.folder.checkpoint(2), run.folder.checkpoint(2))
     for use in (run.train, run.report):
-        with pytest.raises(InputError, match=r"ledger .* is missing or damaged"):
+        with pytest.raises(InputError, match="00000002 was not charged to the ledger"):
             use()
 
 
@@ -244,6 +255,12 @@ def test_divergence_stops_the_spending_and_keeps_the_last_good_checkpoint(run):
     assert (run.charged(), run.saved()) == (2, [0])
 
 
+def test_running_out_of_memory_is_explained(run, monkeypatch):
+    before_draw(monkeypatch, 0, lambda: jax.numpy.zeros(2**46).block_until_ready())
+    with pytest.raises(RunError, match=r"out of memory.*microbatch_size"):
+        run.train()
+
+
 def test_a_torn_metrics_line_spoils_no_other(run):
     run.train("train.stop_after=2")
     with (run.path / "metrics.jsonl").open("a") as file:
@@ -254,7 +271,12 @@ def test_a_torn_metrics_line_spoils_no_other(run):
 
 def test_wrong_inputs_are_refused_before_anything_is_written(run, tmp_path, monkeypatch):
     prepare_text("another length", tmp_path / "short", sequence_length=8)
+    (tmp_path / "project/checkpoints/.git").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
     cases = {
+        "run.dir=~/project": "ledger in .* is missing",
+        "run.dir=scheme://bucket/run": "is a URL",
         "data.train=null": "data.train is not set",
         "run.dir=null": "run.dir is not set",
         f"data.train={tmp_path}/none": "data.train: .*none is not prepared data",
@@ -263,6 +285,7 @@ def test_wrong_inputs_are_refused_before_anything_is_written(run, tmp_path, monk
         f"run.dir={tmp_path}": "not a run",
         f"run.dir={tmp_path}/short.txt": "not a run",
         f"run.dir={tmp_path}/short.txt/run": "cannot be created",
+        "model.mlp_width=1e11": "GiB on each device",
         "privacy.epsilon=0.01": "over privacy.epsilon",
     }
     before = sorted(tmp_path.rglob("*"))

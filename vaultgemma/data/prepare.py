@@ -33,7 +33,7 @@ def prepare(
     filters: bool = True,
 ) -> Prepared:
     """Tokenize and pack the inputs. `out` appears whole or not at all. The one filter drops blank documents."""
-    out = Path(out)
+    out = files.local_path(out)
     check_range("--seq-len", sequence_length, at_least=2, at_most=2**20)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")

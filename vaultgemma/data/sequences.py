@@ -67,7 +67,7 @@ class Sequences:
     """A prepared folder, for random reads. Only `id` and the number of sequences may leave it."""
 
     def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
+        self.folder = files.local_path(folder)
         try:
             manifest = files.read_sealed(self.folder / _MANIFEST, _VERSION)
         except files.DamagedError as error:

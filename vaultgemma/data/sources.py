@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from vaultgemma import files
 from vaultgemma.errors import InputError
 
 _TEXT = (".txt", ".text", ".md")
@@ -16,7 +17,7 @@ _JSON_LINES = (".jsonl", ".ndjson")
 def find(inputs: Sequence[str | Path]) -> list[Path]:
     """Every source that the inputs name, in order; a folder's files go by name, without hidden ones."""
     sources: dict[Path, Path] = {}
-    for source in (source for path in inputs for source in _expand(Path(path))):
+    for source in (source for path in inputs for source in _expand(files.local_path(path))):
         if source.resolve() in sources:
             raise InputError(f"{source} is named twice, and repeated text weakens the guarantee. Name it once.")
         sources[source.resolve()] = source

@@ -38,6 +38,8 @@ class ByteTokenizer:
 
 class PieceTokenizer:
     def __init__(self, model: bytes) -> None:
+        if not model:
+            raise ValueError("SentencePiece would take an empty model for none.")
         self._model = model
         self._pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
         self._space_mark = [self._pieces.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_MARK.encode()]
@@ -70,7 +72,7 @@ def load(name: str | Path) -> Tokenizer:
         return ByteTokenizer()
     fix = "Give a file made by `vaultgemma tokenizer`, or the word bytes."
     try:
-        tokenizer = PieceTokenizer(Path(name).read_bytes())
+        tokenizer = PieceTokenizer(Path(name).expanduser().read_bytes())
         lossless = tokenizer.decode(tokenizer.encode(_PROBE)) == _PROBE
     except OSError as error:
         raise InputError(f"The tokenizer {name} cannot be read: {error.strerror}. {fix}") from None
@@ -93,7 +95,7 @@ def load_saved(folder: Path, identity: str) -> Tokenizer:
 
 def train(public_inputs: Sequence[str | Path], out: str | Path, vocab_size: int, text_field: str = "text") -> Tokenizer:
     """Train byte-pair encoding and save it as `out`. Its pieces quote the inputs, so they must be public."""
-    out = Path(out)
+    out = files.local_path(out)
     check_range("--vocab-size", vocab_size, above=ByteTokenizer.vocab_size, at_most=2**20)
     if out.exists():
         raise InputError(f"{out} already exists. Choose another --out, or remove it.")

@@ -117,7 +117,8 @@ def _compose(phases: tuple[_Losses, ...], repeats: list[int], grid: float, delta
     infinite += _OUTSIDE_WINDOW * math.exp(min(log_untilt[-1], -math.log(_OUTSIDE_WINDOW)))
     pmf = pld_pmf.DensePLDPmf(grid, first, probabilities, infinite, pessimistic_estimate=True)
     # Losses above the window were counted as infinite, and those below it matter to no epsilon inside it.
-    return float(max(pmf.get_epsilon_for_delta(delta), first * grid, 0))
+    with np.errstate(over="ignore", divide="ignore"):  # An epsilon over 700 comes out infinite.
+        return float(max(pmf.get_epsilon_for_delta(delta), first * grid, 0))
 
 
 def _convolve(distributions: list[np.ndarray], repeats: list[int]) -> tuple[int, np.ndarray]:

@@ -89,9 +89,8 @@ def noisy_mean(total: Tree, mechanism: Mechanism, key: UInt32[Array, "8"], draw:
     leaves, structure = jax.tree.flatten(total)
     if any(phase.noise_multiplier for phase in phases):
         deviation = jnp.array([_float32_up(phase.noise_multiplier * (mechanism.clip_norm or 0)) for phase in phases])
-        leaves = [
-            leaf + deviation[phase] * randomness.normal(key, stream, leaf.shape) for stream, leaf in enumerate(leaves)
-        ]
+        noise = randomness.normals(key, [leaf.shape for leaf in leaves])
+        leaves = [leaf + deviation[phase] * values for leaf, values in zip(leaves, noise, strict=True)]
     batch_size = jnp.array([phase.batch_size for phase in phases], jnp.float32)[phase]
     return jax.tree.unflatten(structure, [leaf / batch_size for leaf in leaves])
 

@@ -1,6 +1,8 @@
 """The record of draws spent: one file per charge, never rewritten. A checkpoint restore does not rewind it."""
 
 import dataclasses
+import re
+import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +36,7 @@ class Ledger:
         self.folder, self.plan = folder, plan
         self.draws_spent = 0
         self.not_private: tuple[str, ...] = ()
-        self._length, self._last_digest = 0, ""
+        self.digests: list[str] = []  # Of the entries. A checkpoint names the one that paid for it.
 
     @classmethod
     def create(cls, folder: Path, plan: Plan, not_private: Iterable[str] = ()) -> Self:
@@ -46,14 +48,16 @@ class Ledger:
     def open(cls, folder: Path) -> Self:
         """Guarantee: raises unless the entries are whole, consecutive and each chained to the one before."""
         try:
-            count = max(len(files.entries(folder)), 1)
-            entries = [files.read_sealed(_path(folder, index), _VERSION) for index in range(count)]
+            names = files.entries(folder)
+            if stray := [name for name in names if not re.fullmatch(r"\d{8,}\.json", name)]:
+                raise InputError(f"{folder / stray[0]} is not a ledger entry. Move it out of that folder.")
+            entries = [files.read_sealed(_path(folder, index), _VERSION) for index in range(max(len(names), 1))]
             if "plan" not in entries[0]:
                 raise files.DamagedError(f"{_path(folder, 0)} holds no plan")
             plan = entries[0]["plan"]
             ledger = cls(folder, Plan(**{**plan, "mechanism": Mechanism.from_dict(plan["mechanism"])}))
             for index, entry in enumerate(entries):
-                if entry["previous"] != ledger._last_digest or not ledger._may_reach(entry["draws"]):
+                if entry["previous"] != ledger.head or not ledger._may_reach(entry["draws"]):
                     raise files.DamagedError(f"{_path(folder, index)} does not follow from the entry before it")
                 ledger._advance(entry)
         except files.DamagedError as error:
@@ -74,24 +78,45 @@ class Ledger:
         if through > self.draws_spent or reasons:
             self._append(through, reasons)
 
+    @property
+    def head(self) -> str:
+        """The digest of the last entry."""
+        return self.digests[-1] if self.digests else ""
+
     def _may_reach(self, draws: int) -> bool:
         return self.draws_spent <= draws <= self.plan.mechanism.steps
 
     def _append(self, draws: int, not_private: Iterable[str], **more: Any) -> None:
-        entry = {"version": _VERSION, "previous": self._last_digest, "draws": draws, "not_private": [*not_private]}
+        entry = {
+            "version": _VERSION,
+            "id": secrets.token_hex(16),  # Or two runs with equal settings could pass for each other.
+            "previous": self.head,
+            "draws": draws,
+            "not_private": [*not_private],
+            **more,
+        }
+        if self.digests:
+            self._check_still_there()
         try:
-            files.write_sealed(_path(self.folder, self._length), entry | more)
+            files.write_sealed(_path(self.folder, len(self.digests)), entry)
         except FileExistsError:
             raise LostRaceError(
                 f"Another process has written to {self.folder}, so this one stops and releases nothing more. "
                 "Run one job per run folder."
             ) from None
-        self._advance(entry | more)
+        self._advance(entry)
+
+    def _check_still_there(self) -> None:
+        try:
+            if files.digest(files.read_sealed(_path(self.folder, len(self.digests) - 1), _VERSION)) != self.head:
+                raise files.DamagedError("it was replaced while this job ran")
+        except files.DamagedError as error:
+            raise damaged(self.folder, str(error)) from None
 
     def _advance(self, entry: dict[str, Any]) -> None:
         self.draws_spent = entry["draws"]
         self.not_private += tuple(entry["not_private"])
-        self._length, self._last_digest = self._length + 1, files.digest(entry)
+        self.digests.append(files.digest(entry))
 
 
 def damaged(folder: Path, cause: str) -> InputError:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import hmac
 import math
 import secrets
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import jax
@@ -16,9 +18,8 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Float32, UInt32
 
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
-_COLUMNS = ((0, 4, 8, 12), (1, 5, 9, 13), (2, 6, 10, 14), (3, 7, 11, 15))
-_DIAGONALS = ((0, 5, 10, 15), (1, 6, 11, 12), (2, 7, 8, 13), (3, 4, 9, 14))
 _NORMALS_PER_BLOCK = 8
+_BLOCKS_PER_CHUNK = 2048
 
 
 class Secret:
@@ -57,24 +58,39 @@ class Secret:
         raise TypeError("The secret stays in this process's memory: it cannot be pickled or copied.")
 
 
-def chacha20_block(key: UInt32[Array, "8"], position: tuple[Any, Any, Any, Any]) -> list[Array]:
-    """The 16 words of each block. `position` is the counter and three nonce words, which broadcast together.
+def normals(key: UInt32[Array, "8"], shapes: Sequence[tuple[int, ...]]) -> list[Float32[Array, "..."]]:
+    """Standard normal noise, an array for each shape.
+
+    Guarantee: every pair of values comes from key stream bits of its own: the nonce is the array's number, and the
+    counter is the place in the whole array, whichever device computes it.
+    """
+    grids = [(*shape[:-1], -(-(shape or (1,))[-1] // _NORMALS_PER_BLOCK)) for shape in shapes]
+    if max(map(math.prod, grids)) > 2**31:
+        raise ValueError("A weight of over 2**34 values would exhaust ChaCha20's counter. Split it.")
+    blocks = jax.lax.platform_dependent(
+        key, cpu=functools.partial(_in_chunks, grids), default=functools.partial(_at_once, grids)
+    )
+    return [
+        values.reshape(*shape[:-1], -1)[..., : (shape or (1,))[-1]].reshape(shape)
+        for values, shape in zip(blocks, shapes, strict=True)
+    ]
+
+
+def chacha20_block(key: UInt32[Array, "8"], position: tuple[Any, Any, Any, Any]) -> list[UInt32[Array, "4 ..."]]:
+    """The four rows of each block. `position` is the counter and three nonce words, which broadcast together.
 
     Guarantee: equal to the block function of RFC 8439, section 2.3.
     """
-    initial = jnp.broadcast_arrays(*(jnp.asarray(word, jnp.uint32) for word in (*_CONSTANTS, *key, *position)))
+    words = jnp.broadcast_arrays(*(jnp.asarray(word, jnp.uint32) for word in (*_CONSTANTS, *key, *position)))
+    initial = [jnp.stack(words[first : first + 4]) for first in range(0, 16, 4)]
 
-    def double_round(_: int, words: list[Array]) -> list[Array]:
-        x = list(words)
-        for a, b, c, d in _COLUMNS + _DIAGONALS:
-            for total, addend, mixed, bits in ((a, b, d, 16), (c, d, b, 12), (a, b, d, 8), (c, d, b, 7)):
-                x[total] = x[total] + x[addend]
-                flipped = x[mixed] ^ x[total]
-                x[mixed] = (flipped << bits) | (flipped >> (32 - bits))
-        return x
+    def double_round(_: int, rows: list[Array]) -> list[Array]:
+        for direction in (-1, 1):  # Columns; then, with row i shifted by i, diagonals; then shifted back.
+            rows = [jnp.roll(row, direction * index, axis=0) for index, row in enumerate(_quarter_round(*rows))]
+        return rows
 
     # Unrolled, the rounds stall XLA's CPU backend.
-    final = jax.lax.fori_loop(0, 10, double_round, list(initial))
+    final = jax.lax.fori_loop(0, 10, double_round, initial)
     return [before + after for before, after in zip(initial, final, strict=True)]
 
 
@@ -83,24 +99,42 @@ def box_muller(high: Array, middle: Array, low: Array, turn: Array) -> tuple[Arr
 
     Guarantee: finite for every input. The radius comes from 96 bits, so the tails reach 11.6 deviations.
     """
-    high, middle, low, turn = (word.astype(jnp.float32) for word in (high, middle, low, turn))
+    high, middle, low, turn, rest = (word.astype(jnp.float32) for word in (high, middle, low, turn, ~high))
     uniform = high * 2.0**-32 + middle * 2.0**-64 + (low + 0.5) * 2.0**-96
-    radius = jnp.sqrt(jnp.maximum(-2 * jnp.log(uniform), 0))
-    angle = (turn * 2.0**-31 - 1) * math.pi
+    # Near 1 the uniform would round to 1, and one pair in 2**25 would get no noise at all.
+    log = jnp.where(uniform < 0.5, jnp.log(uniform), jnp.log1p((rest + 0.5) * -(2.0**-32)))
+    radius, angle = jnp.sqrt(-2 * log), (turn * 2.0**-31 - 1) * math.pi
     return radius * jnp.cos(angle), radius * jnp.sin(angle)
 
 
-def normal(key: UInt32[Array, "8"], stream: int, shape: tuple[int, ...]) -> Float32[Array, "..."]:
-    """Standard normal noise.
+def _quarter_round(a: Array, b: Array, c: Array, d: Array) -> tuple[Array, ...]:
+    for first, second in ((16, 12), (8, 7)):
+        a = a + b
+        d = ((d ^ a) << first) | ((d ^ a) >> (32 - first))
+        c = c + d
+        b = ((b ^ c) << second) | ((b ^ c) >> (32 - second))
+    return a, b, c, d
 
-    Guarantee: every value comes from key stream bits that no other value, of this stream or another, uses. It depends
-    on its place in the whole array and not on the device that computes it.
-    """
-    *leading, width = shape or (1,)
-    blocks = -(-width // _NORMALS_PER_BLOCK)
-    if max(math.prod(leading), blocks) > 2**32:
-        raise ValueError(f"An array of shape {shape} would reuse ChaCha20 positions. Split it.")
-    row = jnp.arange(math.prod(leading), dtype=jnp.uint32).reshape(*leading, 1)
-    words = chacha20_block(key, (jnp.arange(blocks, dtype=jnp.uint32), row, stream, 0))
-    values = [value for first in range(0, 16, 4) for value in box_muller(*words[first : first + 4])]
-    return jnp.stack(values, axis=-1).reshape(*leading, -1)[..., :width].reshape(shape)
+
+def _normal_blocks(key: Array, counters: UInt32[Array, "*N"], stream: Any) -> Float32[Array, "*N 8"]:
+    return jnp.moveaxis(jnp.concatenate(box_muller(*chacha20_block(key, (counters, stream, 0, 0)))), 0, -1)
+
+
+def _at_once(grids: list[tuple[int, ...]], key: Array) -> list[Array]:
+    """In the weights' own shapes, so that each device of an accelerator generates only its shard."""
+    counters = [jnp.arange(math.prod(grid), dtype=jnp.uint32).reshape(grid) for grid in grids]
+    return [_normal_blocks(key, counter, stream) for stream, counter in enumerate(counters)]
+
+
+def _in_chunks(grids: list[tuple[int, ...]], key: Array) -> list[Array]:
+    """The same values from one loop over chunks that fit a CPU's cache: quicker both to compile and to run."""
+    sizes = [math.prod(grid) for grid in grids]
+    starts = [range(0, size, _BLOCKS_PER_CHUNK) for size in sizes]
+    places = np.array([(stream, start) for stream, each in enumerate(starts) for start in each], np.uint32)
+    offsets = jnp.arange(_BLOCKS_PER_CHUNK, dtype=jnp.uint32)
+    chunks = jax.lax.map(lambda place: _normal_blocks(key, place[1] + offsets, place[0]), places)
+    pieces = jnp.split(chunks, np.cumsum([len(each) for each in starts[:-1]]))
+    return [
+        piece.reshape(-1, _NORMALS_PER_BLOCK)[:size].reshape(*grid, -1)
+        for piece, size, grid in zip(pieces, sizes, grids, strict=True)
+    ]

@@ -6,7 +6,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,13 +61,15 @@ def train(config: RunConfig, *, devices: Sequence[Any] | None = None, stop: thre
         folder, mesh = RunFolder(config.run.dir), sharding.make_mesh(devices)
         data, heldout = inputs.open_data(config.data)
         config = dataclasses.replace(config, model=inputs.fit_model(config.model, data))
+        inputs.check_memory(config, mesh)
         plan = inputs.make_plan(config.privacy, data) if folder.is_new() else None
         with folder.claim():
             if plan and folder.is_new():
                 Ledger.create(folder.ledger, plan, config.debug.not_private())
             ledger = folder.open_ledger()
             inputs.check_resume(ledger.plan, config.privacy, data)
-            return _loop(config, folder, ledger, data, heldout, mesh, stop)
+            with _explaining_out_of_memory():
+                return _loop(config, folder, ledger, data, heldout, mesh, stop)
 
 
 def _loop(
@@ -93,7 +95,7 @@ def _loop(
     secret = Secret() if config.debug.seed is None else Secret.from_debug_seed(config.debug.seed)
     step = make_step(model, optimizer, mechanism, mesh, raw_statistics=config.debug.raw_metrics)
     batches = loader.batches(data, mechanism, secret, start=start, microbatch_size=settings.microbatch_size, mesh=mesh)
-    log = metrics.MetricsLog(folder.path)
+    log = metrics.MetricsLog(folder.metrics)
     rows: list[dict[str, Any]] = []  # Held back until they are paid for.
 
     def evaluate(state: State) -> float | None:
@@ -111,10 +113,9 @@ def _loop(
                 f"Training diverged by step {int(state.step)}, and stops before it spends more. Resume from the last "
                 "checkpoint with a lower optimizer.learning_rate."
             )
-        saving.save(folder.checkpoint(draws), state, model, optimizer, data)
+        saving.save(folder, ledger, state, config, data)
         row = {"step": int(state.step), "steps_charged": draws, "heldout_loss": loss}
-        row |= {"epsilon": guarantee["epsilon"], "private": guarantee["private"]}
-        log.write([*rows, row | {"tokens_per_second": progress.tokens_per_second}], guarantee)
+        log.write([*rows, row | {"epsilon": guarantee["epsilon"], "private": guarantee["private"]}], guarantee)
         rows.clear()
         progress.released(guarantee, loss)
         folder.prune(settings.keep_checkpoints)
@@ -154,6 +155,19 @@ def _loop(
         weights_digest=checkpoint.digest(state.weights),
         run_dir=str(folder.path),
     )
+
+
+@contextlib.contextmanager
+def _explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise RunError(
+            "The devices are out of memory. Lower train.microbatch_size, set model.remat=true and "
+            f"model.dtype=bfloat16, or use a smaller model. {str(error).splitlines()[0]}"
+        ) from error
 
 
 @jax.jit

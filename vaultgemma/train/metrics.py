@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import time
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,10 @@ def finite_or_none(value: Any) -> Any:
 
 
 class MetricsLog:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._path = folder / "metrics.jsonl"
+    """Holds no timings: people share these files, and a step's duration hints at the size of its batch."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._folder = path, path.parent
         self._losses: dict[int, float] = {}
         for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
             try:
@@ -42,6 +44,7 @@ class MetricsLog:
             except (ValueError, KeyError, AttributeError):
                 continue  # A kill can tear the last line.
         self._events: SummaryWriter | None = None
+        self._opened = time.time()
 
     def write(self, rows: list[dict[str, Any]], guarantee: dict[str, Any]) -> None:
         """Append rows, each with a `step`, and redraw the plot under the run's current guarantee."""
@@ -52,7 +55,7 @@ class MetricsLog:
             self._remember(row)
             for name, value in row.items():
                 if name != "step" and value is not None:
-                    self._events.add_scalar(name, float(value), row["step"])
+                    self._events.add_scalar(name, float(value), row["step"], walltime=self._opened)
         self._events.flush()
         if self._losses:
             self._plot(guarantee)

@@ -9,21 +9,25 @@ import jax
 from vaultgemma import checkpoint
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.runs import RunFolder
 from vaultgemma.train import inputs
 from vaultgemma.train.optimizer import OptimizerConfig
+from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.step import State, abstract_state
 
 
-def save(path: Path, state: State, model: ModelConfig, optimizer: OptimizerConfig, data: Sequences) -> None:
+def save(folder: RunFolder, ledger: Ledger, state: State, config: RunConfig, data: Sequences) -> None:
+    """Save the state that the ledger's last entry paid for."""
     record = {
         "step": int(state.step),
+        "ledger_entry": ledger.head,
         "data_id": data.id,
         "tokenizer": data.tokenizer.identity,
-        "model": dataclasses.asdict(model),
-        "optimizer": optimizer.name,
+        "model": dataclasses.asdict(config.model),
+        "optimizer": config.optimizer.name,
     }
-    checkpoint.save(path, _by_name(state), record)
+    checkpoint.save(folder.checkpoint(ledger.draws_spent), _by_name(state), record)
 
 
 def restore(folder: RunFolder, model: ModelConfig, optimizer: OptimizerConfig, mesh: jax.sharding.Mesh) -> State:

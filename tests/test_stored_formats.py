@@ -1,0 +1,27 @@
+"""What a release stored must open in every later one. The folders under stored/ are never rewritten."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import pytest
+
+from vaultgemma import checkpoint, config, runs
+from vaultgemma.train import loop
+from vaultgemma.train.settings import RunConfig
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "muon"])
+def test_version_1_opens_and_resumes(optimizer, tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parent / "stored" / "version_1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    then = json.loads(Path(f"{optimizer}.json").read_text())
+    assert checkpoint.digest(runs.load_model(optimizer).weights) == then["weights_digest"]
+    assert runs.read_report(optimizer)["epsilon"] == pytest.approx(then["epsilon"], abs=0.002)
+
+    def train(*overrides):
+        return loop.train(config.load(RunConfig, f"{optimizer}/config.yaml", overrides), devices=jax.devices()[:1])
+
+    assert train().heldout_loss == pytest.approx(then["heldout_loss"], rel=1e-5)
+    assert train("train.stop_after=null").step == then["step"] + 1
