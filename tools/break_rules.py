@@ -1,0 +1,156 @@
+"""Break each privacy rule in a copy of the code, and check that its test then fails.
+
+usage: tools/run python tools/break_rules.py [WORD]   (WORD selects faults by name)
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+class Fault(NamedTuple):
+    name: str  # Begins with the rule's number in docs/privacy.md.
+    source: str
+    right: str
+    wrong: str
+    test: str  # A file under tests/, and words for pytest's -k.
+
+
+# fmt: off
+FAULTS = [
+    Fault("1 a resume accepts other settings", "train/inputs.py",
+          'check_unchanged("privacy", plan.settings, _request(config))', "pass",
+          "train/test_loop.py resume_refuses"),
+    Fault("1 a resume accepts other data", "train/inputs.py",
+          "data.id != plan.data_id", "False",
+          "train/test_loop.py resume_refuses"),
+    Fault("1 the microbatch moves the cap", "sharding.py",
+          "return -(-units // rows), rows", "return units // rows, rows",
+          "data/test_loader.py any_layout"),
+    Fault("2 the rate is 2% high", "privacy/sampling.py",
+          "log1p(-batch_size /", "log1p(-1.02 * batch_size /",
+          "privacy/test_sampling.py accounted_rate"),
+    Fault("2 truncation keeps the first units", "privacy/sampling.py",
+          "indices[np.sort(shuffled[: phase.max_batch_size])]", "indices[: phase.max_batch_size]",
+          "privacy/test_sampling.py favours_no_unit"),
+    Fault("2 an empty batch is redrawn", "privacy/sampling.py",
+          "return indices[indices < dataset_size]",
+          "return indices[indices < dataset_size] if indices[0] < dataset_size else "
+          "_poisson(stream, dataset_size, batch_size)",
+          "privacy/test_sampling.py not_redrawn"),
+    Fault("3 devices sum before clipping", "privacy/gradient.py",
+          'weights = jax.lax.pcast(weights, axes, to="varying")', "pass",
+          "privacy/test_gradient.py sum_equals_one_example"),
+    Fault("3 the norm misses a weight", "privacy/gradient.py",
+          "for grad in jax.tree.leaves(grads)))", "for grad in jax.tree.leaves(grads)[1:]))",
+          "privacy/test_gradient.py one_more_row"),
+    Fault("3 the norm is in half precision", "privacy/gradient.py",
+          "lambda grad: grad.astype(jnp.float32)", "lambda grad: grad",
+          "privacy/test_gradient.py half_precision"),
+    Fault("3 a NaN is multiplied by zero", "privacy/gradient.py",
+          "jnp.where(keep, row * scale, 0)", "keep.astype(scale.dtype) * row * scale",
+          "privacy/test_clipping_properties.py whatever_it_holds"),
+    Fault("3 padding rows count", "privacy/gradient.py",
+          "is_real & jnp.isfinite(norms)", "jnp.isfinite(norms)",
+          "privacy/test_gradient.py wherever_they_lie"),
+    Fault("4 the noise ignores the clip norm", "privacy/gradient.py",
+          "phase.noise_multiplier * (mechanism.clip_norm or 0)", "phase.noise_multiplier",
+          "privacy/test_gradient.py accounted_scale"),
+    Fault("4 the step adds no noise", "train/step.py",
+          "transformation.update(noisy,", "transformation.update(total,",
+          "train/test_step.py one_noise"),
+    Fault("4 weights share noise", "privacy/randomness.py",
+          "(counters, stream, 0, 0)", "(counters, 0, 0, 0)",
+          "privacy/test_gradient.py shared_by_no"),
+    Fault("4 steps share noise", "train/loop.py",
+          "secret.noise_key(draw)", "secret.noise_key(0)",
+          "train/test_loop.py fresh_secret"),
+    Fault("4 the tails stop short", "privacy/randomness.py",
+          "(low + 0.5) * 2.0**-96", "2.0**-65",
+          "privacy/test_randomness.py ten_deviations"),
+    Fault("5 ChaCha has 8 rounds", "privacy/randomness.py",
+          "fori_loop(0, 10,", "fori_loop(0, 4,",
+          "privacy/test_randomness.py rfc_8439"),
+    Fault("5 a resume reuses the secret", "train/loop.py",
+          "secret = Secret() if", "secret = Secret.from_debug_seed(0) if",
+          "train/test_loop.py fresh_secret"),
+    Fault("5 the secret is logged", "train/loop.py",
+          "    log = metrics", "    _log.debug(secret._bits.hex())\n    log = metrics",
+          "train/test_loop.py nothing_secret"),
+    Fault("5 a key is compiled into the step", "train/loop.py",
+          "(step(state, batch, secret.noise_key(draw), np.int32(draw)))",
+          "(jax.jit(lambda *a: step(*a, secret.noise_key(draw), draw))(state, batch))",
+          "train/test_interruptions.py compilation_cache"),
+    Fault("6 truncation is free", "privacy/accounting.py",
+          "cap if overflow > negligible else dataset_size", "dataset_size",
+          "privacy/test_accounting.py reference"),
+    Fault("6 round-off is ignored", "privacy/accounting.py",
+          "0) + round_off", "0) + 1e-300",
+          "privacy/test_accounting.py round_off_bound"),
+    Fault("6 epsilon is rounded to nearest", "privacy/accounting.py",
+          "nearest if nearest >= value", "nearest if True",
+          "privacy/test_accounting.py rounding"),
+    Fault("6 calibration overspends", "privacy/calibration.py",
+          "return _with(draft, max_batch_size=enough)", "return _with(draft, max_batch_size=too_small)",
+          "privacy/test_calibration.py never_overspends"),
+    Fault("7 a metric comes before its charge", "train/loop.py",
+          "        ledger.spend(through=draws)", "        log.write(rows, {'private': False, 'epsilon': 0, 'delta': 0})"
+          "\n        ledger.spend(through=draws)",
+          "train/test_loop.py charged_before"),
+    Fault("7 a rollback refunds steps", "train/loop.py",
+          "start = ledger.draws_spent", "start = int(state.step)",
+          "train/test_loop.py stay_spent"),
+    Fault("7 a charge overwrites another", "files.py",
+          "(os.replace if replace else os.link)", "os.replace",
+          "privacy/test_ledger.py one_of_many"),
+    Fault("7 a charge is not synced", "files.py",
+          "        sync(partial)\n", "",
+          "privacy/test_ledger.py syncs"),
+    Fault("7 a shortened ledger is accepted", "runs.py",
+          "if released > ledger.draws_spent", "if False",
+          "train/test_loop.py shortened_ledger"),
+    Fault("7 another run's checkpoint is accepted", "runs.py",
+          "if entry not in ledger.digests", "if False",
+          "train/test_loop.py another_runs"),
+    Fault("8 raw statistics are logged", "train/step.py",
+          "statistics if raw_statistics else None", "statistics",
+          "train/test_loop.py nothing_secret"),
+    Fault("8 the fingerprint leaves the data", "train/saving.py",
+          '"data_id": data.id', '"data_id": data.fingerprint',
+          "train/test_loop.py nothing_secret"),
+    Fault("8 a debug switch on a resume is forgotten", "train/loop.py",
+          "through=start, not_private=config.debug.not_private()", "through=start",
+          "train/test_loop.py for_good"),
+    Fault("8 the report calls a run without noise private", "privacy/report.py",
+          "elif math.isinf(planned)", "elif False",
+          "privacy/test_report.py said_plainly"),
+]
+# fmt: on
+
+
+def is_caught(fault: Fault) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in ("vaultgemma", "tests", "configs"):
+            shutil.copytree(ROOT / name, Path(scratch, name), ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copy(ROOT / "pyproject.toml", scratch)
+        source = Path(scratch, "vaultgemma", fault.source)
+        source.write_text(source.read_text(encoding="utf-8").replace(fault.right, fault.wrong), encoding="utf-8")
+        file, words = fault.test.split(maxsplit=1)
+        command = [sys.executable, "-m", "pytest", "-n0", "-xq", "--tb=line", f"tests/{file}", "-k", words]
+        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
+    caught = done.returncode == 1 and "1 failed" in done.stdout
+    reason = next((line for line in done.stdout.splitlines() if line.startswith("E ")), "")
+    print(f"{'caught' if caught else 'MISSED'}  {fault.name}  {reason[1:100].strip()}", flush=True)
+    return caught
+
+
+if __name__ == "__main__":
+    chosen = [fault for fault in FAULTS if "".join(sys.argv[1:]) in fault.name]
+    if not chosen:
+        sys.exit("No fault has that in its name.")
+    sys.exit(0 if sum(map(is_caught, chosen)) == len(chosen) else 1)
