@@ -22,5 +22,5 @@ optimizer:
   learning_rate: 0.02
   warmup_steps: 10
 train:
-  microbatch_size: 16
+  microbatch_size: 32
   checkpoint_every: 25

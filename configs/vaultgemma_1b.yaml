@@ -27,7 +27,8 @@ optimizer:  # Ours.
   learning_rate: 1.0e-3
   warmup_steps: 1000
   final_fraction: 0.1
-train:  # Ours.
-  microbatch_size: 1
+train:
+  clipping: vmap
+  microbatch_size: 1  # Ours, as are the rest.
   checkpoint_every: 250
   heldout_sequences: 8192

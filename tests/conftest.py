@@ -1,11 +1,15 @@
 """Eight CPU devices and shared data. Imports are late, so that the step's tests need only JAX, Flax and optax."""
 
 import os
+import shutil
 
 import jax
 import pytest
 
 os.environ.setdefault("NO_GCE_CHECK", "true")  # Google's client libraries must not look for a metadata server.
+if not shutil.which("nvidia-smi"):
+    # Most of the suite's time is compilation. This skips LLVM's passes and none of XLA's; the demo's test runs both.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")  # A GPU's float32 is otherwise TF32.
 

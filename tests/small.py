@@ -13,7 +13,7 @@ from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.mechanism import Mechanism, Phase
 
 MODEL = ModelConfig(
-    layers=2, width=16, heads=4, kv_heads=2, head_size=8, mlp_width=24, vocab_size=40, sequence_length=12
+    layers=2, width=24, heads=4, kv_heads=2, head_size=8, mlp_width=48, vocab_size=40, sequence_length=12
 )
 
 

@@ -100,6 +100,8 @@ def test_privacy_is_not_silently_off(run, ask):
         ("epsilon --dataset-size 9 --batch-size 1 --steps 1 --delta 0.01", "exactly one"),
         ("epsilon --dataset-size 9 --batch-size 10 --steps 1 --delta 0.01 --epsilon 1", "only 9"),
         ("epsilon --dataset-size 9 --batch-size 1 --steps 1 --delta nan --epsilon 1", "delta is nan"),
+        ("bench nowhere", "nowhere is not a config file"),
+        ("bench --pairs 0", "--pairs is 0"),
         ("demo privacy.steps=0", "privacy.steps is 0"),
     ],
 )

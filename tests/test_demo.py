@@ -30,7 +30,7 @@ def test_the_demo_from_a_wheel_beats_the_unigram_model_privately(tmp_path):
     subprocess.run(build, cwd=Path(__file__).parent.parent, check=True)
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site"]
     subprocess.run([*install, *tmp_path.glob("*.whl")], check=True)
-    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site"), "XLA_FLAGS": ""}}
     where = "from vaultgemma import config; print(config.shipped()['vaultgemma_1b'])"
     assert subprocess.check_output([sys.executable, "-c", where], text=True, **outside).startswith(str(tmp_path))
 

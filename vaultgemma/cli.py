@@ -6,6 +6,7 @@ import dataclasses
 import errno
 import json
 import logging
+import os
 import sys
 import textwrap
 import traceback
@@ -173,7 +174,30 @@ def generate(
     _show(as_json, {"prompt": prompt, "text": text}, prompt + text)
 
 
+@app.command()
+def bench(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CONFIG]... [KEY=VALUE]...", help="By default short, long and tiny."),
+    ] = None,
+    batch_size: Annotated[int, typer.Option(help="Expected sequences in a step.")] = 64,
+    pairs: Annotated[int, typer.Option(help="Private and non-private steps to time, in turn.")] = 5,
+    profile: Annotated[Path | None, typer.Option(help="Trace one more private step into this folder.")] = None,
+    as_json: _Json = False,
+) -> None:
+    """Measure what privacy costs in time and memory, on random tokens."""
+    from vaultgemma import bench as benchmarks
+
+    names = [argument for argument in arguments or [] if "=" not in argument]
+    overrides = [argument for argument in arguments or [] if "=" in argument]
+    cases = benchmarks.bench(names, overrides, batch_size=batch_size, pairs=pairs, profile=profile)
+    _show(as_json, {"cases": [dataclasses.asdict(case) for case in cases]}, "\n".join(map(str, cases)))
+
+
 def main() -> None:
+    # Keys are arguments of the step, so a compiled program holds nothing secret. An empty value turns the cache off.
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(caches / "vaultgemma" / "jax"))
     _log_to_standard_error()
     _hide_abandoned_io()
     try:

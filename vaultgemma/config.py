@@ -1,5 +1,6 @@
 """YAML and dotted overrides into frozen dataclasses: defaults, then `base:`, then the file, then `a.b=value`."""
 
+import contextlib
 import dataclasses
 import difflib
 import math
@@ -125,21 +126,22 @@ def _nearest(key: str, known: list[str]) -> str:
 
 
 def _coerce(key: str, setting: _Setting, kind: Any) -> Any:
-    if typing.get_origin(kind) in (UnionType, typing.Union):
-        if setting.text is None:
-            return None
-        (kind,) = (option for option in typing.get_args(kind) if option is not NoneType)
-    if typing.get_origin(kind) is Literal:
-        parse, expected = {name: name for name in typing.get_args(kind)}.__getitem__, " or ".join(typing.get_args(kind))
-    else:
-        parse, expected = _PARSERS[kind]
-    try:
-        if setting.text is not None:
+    options = typing.get_args(kind) if typing.get_origin(kind) in (UnionType, typing.Union) else (kind,)
+    if setting.text is None and NoneType in options:
+        return None
+    parsers = [_parser(option) for option in options if option is not NoneType]
+    for parse, _ in parsers if setting.text is not None else ():
+        with contextlib.suppress(ValueError, KeyError, ArithmeticError):
             return parse(setting.text)
-    except (ValueError, KeyError, ArithmeticError):
-        pass
     found = "empty" if setting.text is None else repr(setting.text)
-    raise InputError(f"{setting.origin}: {key} is {found}; set it to {expected}.")
+    raise InputError(f"{setting.origin}: {key} is {found}; set it to {' or '.join(words for _, words in parsers)}.")
+
+
+def _parser(kind: Any) -> tuple[Any, str]:
+    """A function from text to a value of this kind, and the kind in words."""
+    if typing.get_origin(kind) is Literal:
+        return {name: name for name in typing.get_args(kind)}.__getitem__, " or ".join(typing.get_args(kind))
+    return _PARSERS[kind]
 
 
 def _whole_number(text: str) -> int:

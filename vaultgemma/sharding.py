@@ -1,6 +1,5 @@
 """The mesh, its axis name, and the one table of partition specs."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ DATA = "data"
 BATCH = P(None, DATA)
 
 # Master weights, noise and optimizer state. Anything that is not listed is replicated. Block weights lead with a
-# layer axis, which stays whole, and so does the last axis, along which noise is generated in runs of eight.
+# layer axis, which stays whole, and so does the last axis, which noise fills from blocks of eight.
 _WEIGHTS = {
     "embedding.table": P(DATA, None),
     "blocks.attention.query.kernel": P(None, DATA, None),
@@ -33,6 +32,11 @@ def make_mesh(devices: Sequence[Any] | None = None) -> Mesh:
     return Mesh(np.array(devices or jax.devices()), (DATA,), axis_types=(AxisType.Auto,))
 
 
+def platform(mesh: Mesh) -> str:
+    """Such as cpu, gpu or tpu."""
+    return mesh.devices.flat[0].platform
+
+
 def shardings(tree: Any, mesh: Mesh) -> Any:
     """Where each array of a tree lives. An array that is keyed by a weight's name is laid out like that weight."""
 
@@ -48,10 +52,3 @@ def batch_shape(units: int, microbatch_size: int, mesh: Mesh) -> tuple[int, int]
     """The fewest microbatches that hold `units`, and their rows: up to `microbatch_size` on each device."""
     rows = min(microbatch_size, -(-units // mesh.size)) * mesh.size
     return -(-units // rows), rows
-
-
-def memory_per_device(mesh: Mesh) -> int:
-    """Bytes. CPU devices share the host's memory."""
-    if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
-        return int(limit)
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // len(mesh.local_devices)

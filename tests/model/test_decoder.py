@@ -65,10 +65,12 @@ def test_logits_and_loss_equal_the_architecture_written_out(kv_heads):
     assert jax.jit(decoder.sequence_loss, static_argnums=0)(model, weights, tokens) == pytest.approx(loss, rel=1e-5)
 
 
-def test_cached_decoding_equals_the_whole_sequence():
+@pytest.mark.parametrize("scan_layers", [True, False])
+def test_cached_decoding_equals_the_whole_sequence(scan_layers):
+    model = dataclasses.replace(MODEL, scan_layers=scan_layers)
     tokens, cache, pieces = small.rows(3)[2], decoder.empty_cache(MODEL), []
     for start, end in [(0, 5), *((position, position + 1) for position in range(5, 12))]:
-        piece, cache = logits(MODEL, small.weights(), tokens[start:end], cache, start)
+        piece, cache = logits(model, small.weights(), tokens[start:end], cache, start)
         pieces.append(piece)
     np.testing.assert_allclose(np.concatenate(pieces), logits(MODEL, small.weights(), tokens)[0], atol=2e-5)
 
@@ -79,6 +81,8 @@ def test_cached_decoding_equals_the_whole_sequence():
         ({"remat": True}, 2e-6),
         ({"scan_layers": False}, 2e-6),
         ({"scan_layers": False, "remat": True}, 2e-6),
+        ({"max_logits": 100}, 2e-6),
+        ({"max_logits": 80}, 2e-6),  # Slices that do not divide the vocabulary.
         ({"dtype": "bfloat16"}, 0.1),
     ],
 )

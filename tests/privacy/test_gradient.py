@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 
 import jax
@@ -16,31 +17,53 @@ from tests.small import MODEL, distance, flat
 from vaultgemma.model import decoder
 from vaultgemma.privacy import gradient
 from vaultgemma.privacy.randomness import Secret
+from vaultgemma.train import step
 
 SECRET = Secret.from_debug_seed(0)
 
 
+every_method = pytest.mark.parametrize("method", ["vmap", "bookkeeping", "auto"])
+
+
 @functools.cache
-def compiled_sum(model, clip_norm, devices):
-    loss, mesh = functools.partial(decoder.sequence_loss, model), small.mesh(devices)
-    return jax.jit(lambda w, batch: gradient.clipped_sum(loss, decoder.for_compute(model, w), batch, clip_norm, mesh))
+def compiled_sum(model, method, devices, clips=True):
+    def total(weights, batch, clip_norm):
+        weights = decoder.for_compute(model, weights)
+        return step.clipped_sum(model, method, small.mesh(devices), clip_norm if clips else None, weights, batch)[0]
+
+    return jax.jit(total)
 
 
-def clipped_sum(batch, clip_norm, devices=1, model=MODEL):
-    return compiled_sum(model, clip_norm, devices)(small.weights(model), batch)[0]
+def clipped_sum(batch, clip_norm, method, devices=1, model=MODEL):
+    return compiled_sum(model, method, devices, clip_norm is not None)(small.weights(model), batch, clip_norm)
 
 
-@pytest.mark.parametrize(("devices", "microbatch"), [(1, 1), (1, 4), (2, 3), (8, 2)])
-@pytest.mark.parametrize("clip_norm", [0.01, 100.0])
-def test_sum_equals_one_example_at_a_time(clip_norm, devices, microbatch):
+@every_method
+@pytest.mark.parametrize(("devices", "microbatch"), [(1, 4), (8, 2)])
+def test_sum_equals_one_example_at_a_time(method, devices, microbatch):
     tokens = small.rows(19)
-    expected = small.one_at_a_time(tokens, clip_norm)
-    total = clipped_sum(small.batch(tokens, devices * microbatch, capacity=36), clip_norm, devices)
+    for clip_norm in (0.01, 100.0):
+        expected = small.one_at_a_time(tokens, clip_norm)
+        total = clipped_sum(small.batch(tokens, devices * microbatch, capacity=36), clip_norm, method, devices)
+        assert distance(total, expected) < 2e-6 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "devices", "microbatch"),
+    [
+        ("vmap", {"scan_layers": False, "remat": True, "max_logits": 100}, 1, 1),
+        ("bookkeeping", {"scan_layers": False}, 2, 3),
+        ("bookkeeping", {"remat": True, "max_logits": 100}, 1, 1),
+    ],
+)
+def test_speed_settings_keep_the_sum(method, settings, devices, microbatch):
+    tokens, model = small.rows(7), dataclasses.replace(MODEL, **settings)
+    expected = small.one_at_a_time(tokens, 0.01)
+    total = clipped_sum(small.batch(tokens, devices * microbatch), 0.01, method, devices, model)
     assert distance(total, expected) < 2e-6 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("devices", [1, 8])
-def test_sum_equals_jax_privacy(devices):
+def test_sum_equals_jax_privacy():
     jax_privacy = pytest.importorskip("jax_privacy")
     tokens = small.rows(19)
     norms = [np.linalg.norm(small.one_at_a_time(row[None], np.inf)) for row in tokens]
@@ -48,43 +71,63 @@ def test_sum_equals_jax_privacy(devices):
     loss = functools.partial(decoder.sequence_loss, MODEL)
     theirs = jax_privacy.clipped_grad(loss, l2_clip_norm=clip_norm, keep_batch_dim=False)
     expected = jax.jit(lambda *arguments: theirs(*arguments))(small.weights(), tokens)
-    assert distance(clipped_sum(small.batch(tokens, 8), clip_norm, devices), expected) < 2e-6 * np.linalg.norm(
-        flat(expected)
-    )
+    for method, (devices, width) in itertools.product(("vmap", "bookkeeping", "auto"), ((1, 4), (8, 16))):
+        total = clipped_sum(small.batch(tokens, width, capacity=36), clip_norm, method, devices)
+        assert distance(total, expected) < 2e-6 * np.linalg.norm(flat(expected))
 
 
-def test_baseline_is_the_plain_sum():
+@pytest.mark.parametrize("method", ["vmap", "bookkeeping"])
+def test_baseline_is_the_plain_sum(method):
     tokens = small.rows(7)
     expected = small.one_at_a_time(tokens, np.inf)
-    assert distance(clipped_sum(small.batch(tokens, 4), None), expected) < 2e-6 * np.linalg.norm(expected)
+    assert distance(clipped_sum(small.batch(tokens, 4), None, method), expected) < 2e-6 * np.linalg.norm(expected)
 
 
-def test_tied_weights_have_one_norm_with_its_cross_term():
+@every_method
+def test_tied_weights_have_one_norm_with_its_cross_term(method):
     repeats = small.rows(1)
-    total = clipped_sum(small.batch(repeats, 4, capacity=36), 0.01)
+    total = clipped_sum(small.batch(repeats, 4, capacity=36), 0.01, method)
     assert np.linalg.norm(flat(total)) == pytest.approx(0.01, rel=2e-6)
     assert distance(total, small.one_at_a_time(repeats, 0.01)) < 2e-6 * 0.01
 
 
+@every_method
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_one_more_row_moves_the_sum_by_the_clip_norm_at_most(dtype):
-    model, tokens = dataclasses.replace(MODEL, dtype=dtype), small.rows(5)
-    without, with_it = (clipped_sum(small.batch(tokens[:n], 4, capacity=36), 0.01, model=model) for n in (4, 5))
+def test_one_more_row_moves_the_sum_by_the_clip_norm_at_most(method, dtype):
+    model, tokens = dataclasses.replace(MODEL, dtype=dtype), small.rows(4)
+    without, with_it = (clipped_sum(small.batch(tokens[:n], 4, capacity=36), 0.01, method, 1, model) for n in (3, 4))
     assert distance(without, with_it) == pytest.approx(0.01, rel=1e-5)
+    assert distance(with_it, small.one_at_a_time(tokens, 0.01)) < 0.1 * 0.01 * len(tokens)
     assert {leaf.dtype for leaf in with_it.values()} == {jnp.dtype("float32")}
 
 
-def test_padding_rows_and_blanked_rows_add_exactly_zero():
-    assert not flat(clipped_sum(small.batch(small.rows(0), 4, capacity=36), 0.01)).any()
+@every_method
+def test_padding_rows_and_blanked_rows_add_exactly_zero(method):
+    assert not flat(clipped_sum(small.batch(small.rows(0), 4, capacity=36), 0.01, method)).any()
     blanked = np.full((3, MODEL.sequence_length), -1, np.int32)
-    assert not flat(clipped_sum(small.batch(blanked, 4, capacity=36), 0.01)).any()
+    assert not flat(clipped_sum(small.batch(blanked, 4, capacity=36), 0.01, method)).any()
 
 
-def test_real_rows_count_wherever_they_lie():
+@every_method
+def test_real_rows_count_wherever_they_lie(method):
     tokens = small.rows(36)
     is_real = np.isin(np.arange(36), [5, 33])
-    total = clipped_sum(gradient.Batch(tokens.reshape(9, 4, -1), is_real.reshape(9, 4)), 0.01)
+    total = clipped_sum(gradient.Batch(tokens.reshape(9, 4, -1), is_real.reshape(9, 4)), 0.01, method)
     assert distance(total, small.one_at_a_time(tokens[is_real], 0.01)) < 4e-6 * 0.01
+
+
+def test_padding_microbatches_are_not_computed():
+    calls = []
+
+    def loss(weight, row):
+        jax.debug.callback(calls.append, row)
+        return weight * row
+
+    batch = gradient.Batch(np.ones((50, 1), np.float32), np.arange(50)[:, None] < 3)
+    total, _ = jax.jit(lambda batch: gradient.clipped_sum(loss, jnp.ones(()), batch, 0.5, small.mesh(1)))(batch)
+    assert total == 1.5
+    jax.effects_barrier()
+    assert len(calls) == 3
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
@@ -95,8 +138,11 @@ def test_half_precision_keeps_the_bound_and_the_finite_rows(dtype, value, norm):
     assert np.linalg.norm(flat(total)) == pytest.approx(norm, rel=1e-5, abs=0)
 
 
-def test_devices_meet_once_and_only_after_the_loop():
-    program = compiled_sum(MODEL, 0.01, 8).lower(small.weights(), small.batch(small.rows(19), 16, 36)).compile()
+@every_method
+def test_devices_meet_once_and_only_after_the_loop(method):
+    program = (
+        compiled_sum(MODEL, method, 8, True).lower(small.weights(), small.batch(small.rows(19), 16, 36), 0.01).compile()
+    )
     computations = re.split(r"\n(?=ENTRY |%)", program.as_text())
     meeting = [text for text in computations if re.search(r" (all-|reduce-scatter|collective-)[\w-]*\(", text)]
     assert [text.split()[0] for text in meeting] == ["ENTRY"]

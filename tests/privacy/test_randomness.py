@@ -27,24 +27,28 @@ def test_block_function_matches_rfc_8439_section_2_3_2():
     )
 
 
-@pytest.mark.parametrize("layout", [randomness._at_once, randomness._in_chunks])
-def test_noise_is_box_muller_of_openssls_key_stream(layout):
-    grids = [(3, 1000), (1,), (2, 2, 5)]
-    for stream, noise in enumerate(jax.jit(lambda key: layout(grids, key))(KEY)):
+@pytest.mark.parametrize(
+    ("layout", "runs"), [(randomness._by_row, [1250, 1, 2]), (randomness._in_chunks, [4 * 938, 938, 938])]
+)
+def test_noise_is_box_muller_of_openssls_key_stream(layout, runs):
+    shapes = [(3, 10_000), (5,), (2, 2, 16)]
+    for stream, noise in enumerate(jax.jit(lambda key: layout(shapes, key))(KEY)):
         position = np.array([0, stream, 0, 0], "<u4").tobytes()
         cipher = Cipher(algorithms.ChaCha20(KEY.tobytes(), position), mode=None).encryptor()
-        words = np.frombuffer(cipher.update(bytes(8 * noise.size)), "<u4").reshape(-1, 4, 4).astype(float)
-        high, middle, low, turn = words.transpose(1, 0, 2)
+        rows = 1 if layout is randomness._in_chunks else 4
+        words = np.frombuffer(cipher.update(bytes(64 * rows * runs[stream])), "<u4").astype(float)
+        high, middle, low, turn = words.reshape(rows, runs[stream], 4, 4).transpose(3, 0, 2, 1)
         radius = np.sqrt(-2 * np.log(high / 2**32 + middle / 2**64 + (low + 0.5) / 2**96))
-        angle = 2 * np.pi * turn / 2**32 - np.pi
-        expected = np.hstack([radius * np.cos(angle), radius * np.sin(angle)]).reshape(*grids[stream], 8)
-        np.testing.assert_allclose(noise, expected, atol=1e-5)
+        angle = np.pi * (turn / 2**32 - 0.5 + turn % 2)
+        expected = np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=2).ravel()
+        assert noise.shape == shapes[stream]
+        np.testing.assert_allclose(noise.ravel(), expected[: noise.size], atol=3e-6)
 
 
 def test_an_accelerators_layout_generates_each_shard_on_its_own_device():
     def program(devices):
         placement = NamedSharding(small.mesh(devices), P("data"))
-        noise = jax.jit(lambda key: randomness._at_once([(4096, 64)], key), out_shardings=placement)
+        noise = jax.jit(lambda key: randomness._by_row([(4096, 512)], key), out_shardings=placement)
         return noise.lower(KEY).compile().memory_analysis().temp_size_in_bytes
 
     assert program(8) < program(1) / 7
@@ -63,7 +67,7 @@ def test_noise_is_standard_normal_with_independent_neighbours():
     assert noise.dtype == np.float32
     assert stats.kstest(noise.ravel(), "norm").pvalue > 0.01
     assert np.mean(np.abs(noise) > 4) == pytest.approx(2 * stats.norm.sf(4), rel=0.35)
-    for lag in (1, 2, 8, 1000):
+    for lag in (1, 2, 1000, 8192, 31 * 8192, 2 * 31 * 8192):
         assert abs(np.corrcoef(noise.ravel()[lag:], noise.ravel()[:-lag])[0, 1]) < 0.003
 
 

@@ -20,7 +20,6 @@ from vaultgemma.model import decoder
 from vaultgemma.privacy import accounting
 from vaultgemma.privacy.ledger import Ledger, LostRaceError
 from vaultgemma.privacy.randomness import Secret
-from vaultgemma.train import loop
 from vaultgemma.train.heldout import heldout_loss, unigram_loss
 from vaultgemma.train.settings import RunConfig
 
@@ -111,16 +110,15 @@ def test_nothing_secret_or_raw_is_stored_or_shown(run, keys_used, capfd, caplog)
     assert {name for row in run.metrics() for name in row} == public
 
 
-def test_empty_batches_are_steps_like_any_other_in_one_compilation(run, tmp_path, monkeypatch, keys_used):
+def test_empty_batches_are_steps_like_any_other_in_one_compilation(run, tmp_path, caplog, keys_used):
     prepare_text("twenty sequences" * 19 + "and a short one", tmp_path / "few")
-    programs, make_step = [], loop.make_step
-    monkeypatch.setattr(loop, "make_step", lambda *a, **k: programs.append(make_step(*a, **k)) or programs[-1])
+    caplog.set_level("DEBUG", logger="jax._src.dispatch")
     settings = ("privacy.batch_size=1", "privacy.max_batch_size=6", "privacy.steps=50", "train.checkpoint_every=50")
     result = run.train(f"data.train={tmp_path}/few", "debug.seed=0", "debug.raw_metrics=true", *settings)
     sizes = [row["not_private/batch_size"] for row in run.metrics() if "not_private/batch_size" in row]
     assert len(sizes) == result.step == run.charged() == len(keys_used) == 50
     assert sizes.count(0) > 10
-    assert [program._cache_size() for program in programs] == [1]
+    assert caplog.text.count("Finished XLA compilation of jit(step)") == 1
 
 
 def test_devices_change_neither_weights_nor_epsilon_and_checkpoints_move_between_them(run, monkeypatch):
@@ -225,15 +223,28 @@ def test_a_resume_refuses_other_privacy_data_or_model_and_changes_nothing(run, t
         with pytest.raises(InputError, match=change.partition("=")[0]):
             run.train(change, "debug.seed=1")
     assert snapshot(run.path) == before
-    assert run.train("train.microbatch_size=3", "model.remat=true", "optimizer.learning_rate=0.01").private
+    assert run.train(
+        "train.microbatch_size=auto", "train.clipping=vmap", "model.remat=true", "optimizer.learning_rate=0.01"
+    ).private
 
 
-@pytest.mark.parametrize("switch", ["debug.seed=0", "debug.raw_metrics=true"])
+@pytest.mark.parametrize(
+    "switch", ["debug.seed=0", "debug.raw_metrics=true", "debug.nan_check=true", "debug.profile=true"]
+)
 def test_a_debug_switch_ends_the_guarantee_for_good(run, switch):
     assert run.train("train.stop_after=2").private
     assert not run.train("train.stop_after=4", switch).private
     assert not run.train().private
     assert switch.partition("=")[0] in run.report()["not_private_because"][0]
+    assert bool(list(run.path.rglob("*.xplane.pb"))) == (switch == "debug.profile=true")
+
+
+def test_the_nan_check_saves_and_stops_at_the_first_gradient_that_is_not_finite(run, monkeypatch):
+    loss = decoder.sequence_loss
+    monkeypatch.setattr(decoder, "sequence_loss", lambda *a: loss(*a) / (a[2][0] % 2))
+    with pytest.raises(RunError, match=r"nan_check: step 1 left out \d+ sequences"):
+        run.train("debug.nan_check=true", "debug.seed=0")
+    assert (run.charged(), run.saved()) == (1, [0, 1])
 
 
 def test_the_baseline_learns_and_is_labelled(run):
@@ -286,6 +297,7 @@ def test_wrong_inputs_are_refused_before_anything_is_written(run, tmp_path, monk
         f"run.dir={tmp_path}/short.txt": "not a run",
         f"run.dir={tmp_path}/short.txt/run": "cannot be created",
         "model.mlp_width=1e11": "GiB on each device",
+        "model.attention=cudnn": "model.attention=cudnn cannot be used",
         "privacy.epsilon=0.01": "over privacy.epsilon",
     }
     before = sorted(tmp_path.rglob("*"))

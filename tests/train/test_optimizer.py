@@ -36,6 +36,6 @@ def test_adamw_is_optaxs_with_no_decay_of_norm_scales():
 def test_muon_orthogonalises_each_layer_and_descends():
     grads, updates = first_update(make_optimizer(OptimizerConfig(name="muon")))
     assert all(np.vdot(grads[name], updates[name]) < 0 for name in grads)
-    singular = np.linalg.svd(updates["blocks.mlp.up.kernel"], compute_uv=False) / (0.2 * np.sqrt(24))
+    singular = np.linalg.svd(updates["blocks.mlp.up.kernel"], compute_uv=False) / (0.2 * np.sqrt(48))
     assert singular.min() > 0.6 and singular.max() < 1.25
     assert np.abs(updates["embedding.table"]).std() < 0.01  # Adam's first step has one size everywhere.

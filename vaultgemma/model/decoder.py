@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import nnx, traverse_util
 
 from vaultgemma.model.layers import Attention, Cache, Embedding, GatedMLP, RMSNorm
+from vaultgemma.model.loss import cross_entropy
 from vaultgemma.model.settings import ModelConfig
 
 if TYPE_CHECKING:
@@ -50,12 +51,17 @@ class Decoder(nnx.Module):
             block, layer_cache = layer
             return block(x, layer_cache, start)
 
-        x, cache = jax.lax.scan(
-            jax.checkpoint(apply, prevent_cse=not self.config.scan_layers) if self.config.remat else apply,
-            self.embedding.look_up(tokens),
-            (self.blocks, cache),
-            unroll=not self.config.scan_layers,
-        )
+        if self.config.remat:
+            apply = jax.checkpoint(apply, prevent_cse=not self.config.scan_layers)
+        x = self.embedding.look_up(tokens)
+        if self.config.scan_layers:
+            x, cache = jax.lax.scan(apply, x, (self.blocks, cache))
+        else:
+            caches = []
+            for index in range(self.config.layers):
+                x, layer_cache = apply(x, jax.tree.map(itemgetter(index), (self.blocks, cache), is_leaf=_is_list))
+                caches.append(layer_cache)
+            cache = jax.tree.map(lambda *layers: jnp.stack(layers), *caches)
         return self.final_norm(x), cache
 
 
@@ -77,6 +83,17 @@ def for_compute(config: ModelConfig, weights: Weights) -> Weights:
     return {name: weight.astype(config.dtype) for name, weight in weights.items()}
 
 
+def by_layer(config: ModelConfig, weights: Weights) -> dict[str, Any]:
+    """For unrolled layers, block weights as lists, so that no pass has to slice them or stack their gradients."""
+    split = not config.scan_layers
+    return {name: list(weight) if split and name.startswith("blocks.") else weight for name, weight in weights.items()}
+
+
+def stacked(weights: dict[str, Any]) -> Weights:
+    """The inverse of `by_layer`."""
+    return {name: jnp.stack(weight) if _is_list(weight) else weight for name, weight in weights.items()}
+
+
 def assemble(config: ModelConfig, weights: Weights) -> Decoder:
     return nnx.merge(_structure(config), traverse_util.unflatten_dict(weights, sep="."))
 
@@ -90,13 +107,17 @@ def token_losses(config: ModelConfig, weights: Weights, tokens: Int[Array, " T"]
     """Nats for each token, given BOS and those before it. Negative ids are padding at the end, and cost zero."""
     model, targets = assemble(config, weights), jnp.maximum(tokens, 0)
     hidden, _ = model(jnp.concatenate([jnp.array([config.bos_id]), targets[:-1]]))
-    losses = optax.softmax_cross_entropy_with_integer_labels(model.embedding.logits(hidden), targets)
+    losses = cross_entropy(hidden, model.embedding.table.get_value(), targets, config.max_logits)
     return jnp.where(tokens >= 0, losses, 0)
 
 
 def sequence_loss(config: ModelConfig, weights: Weights, tokens: Int[Array, " T"]) -> Float32[Array, ""]:
     """The mean over one sequence's real tokens. It reads no other sequence, not even for a token count."""
     return token_losses(config, weights, tokens).sum() / jnp.maximum((tokens >= 0).sum(), 1)
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, list)
 
 
 @functools.cache

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from vaultgemma.model import attention
 from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy import bookkeeping
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray
@@ -30,7 +32,7 @@ class Linear(nnx.Module):
         self.kernel = nnx.Param(jax.random.normal(key, (inputs, outputs)) * inputs**-0.5)
 
     def __call__(self, x: Float[Array, "T inputs"]) -> Float[Array, "T outputs"]:
-        return x @ self.kernel[...]
+        return bookkeeping.matmul(x, self.kernel.get_value())
 
 
 class Embedding(nnx.Module):
@@ -40,11 +42,11 @@ class Embedding(nnx.Module):
         self.table = nnx.Param(jax.random.normal(key, (config.vocab_size, config.width)) * config.width**-0.5)
 
     def look_up(self, tokens: Int[Array, " T"]) -> Float[Array, "T D"]:
-        table = self.table[...]
-        return table[tokens] * table.shape[1] ** 0.5
+        rows = bookkeeping.look_up(tokens, self.table.get_value())
+        return rows * rows.shape[1] ** 0.5
 
     def logits(self, x: Float[Array, "T D"]) -> Float32[Array, "T V"]:
-        return jnp.einsum("td,vd->tv", x, self.table[...], preferred_element_type=jnp.float32)
+        return bookkeeping.logits(x, self.table.get_value()).astype(jnp.float32)
 
 
 class RMSNorm(nnx.Module):
@@ -67,18 +69,6 @@ def rotate(x: Float[Array, "T H E"], positions: Int[Array, " T"], theta: float) 
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
-def attend(
-    queries: Float[Array, "T H E"], keys: Float[Array, "S K E"], values: Float[Array, "S K E"], start: Array | int
-) -> Float[Array, "T H E"]:
-    """Causal attention of queries that begin at position `start`. Consecutive query heads share a key-value head."""
-    length, _, head_size = queries.shape
-    grouped = queries.reshape(length, keys.shape[1], -1, head_size)
-    scores = jnp.einsum("tkge,ske->kgts", grouped, keys, preferred_element_type=jnp.float32) * head_size**-0.5
-    visible = jnp.arange(len(keys)) <= start + jnp.arange(length)[:, None]
-    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(values.dtype)
-    return jnp.einsum("kgts,ske->tkge", weights, values).reshape(queries.shape)
-
-
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
         self.config = config
@@ -95,11 +85,13 @@ class Attention(nnx.Module):
         queries = rotate(self.query(x).reshape(heads), positions, self.config.rope_theta)
         keys = rotate(self.key(x).reshape(heads), positions, self.config.rope_theta)
         values = self.value(x).reshape(heads)
-        if cache is not None:
+        if cache is None:
+            attended = attention.KERNELS[self.config.attention](queries, keys, values)
+        else:
             keys = jax.lax.dynamic_update_slice_in_dim(cache.keys, keys, start, axis=0)
             values = jax.lax.dynamic_update_slice_in_dim(cache.values, values, start, axis=0)
-            cache = Cache(keys, values)
-        return self.output(attend(queries, keys, values, start).reshape(len(x), -1)), cache
+            attended, cache = attention.from_position(queries, keys, values, start), Cache(keys, values)
+        return self.output(attended.reshape(len(x), -1)), cache
 
 
 class GatedMLP(nnx.Module):

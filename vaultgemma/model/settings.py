@@ -6,8 +6,10 @@ from typing import Any, Literal
 
 from vaultgemma.errors import InputError, check_range
 
+Kernel = Literal["auto", "plain", "cudnn", "splash"]
+
 # These change how the model is computed and not what it is, so a run may resume with others.
-_SPEED_SETTINGS = ("dtype", "scan_layers", "remat")
+_SPEED_SETTINGS = ("dtype", "scan_layers", "remat", "attention", "max_logits")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +31,13 @@ class ModelConfig:
     dtype: Literal["float32", "bfloat16"] = "float32"  # Of the computation. Master weights are always float32.
     scan_layers: bool = True
     remat: bool = False
+    attention: Kernel = "auto"
+    max_logits: int = 2**25  # Held at once for one sequence.
 
     def __post_init__(self) -> None:
         for name in ("layers", "width", "heads", "kv_heads", "head_size", "mlp_width", "vocab_size", "sequence_length"):
             check_range(f"model.{name}", getattr(self, name), at_least=1)
+        check_range("model.max_logits", self.max_logits, at_least=1)
         check_range("model.rope_theta", self.rope_theta, above=0)
         check_range("model.norm_epsilon", self.norm_epsilon, above=0)
         check_range("model.bos_id", self.bos_id, at_least=0, below=self.vocab_size)

@@ -11,7 +11,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from vaultgemma.privacy import randomness
+from vaultgemma.privacy import bookkeeping, randomness
+from vaultgemma.privacy.bookkeeping import Factors, Tapped
 from vaultgemma.privacy.mechanism import Mechanism
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 Tree = Any
 Loss = Callable[[Tree, Any], jax.Array]  # Weights and one example in, a scalar out.
+Slots = Callable[[Tree], Tree]  # The weights, with Factors in place of those that use book-keeping.
 
 
 class Batch(NamedTuple):
@@ -38,44 +40,43 @@ class RawStatistics(NamedTuple):
 
 
 def clip_and_sum(grads: Tree, is_real: Bool[Array, " B"], clip_norm: float) -> tuple[Tree, Float32[Array, " B"]]:
-    """The float32 sum of B clipped gradients, and their norms before clipping.
+    """The float32 sum of B clipped gradients, and their norms before clipping. A leaf is an array or its Factors.
 
     Guarantee: a row adds a vector whose L2 norm over all leaves is at most clip_norm, up to float32 rounding, and that
     depends on no other row. A padding row or one whose norm is not finite adds exactly zero.
     """
-    # Without the barrier XLA may keep excess precision in one use of a bfloat16 gradient and not in the other.
-    grads = jax.tree.map(lambda grad: grad.astype(jnp.float32), jax.lax.optimization_barrier(grads))
-    norms = jnp.sqrt(sum(jax.vmap(lambda row: jnp.sum(row * row))(grad) for grad in jax.tree.leaves(grads)))
-    keep, scales = is_real & jnp.isfinite(norms), clip_norm / jnp.maximum(norms, clip_norm)
-    # Multiplying by zero would not remove a NaN, and a matmul would round the scales on a TPU.
-    clip = jax.vmap(lambda row, keep, scale: jnp.where(keep, row * scale, 0))
-    return jax.tree.map(lambda grad: clip(grad, keep, scales).sum(0), grads), norms
+    leaves, structure = jax.tree.flatten(jax.tree.map(_pinned, grads), is_leaf=_is_factors)
+    squared, magnitude = jnp.array([jax.vmap(_squared_norm)(leaf) for leaf in leaves]).sum(0)
+    norms = jnp.sqrt(bookkeeping.guarded(squared, magnitude))
+    finite = jnp.isfinite(norms)
+    scales = jnp.where(is_real & finite, clip_norm / jnp.maximum(norms, clip_norm), 0)
+    return jax.tree.unflatten(structure, [_scaled_sum(leaf, scales, finite) for leaf in leaves]), norms
 
 
 def clipped_sum(
-    loss: Loss, weights: Tree, batch: Batch, clip_norm: float | None, mesh: Mesh
+    loss: Loss, weights: Tree, batch: Batch, clip_norm: float | None, mesh: Mesh, slots: Slots = lambda weights: weights
 ) -> tuple[Tree, RawStatistics]:
     """The sum of a batch's clipped gradients; with no clip norm, of its plain ones.
 
-    Guarantee: as `clip_and_sum`, for any microbatch size and mesh. Devices exchange nothing until every row is clipped.
+    Guarantee: as `clip_and_sum`, for any slots, microbatch size and mesh. Devices exchange nothing until every row is
+    clipped.
     """
     axes = mesh.axis_names
 
     def on_each_device(weights: Tree, batch: Batch) -> tuple[Tree, RawStatistics]:
-        # Left replicated, the weights make jax.grad add up examples across devices before they are clipped.
-        weights = jax.lax.pcast(weights, axes, to="varying")
-
         def add_microbatch(index: Array, totals: Tree) -> Tree:
             microbatch = jax.tree.map(lambda rows: rows[index], batch)
-            return jax.tree.map(jnp.add, totals, _microbatch_sum(loss, weights, microbatch, clip_norm))
+            return jax.tree.map(jnp.add, totals, _microbatch_sum(loss, weights, microbatch, clip_norm, slots(weights)))
 
         zeros = jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), weights)
-        totals = jax.lax.pcast((zeros, RawStatistics(*jnp.zeros(4))), axes, to="varying")
         # Microbatches after the last real row would add zero, so they are not computed.
         used = jnp.max(batch.is_real.any(1) * jnp.arange(1, len(batch.is_real) + 1))
-        return jax.lax.psum(jax.lax.fori_loop(0, used, add_microbatch, totals), axes)
+        return jax.lax.psum(jax.lax.fori_loop(0, used, add_microbatch, (zeros, RawStatistics(*jnp.zeros(4)))), axes)
 
-    return jax.shard_map(on_each_device, mesh=mesh, in_specs=(P(), P(None, axes)), out_specs=P())(weights, batch)
+    # With check_vma, jax.grad of replicated weights would add up examples across devices before they are clipped.
+    # Casting the weights to varying would do too, but the fused attention kernels do not support that check.
+    specs = (P(), P(None, axes))
+    return jax.shard_map(on_each_device, mesh=mesh, in_specs=specs, out_specs=P(), check_vma=False)(weights, batch)
 
 
 def noisy_mean(total: Tree, mechanism: Mechanism, key: UInt32[Array, "8"], draw: Int[Array, ""]) -> Tree:
@@ -95,23 +96,67 @@ def noisy_mean(total: Tree, mechanism: Mechanism, key: UInt32[Array, "8"], draw:
     return jax.tree.unflatten(structure, [leaf / batch_size for leaf in leaves])
 
 
-def _microbatch_sum(loss: Loss, weights: Tree, rows: Batch, clip_norm: float | None) -> tuple[Tree, RawStatistics]:
-    def total(values: Array) -> Array:
-        return jnp.sum(values, where=rows.is_real, dtype=jnp.float32)
+def _is_factors(leaf: Any) -> bool:
+    return isinstance(leaf, Factors)
 
+
+def _pinned(grad: Array) -> Array:
+    """XLA may otherwise keep excess precision in one use of a half-precision gradient and not in the other."""
+    return grad if grad.dtype == jnp.float32 else jax.lax.optimization_barrier(grad)
+
+
+def _squared_norm(grad: Array | Factors) -> tuple[Array, Array]:
+    if isinstance(grad, Factors):
+        return bookkeeping.squared_norm(grad)
+    return jnp.sum(jnp.square(grad.astype(jnp.float32))), jnp.zeros(())
+
+
+def _scaled_sum(grads: Array | Factors, scales: Array, finite: Array) -> Array:
+    if isinstance(grads, Factors):
+        return bookkeeping.scaled_sum(grads, scales, finite)
+    # Multiplying by zero would not remove a NaN, and a matmul would round the scales on a TPU.
+    return jax.vmap(lambda row, scale, finite: jnp.where(finite, row * scale, 0))(grads, scales, finite).sum(0)
+
+
+def _per_example(loss: Loss, weights: Tree, slots: Tree, examples: Any) -> tuple[Float32[Array, " B"], Tree]:
+    """Each example's loss and gradient, which is in Factors wherever `slots` is."""
+
+    def tap(weight: Array, variable: Array | Factors) -> Array | Tapped:
+        return Tapped(weight, variable) if isinstance(variable, Factors) else variable
+
+    def example_loss(variables: Tree, example: Any) -> Array:
+        return loss(jax.tree.map(tap, weights, variables), example)
+
+    return jax.vmap(jax.value_and_grad(example_loss), (None, 0))(slots, examples)
+
+
+def _unclipped_sum(loss: Loss, weights: Tree, slots: Tree, rows: Batch) -> tuple[Array, Tree]:
+    """The non-private baseline: one backward pass through the microbatch, or the same matmuls by way of Factors."""
+
+    def masked(weights: Tree, row: Batch) -> Array:
+        return jnp.where(row.is_real, loss(weights, row.examples), 0)
+
+    if any(map(_is_factors, jax.tree.leaves(slots, is_leaf=_is_factors))):
+        losses, grads = _per_example(masked, weights, slots, rows)
+        return losses, jax.tree.map(
+            lambda grad: bookkeeping.plain_sum(grad) if _is_factors(grad) else grad.sum(0), grads, is_leaf=_is_factors
+        )
+    losses, backward = jax.vjp(lambda weights: jax.vmap(masked, (None, 0))(weights, rows), weights)
+    return losses, backward(jnp.ones_like(losses))[0]
+
+
+def _microbatch_sum(
+    loss: Loss, weights: Tree, rows: Batch, clip_norm: float | None, slots: Tree
+) -> tuple[Tree, RawStatistics]:
     if clip_norm is None:
-
-        def batch_loss(weights: Tree) -> tuple[Array, Array]:
-            losses = jax.vmap(loss, (None, 0))(weights, rows.examples)
-            return total(losses), losses
-
-        summed, losses = jax.grad(batch_loss, has_aux=True)(weights)
+        losses, total = _unclipped_sum(loss, weights, slots, rows)
         clipped, finite = jnp.zeros_like(rows.is_real), jnp.isfinite(losses)
     else:
-        losses, grads = jax.vmap(jax.value_and_grad(loss), (None, 0))(weights, rows.examples)
-        summed, norms = clip_and_sum(grads, rows.is_real, clip_norm)
+        losses, grads = _per_example(loss, weights, slots, rows.examples)
+        total, norms = clip_and_sum(grads, rows.is_real, clip_norm)
         clipped, finite = norms > clip_norm, jnp.isfinite(norms)
-    return summed, RawStatistics(total(rows.is_real), total(losses), total(clipped), total(~finite))
+    by_row = (rows.is_real, losses, clipped, ~finite)
+    return total, RawStatistics(*(jnp.sum(values, where=rows.is_real, dtype=jnp.float32) for values in by_row))
 
 
 def _float32_up(value: float) -> np.float32:

@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Float32, UInt32
 
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
+_COLUMNS = ((0, 4, 8, 12), (1, 5, 9, 13), (2, 6, 10, 14), (3, 7, 11, 15))
+_DIAGONALS = ((0, 5, 10, 15), (1, 6, 11, 12), (2, 7, 8, 13), (3, 4, 9, 14))
 _NORMALS_PER_BLOCK = 8
-_BLOCKS_PER_CHUNK = 2048
+_MOST_BLOCKS_PER_CHUNK = 8192
 
 
 class Secret:
@@ -62,35 +64,30 @@ def normals(key: UInt32[Array, "8"], shapes: Sequence[tuple[int, ...]]) -> list[
     """Standard normal noise, an array for each shape.
 
     Guarantee: every pair of values comes from key stream bits of its own: the nonce is the array's number, and the
-    counter is the place in the whole array, whichever device computes it.
+    counter follows the place in the whole array, whichever device computes it.
     """
-    grids = [(*shape[:-1], -(-(shape or (1,))[-1] // _NORMALS_PER_BLOCK)) for shape in shapes]
-    if max(map(math.prod, grids)) > 2**31:
-        raise ValueError("A weight of over 2**34 values would exhaust ChaCha20's counter. Split it.")
-    blocks = jax.lax.platform_dependent(
-        key, cpu=functools.partial(_in_chunks, grids), default=functools.partial(_at_once, grids)
+    if any(math.prod(shape[:-1]) * -(-math.prod(shape[-1:]) // _NORMALS_PER_BLOCK) > 2**31 for shape in shapes):
+        raise ValueError("A weight of over 2**34 values could exhaust ChaCha20's counter. Split it.")
+    return jax.lax.platform_dependent(
+        key, cpu=functools.partial(_in_chunks, shapes), default=functools.partial(_by_row, shapes)
     )
-    return [
-        values.reshape(*shape[:-1], -1)[..., : (shape or (1,))[-1]].reshape(shape)
-        for values, shape in zip(blocks, shapes, strict=True)
-    ]
 
 
-def chacha20_block(key: UInt32[Array, "8"], position: tuple[Any, Any, Any, Any]) -> list[UInt32[Array, "4 ..."]]:
-    """The four rows of each block. `position` is the counter and three nonce words, which broadcast together.
+def chacha20_block(key: UInt32[Array, "8"], position: tuple[Any, Any, Any, Any]) -> list[Array]:
+    """The 16 words of each block. `position` is the counter and three nonce words, which broadcast together.
 
     Guarantee: equal to the block function of RFC 8439, section 2.3.
     """
-    words = jnp.broadcast_arrays(*(jnp.asarray(word, jnp.uint32) for word in (*_CONSTANTS, *key, *position)))
-    initial = [jnp.stack(words[first : first + 4]) for first in range(0, 16, 4)]
+    initial = jnp.broadcast_arrays(*(jnp.asarray(word, jnp.uint32) for word in (*_CONSTANTS, *key, *position)))
 
-    def double_round(_: int, rows: list[Array]) -> list[Array]:
-        for direction in (-1, 1):  # Columns; then, with row i shifted by i, diagonals; then shifted back.
-            rows = [jnp.roll(row, direction * index, axis=0) for index, row in enumerate(_quarter_round(*rows))]
-        return rows
+    def double_round(_: int, words: list[Array]) -> list[Array]:
+        x = list(words)
+        for a, b, c, d in _COLUMNS + _DIAGONALS:
+            x[a], x[b], x[c], x[d] = _quarter_round(x[a], x[b], x[c], x[d])
+        return x
 
     # Unrolled, the rounds stall XLA's CPU backend.
-    final = jax.lax.fori_loop(0, 10, double_round, initial)
+    final = jax.lax.fori_loop(0, 10, double_round, list(initial))
     return [before + after for before, after in zip(initial, final, strict=True)]
 
 
@@ -99,12 +96,22 @@ def box_muller(high: Array, middle: Array, low: Array, turn: Array) -> tuple[Arr
 
     Guarantee: finite for every input. The radius comes from 96 bits, so the tails reach 11.6 deviations.
     """
-    high, middle, low, turn, rest = (word.astype(jnp.float32) for word in (high, middle, low, turn, ~high))
+    high, middle, low, rest = (word.astype(jnp.float32) for word in (high, middle, low, ~high))
     uniform = high * 2.0**-32 + middle * 2.0**-64 + (low + 0.5) * 2.0**-96
     # Near 1 the uniform would round to 1, and one pair in 2**25 would get no noise at all.
     log = jnp.where(uniform < 0.5, jnp.log(uniform), jnp.log1p((rest + 0.5) * -(2.0**-32)))
-    radius, angle = jnp.sqrt(-2 * log), (turn * 2.0**-31 - 1) * math.pi
-    return radius * jnp.cos(angle), radius * jnp.sin(angle)
+    radius = jnp.sqrt(-2 * log) * jnp.where(turn & 1, -1, 1)
+    cos, sin = _cos_sin(((turn >> 1).astype(jnp.float32) * 2.0**-31 - 0.5) * math.pi)
+    return radius * cos, radius * sin
+
+
+def _cos_sin(angle: Array) -> tuple[Array, Array]:
+    """Taylor series, exact to float32 within a quarter turn of zero. On a CPU, JAX 0.10's own are not vectorised."""
+    cos = sin = jnp.ones_like(angle)
+    for power in range(14, 0, -2):
+        cos = 1 - cos * (angle * angle) * (1 / (power * (power - 1)))
+        sin = 1 - sin * (angle * angle) * (1 / (power * (power + 1)))
+    return cos, sin * angle
 
 
 def _quarter_round(a: Array, b: Array, c: Array, d: Array) -> tuple[Array, ...]:
@@ -116,25 +123,32 @@ def _quarter_round(a: Array, b: Array, c: Array, d: Array) -> tuple[Array, ...]:
     return a, b, c, d
 
 
-def _normal_blocks(key: Array, counters: UInt32[Array, "*N"], stream: Any) -> Float32[Array, "*N 8"]:
-    return jnp.moveaxis(jnp.concatenate(box_muller(*chacha20_block(key, (counters, stream, 0, 0)))), 0, -1)
+def _normal_blocks(key: Array, counters: Array, stream: Any) -> list[Array]:
+    """The eight values of each block, as eight arrays. Interleaving them would cost more than generating them."""
+    words = chacha20_block(key, (counters, stream, 0, 0))
+    return [values for first in range(0, 16, 4) for values in box_muller(*words[first : first + 4])]
 
 
-def _at_once(grids: list[tuple[int, ...]], key: Array) -> list[Array]:
+def _by_row(shapes: Sequence[tuple[int, ...]], key: Array) -> list[Array]:
     """In the weights' own shapes, so that each device of an accelerator generates only its shard."""
-    counters = [jnp.arange(math.prod(grid), dtype=jnp.uint32).reshape(grid) for grid in grids]
-    return [_normal_blocks(key, counter, stream) for stream, counter in enumerate(counters)]
+    noise = []
+    for stream, shape in enumerate(shapes):
+        *rows, width = shape or (1,)
+        grid = (*rows, -(-width // _NORMALS_PER_BLOCK))
+        counters = jnp.arange(math.prod(grid), dtype=jnp.uint32).reshape(grid)
+        noise.append(jnp.concatenate(_normal_blocks(key, counters, stream), axis=-1)[..., :width].reshape(shape))
+    return noise
 
 
-def _in_chunks(grids: list[tuple[int, ...]], key: Array) -> list[Array]:
-    """The same values from one loop over chunks that fit a CPU's cache: quicker both to compile and to run."""
-    sizes = [math.prod(grid) for grid in grids]
-    starts = [range(0, size, _BLOCKS_PER_CHUNK) for size in sizes]
-    places = np.array([(stream, start) for stream, each in enumerate(starts) for start in each], np.uint32)
-    offsets = jnp.arange(_BLOCKS_PER_CHUNK, dtype=jnp.uint32)
-    chunks = jax.lax.map(lambda place: _normal_blocks(key, place[1] + offsets, place[0]), places)
-    pieces = jnp.split(chunks, np.cumsum([len(each) for each in starts[:-1]]))
+def _in_chunks(shapes: Sequence[tuple[int, ...]], key: Array) -> list[Array]:
+    """From one loop over chunks that fit a CPU's cache: quicker both to compile and to run."""
+    sizes = [-(-math.prod(shape) // _NORMALS_PER_BLOCK) for shape in shapes]
+    blocks = min(-(-max(sizes) // 4), _MOST_BLOCKS_PER_CHUNK)  # Small arrays are padded to a whole chunk.
+    counts = [-(-size // blocks) for size in sizes]
+    places = np.array([(stream, chunk) for stream, count in enumerate(counts) for chunk in range(count)], np.uint32)
+    offsets = jnp.arange(blocks, dtype=jnp.uint32)
+    runs = jax.lax.map(lambda place: _normal_blocks(key, place[1] * blocks + offsets, place[0]), places)
     return [
-        piece.reshape(-1, _NORMALS_PER_BLOCK)[:size].reshape(*grid, -1)
-        for piece, size, grid in zip(pieces, sizes, grids, strict=True)
+        jnp.concatenate([run[end - count : end] for run in runs]).ravel()[: math.prod(shape)].reshape(shape)
+        for shape, count, end in zip(shapes, counts, np.cumsum(counts), strict=True)
     ]

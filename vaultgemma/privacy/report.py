@@ -15,7 +15,7 @@ _OUTSIDE = (
     "Tuning runs, other runs on the same text, and training continued from a copy of the run folder: each spends "
     "privacy that this ledger does not see.",
     "The tokenizer's training text and the held-out text, which are declared public.",
-    "Timings, such as the progress display and file times, which vary with the realised batch. Do not publish them.",
+    "Timings, such as tokens per second and file times, which vary with the realised batch. Do not publish them.",
     "The hosts' memory and network, which hold the text, the gradients and the secret while the run lasts.",
     "Floating-point effects: the proof is for real numbers, and the code computes with floats.",
 )

@@ -2,22 +2,15 @@
 
 import dataclasses
 import logging
-import math
 from typing import Any
 
-import jax
-from jax.sharding import Mesh
-
-from vaultgemma import sharding
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
-from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy import calibration
 from vaultgemma.privacy.ledger import Plan
 from vaultgemma.privacy.settings import PrivacyConfig
-from vaultgemma.train.settings import DataConfig, RunConfig
-from vaultgemma.train.step import abstract_state
+from vaultgemma.train.settings import DataConfig
 
 _log = logging.getLogger(__name__)
 
@@ -47,18 +40,6 @@ def fit_model(config: ModelConfig, data: Sequences) -> ModelConfig:
     return dataclasses.replace(
         config, vocab_size=data.tokenizer.vocab_size, sequence_length=data.sequence_length, bos_id=data.tokenizer.bos_id
     )
-
-
-def check_memory(config: RunConfig, mesh: Mesh) -> None:
-    """Refuse a model whose state and one gradient sum cannot fit, whatever the microbatch."""
-    state = abstract_state(config.model, config.optimizer, mesh)
-    values = sum(math.prod(array.sharding.shard_shape(array.shape)) for array in jax.tree.leaves(state))
-    needed, available = 4 * (values + decoder.count_parameters(config.model)), sharding.memory_per_device(mesh)
-    if needed > available:
-        raise InputError(
-            f"This model needs over {needed / 2**30:,.1f} GiB on each device, which has {available / 2**30:,.1f}. "
-            "Lower model.layers, model.width or model.mlp_width, or use larger devices."
-        )
 
 
 def make_plan(config: PrivacyConfig, data: Sequences) -> Plan:

@@ -6,7 +6,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,15 +20,16 @@ from vaultgemma import config as configs
 from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.model import decoder
+from vaultgemma.model import attention, decoder
 from vaultgemma.privacy.ledger import Ledger
+from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.runs import RunFolder
-from vaultgemma.train import inputs, metrics, saving
+from vaultgemma.train import inputs, memory, metrics, saving
 from vaultgemma.train.heldout import heldout_loss
 from vaultgemma.train.progress import Progress
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import State, init_state, make_step
+from vaultgemma.train.step import State, abstract_state, init_state, make_step
 
 _log = logging.getLogger(__name__)
 
@@ -61,14 +62,15 @@ def train(config: RunConfig, *, devices: Sequence[Any] | None = None, stop: thre
         folder, mesh = RunFolder(config.run.dir), sharding.make_mesh(devices)
         data, heldout = inputs.open_data(config.data)
         config = dataclasses.replace(config, model=inputs.fit_model(config.model, data))
-        inputs.check_memory(config, mesh)
+        memory.check_state_fits(config.model, config.optimizer, mesh)
+        attention.choose(config.model, sharding.platform(mesh))
         plan = inputs.make_plan(config.privacy, data) if folder.is_new() else None
         with folder.claim():
             if plan and folder.is_new():
                 Ledger.create(folder.ledger, plan, config.debug.not_private())
             ledger = folder.open_ledger()
             inputs.check_resume(ledger.plan, config.privacy, data)
-            with _explaining_out_of_memory():
+            with memory.explaining_exhaustion():
                 return _loop(config, folder, ledger, data, heldout, mesh, stop)
 
 
@@ -93,16 +95,17 @@ def _loop(
     _announce(config, ledger, int(state.step), mesh)
 
     secret = Secret() if config.debug.seed is None else Secret.from_debug_seed(config.debug.seed)
-    step = make_step(model, optimizer, mechanism, mesh, raw_statistics=config.debug.raw_metrics)
-    batches = loader.batches(data, mechanism, secret, start=start, microbatch_size=settings.microbatch_size, mesh=mesh)
+    step: Any
+    size, step = _compile(config, mechanism, mesh) if start < end else (1, None)
+    batches = loader.batches(data, mechanism, secret, start=start, microbatch_size=size, mesh=mesh)
     log = metrics.MetricsLog(folder.metrics)
     rows: list[dict[str, Any]] = []  # Held back until they are paid for.
 
     def evaluate(state: State) -> float | None:
         if heldout is None:
             return None
-        size, limit = settings.microbatch_size, settings.heldout_sequences
-        return heldout_loss(model, state.weights, heldout, mesh, microbatch_size=size, limit=limit)
+        size = memory.largest_microbatch(settings.microbatch_size, model.sequence_length, mesh)
+        return heldout_loss(model, state.weights, heldout, mesh, microbatch_size=size, limit=settings.heldout_sequences)
 
     def release(state: State, draws: int) -> tuple[dict[str, Any], float | None]:
         loss = evaluate(state)  # Before the charge: a crash between the charge and the save loses paid steps.
@@ -135,13 +138,20 @@ def _loop(
         while not stopping:
             began = time.perf_counter()
             draw, batch = next(batches)
-            state, statistics = jax.block_until_ready(step(state, batch, secret.noise_key(draw), np.int32(draw)))
+            with _profiled(folder, config.debug.profile and draw == min(start + 1, end - 1)):
+                state, statistics = jax.block_until_ready(step(state, batch, secret.noise_key(draw), np.int32(draw)))
             progress.stepped(mechanism.phase(draw).batch_size * model.sequence_length, time.perf_counter() - began)
             if statistics is not None:
                 rows.append({"step": int(state.step), **metrics.raw(statistics)})
-            stopping = draw + 1 == end or stop.is_set()
+            failed = config.debug.nan_check and bool(statistics.non_finite)
+            stopping = draw + 1 == end or stop.is_set() or failed
             if stopping or (draw + 1) % settings.checkpoint_every == 0:
                 guarantee, loss = release(state, draw + 1)
+            if failed:
+                raise RunError(
+                    f"debug.nan_check: step {int(state.step)} left out {int(statistics.non_finite)} sequences whose "
+                    "gradients were not finite. The run is saved. Try model.dtype=float32 or a lower learning rate."
+                )
 
     return Result(
         step=int(state.step),
@@ -157,17 +167,19 @@ def _loop(
     )
 
 
-@contextlib.contextmanager
-def _explaining_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
-            raise
-        raise RunError(
-            "The devices are out of memory. Lower train.microbatch_size, set model.remat=true and "
-            f"model.dtype=bfloat16, or use a smaller model. {str(error).splitlines()[0]}"
-        ) from error
+def _compile(config: RunConfig, mechanism: Mechanism, mesh: Mesh) -> tuple[int, Any]:
+    """The microbatch size and the step. A compiled step refuses other shapes, so it is compiled once."""
+    model, optimizer, raw = config.model, config.optimizer, config.debug.raw_metrics or config.debug.nan_check
+    step = make_step(model, optimizer, mechanism, mesh, method=config.train.clipping, raw_statistics=raw)
+    state, requested = abstract_state(model, optimizer, mesh), config.train.microbatch_size
+    _log.info("Compiling the step.")
+    size, compiled = memory.fit(step, state, mechanism.max_batch_size, model.sequence_length, requested, mesh)
+    _log.info("Microbatches of %d need %.2f GiB on each device.", size, memory.peak(compiled) / 2**30)
+    return size, compiled
+
+
+def _profiled(folder: RunFolder, wanted: bool) -> contextlib.AbstractContextManager[Any]:
+    return jax.profiler.trace(folder.path / "tensorboard") if wanted else contextlib.nullcontext()
 
 
 @jax.jit

@@ -26,7 +26,7 @@ class Progress:
         console = Console(stderr=True)
         columns = (bars.BarColumn(bar_width=12), bars.TextColumn("{task.description}"))
         self._bar = bars.Progress(*columns, console=console, disable=not console.is_terminal, transient=True)
-        self._task = self._bar.add_task("compiling", total=budget, completed=draws)
+        self._task = self._bar.add_task("starting", total=budget, completed=draws)
 
     def __enter__(self) -> Self:
         if not self._bar.disable:
@@ -39,7 +39,7 @@ class Progress:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """Over this start's steps; the first, which compiles, counts only while it is alone."""
+        """Over this start's steps; the first, which warms up, counts only while it is alone."""
         return self._timed[1] / self._timed[2] if self._timed else None
 
     def stepped(self, tokens: int, seconds: float) -> None:

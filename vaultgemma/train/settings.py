@@ -1,10 +1,12 @@
 """The config of a training run. docs/configuration.md lists every key."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from vaultgemma.errors import check_range
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.settings import PrivacyConfig
+from vaultgemma.train.clipping import Method
 from vaultgemma.train.optimizer import OptimizerConfig
 
 
@@ -21,7 +23,8 @@ class DataConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    microbatch_size: int = 1  # Rows at a time on each device.
+    microbatch_size: int | Literal["auto"] = "auto"  # Rows at a time on each device.
+    clipping: Method = "auto"
     checkpoint_every: int = 100
     keep_checkpoints: int = 3
     heldout_sequences: int | None = None  # Evaluate on this many, evenly spaced, instead of on all.
@@ -29,7 +32,9 @@ class TrainConfig:
     seed: int = 0  # Of the initial weights, which are public.
 
     def __post_init__(self) -> None:
-        for name in ("microbatch_size", "checkpoint_every", "keep_checkpoints", "heldout_sequences"):
+        if self.microbatch_size != "auto":
+            check_range("train.microbatch_size", self.microbatch_size, at_least=1)
+        for name in ("checkpoint_every", "keep_checkpoints", "heldout_sequences"):
             check_range(f"train.{name}", getattr(self, name), at_least=1)
         check_range("train.stop_after", self.stop_after, at_least=0)
         check_range("train.seed", self.seed, at_least=0, below=2**32)
@@ -41,11 +46,15 @@ class DebugConfig:
 
     seed: int | None = None
     raw_metrics: bool = False
+    nan_check: bool = False
+    profile: bool = False
 
     def not_private(self) -> list[str]:
         reasons = {
             "debug.seed replaced the secret, so the samples and the noise can be recomputed.": self.seed is not None,
             "debug.raw_metrics logged statistics of the training data without noise.": self.raw_metrics,
+            "debug.nan_check looked at statistics of the training data without noise.": self.nan_check,
+            "debug.profile traced a step on a real batch.": self.profile,
         }
         return [reason for reason, applies in reasons.items() if applies]
 

@@ -1,5 +1,6 @@
 """The train state and the one jitted step."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from vaultgemma import sharding
-from vaultgemma.model import decoder
+from vaultgemma.model import attention, decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy import gradient
 from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.train import clipping
 from vaultgemma.train.optimizer import OptimizerConfig, learning_rate, make_optimizer
 
 
@@ -36,8 +38,31 @@ def init_state(model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh, seed:
     return jax.jit(functools.partial(_initial, model, optimizer, seed), out_shardings=placements)()
 
 
+def clipped_sum(
+    model: ModelConfig,
+    method: clipping.Method,
+    mesh: Mesh,
+    clip_norm: float | None,
+    weights: decoder.Weights,
+    batch: gradient.Batch,
+) -> tuple[decoder.Weights, gradient.RawStatistics]:
+    """`gradient.clipped_sum` of the decoder's loss, with the kernels and the method that suit the devices."""
+    platform = sharding.platform(mesh)
+    model = dataclasses.replace(model, attention=attention.choose(model, platform))
+    loss = functools.partial(decoder.sequence_loss, model)
+    slots = functools.partial(clipping.slots, model, method, platform, clip_norm is not None)
+    total, statistics = gradient.clipped_sum(loss, decoder.by_layer(model, weights), batch, clip_norm, mesh, slots)
+    return decoder.stacked(total), statistics
+
+
 def make_step(
-    model: ModelConfig, optimizer: OptimizerConfig, mechanism: Mechanism, mesh: Mesh, *, raw_statistics: bool = False
+    model: ModelConfig,
+    optimizer: OptimizerConfig,
+    mechanism: Mechanism,
+    mesh: Mesh,
+    *,
+    method: clipping.Method = "auto",
+    raw_statistics: bool = False,
 ) -> Any:
     """A jitted `step(state, batch, noise_key, draw) -> (state, statistics)`, which consumes its state.
 
@@ -45,7 +70,6 @@ def make_step(
     `raw_statistics` asks for them, and then they are not private.
     """
     transformation = make_optimizer(optimizer)
-    loss = functools.partial(decoder.sequence_loss, model)
     placements = sharding.shardings(abstract_state(model, optimizer, mesh), mesh)
 
     def step(
@@ -53,7 +77,7 @@ def make_step(
     ) -> tuple[State, gradient.RawStatistics | None]:
         # Cast where the weights lie, so that the gather moves half as many bytes.
         weights = jax.lax.with_sharding_constraint(decoder.for_compute(model, state.weights), placements.weights)
-        total, statistics = gradient.clipped_sum(loss, weights, batch, mechanism.clip_norm, mesh)
+        total, statistics = clipped_sum(model, method, mesh, mechanism.clip_norm, weights, batch)
         total = jax.lax.with_sharding_constraint(total, placements.weights)
         noisy = gradient.noisy_mean(total, mechanism, noise_key, draw)
 

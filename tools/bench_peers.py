@@ -1,0 +1,209 @@
+"""Time our private step beside JAX Privacy's and Opacus's, each at its best settings, in float32 on one device.
+
+usage: tools/run --extra peers python tools/bench_peers.py [CONFIG]... [--batch-size 64] [--rounds 3]
+
+Every step clips, adds noise and applies AdamW, to a batch of exactly the given size. JAX Privacy runs our decoder.
+Opacus runs the same architecture in PyTorch, whose loss is checked against ours. Both use their default noise
+generators, which are not cryptographic.
+"""
+
+import argparse
+import functools
+import itertools
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax_privacy
+import numpy as np
+import opacus
+import optax
+import torch
+from torch import nn
+from torch.nn import functional
+
+from vaultgemma import config, sharding
+from vaultgemma.model import decoder
+from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy.gradient import Batch
+from vaultgemma.privacy.mechanism import Mechanism, Phase
+from vaultgemma.privacy.randomness import Secret
+from vaultgemma.train import memory
+from vaultgemma.train.optimizer import OptimizerConfig
+from vaultgemma.train.settings import RunConfig
+from vaultgemma.train.step import init_state, make_step
+
+Step = Callable[[np.ndarray], None]  # Takes one whole step on these rows, and waits for it.
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def ours(model: ModelConfig, microbatch: int) -> Step:
+    mesh, secret, draws = sharding.make_mesh(jax.devices()[:1]), Secret(), itertools.count()
+    phase = Phase(batch_size=64, max_batch_size=None, noise_multiplier=1.0, steps=10**6)
+    mechanism = Mechanism(unit="sequence", dataset_size=10**9, clip_norm=1.0, delta=1e-9, phases=(phase,))
+    step, state = make_step(model, OptimizerConfig(), mechanism, mesh), init_state(model, OptimizerConfig(), mesh, 0)
+
+    def take(rows: np.ndarray) -> None:
+        nonlocal state
+        tokens, draw = rows.reshape(-1, microbatch, rows.shape[1]), next(draws)
+        batch = Batch(tokens, np.ones(tokens.shape[:2], bool))
+        state, _ = jax.block_until_ready(step(state, batch, secret.noise_key(draw), np.int32(draw)))
+
+    return take
+
+
+def with_jax_privacy(model: ModelConfig, microbatch: int) -> Step:
+    loss = functools.partial(decoder.sequence_loss, model)
+    clipped = jax_privacy.clipped_grad(loss, l2_clip_norm=1.0, keep_batch_dim=False, microbatch_size=microbatch)
+    noise = jax_privacy.noise_addition.gaussian_privatizer(stddev=1.0, prng_key=jax.random.key(0))
+    optimizer = optax.chain(noise, optax.scale(1 / 64), optax.adamw(1e-3))
+    weights = decoder.by_layer(model, decoder.init_weights(model, 0))
+    state = weights, optimizer.init(weights)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state: Any, rows: np.ndarray) -> Any:
+        updates, optimizer_state = optimizer.update(clipped(state[0], rows), state[1], state[0])
+        return optax.apply_updates(state[0], updates), optimizer_state
+
+    def take(rows: np.ndarray) -> None:
+        nonlocal state
+        state = jax.block_until_ready(step(state, rows))
+
+    return take
+
+
+class TorchDecoder(nn.Module):
+    """Our decoder with our weights, from layers for which Opacus has per-example gradients of its own."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        super().__init__()
+        self.model = model
+        weights = {name: torch.tensor(np.asarray(array)) for name, array in decoder.init_weights(model, 0).items()}
+
+        def layer(name: str, weight: torch.Tensor) -> nn.Module:
+            is_norm = name.endswith("scale")
+            module = nn.RMSNorm(len(weight), model.norm_epsilon) if is_norm else nn.Linear(*weight.shape, bias=False)
+            module.weight.data = 1 + weight if is_norm else weight.T.contiguous()
+            return module
+
+        self.embedding = nn.Embedding.from_pretrained(weights.pop("embedding.table"), freeze=False)
+        self.final_norm = layer("scale", weights.pop("final_norm.scale"))
+        self.blocks = nn.ModuleList(
+            nn.ModuleDict({name.split(".")[-2]: layer(name, weight[index]) for name, weight in weights.items()})
+            for index in range(model.layers)
+        )
+        self.head = nn.Linear(model.width, model.vocab_size, bias=False)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        model, half = self.model, self.model.head_size // 2
+        angles = torch.arange(tokens.shape[1])[:, None] * model.rope_theta ** (-torch.arange(half) / half)
+        cos, sin = angles.cos().to(DEVICE), angles.sin().to(DEVICE)
+
+        def heads(x: torch.Tensor) -> torch.Tensor:
+            return x.unflatten(2, (-1, model.head_size)).transpose(1, 2)
+
+        def rotated(x: torch.Tensor) -> torch.Tensor:
+            first, second = heads(x).chunk(2, -1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+        x = self.embedding(functional.pad(tokens[:, :-1], (1, 0), value=model.bos_id)) * model.width**0.5
+        for block in self.blocks:
+            normed = block.attention_norm(x)
+            inputs = rotated(block.query(normed)), rotated(block.key(normed)), heads(block.value(normed))
+            attended = functional.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+            x = x + block.output(attended.transpose(1, 2).flatten(2))
+            normed = block.mlp_norm(x)
+            x = x + block.down(functional.gelu(block.gate(normed), approximate="tanh") * block.up(normed))
+        return self.head(self.final_norm(x))
+
+
+def torch_loss(network: nn.Module, rows: np.ndarray) -> torch.Tensor:
+    tokens = torch.tensor(rows, dtype=torch.long, device=DEVICE)
+    return functional.cross_entropy(network(tokens).flatten(0, 1), tokens.flatten())
+
+
+def with_opacus(model: ModelConfig, microbatch: int, mode: str = "hooks") -> Step:
+    network = TorchDecoder(model).to(DEVICE)
+    network, optimizer, *_ = opacus.PrivacyEngine().make_private(
+        module=network,
+        optimizer=torch.optim.AdamW(network.parameters(), fused=True),
+        data_loader=torch.utils.data.DataLoader(range(10**6), batch_size=64),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+        poisson_sampling=False,
+        grad_sample_mode=mode,
+    )
+
+    def take(rows: np.ndarray) -> None:
+        for start in range(0, len(rows), microbatch):
+            optimizer.signal_skip_step(start + microbatch < len(rows))  # As Opacus's BatchMemoryManager does.
+            torch_loss(network, rows[start : start + microbatch]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+
+    return take
+
+
+def seconds(step: Step, rows: np.ndarray) -> float:
+    began = time.perf_counter()
+    step(rows)
+    return time.perf_counter() - began
+
+
+def fastest(name: str, build: Callable[..., Step], options: Iterable[tuple], rows: np.ndarray) -> tuple[tuple, Step]:
+    tried = []
+    for option in options:
+        try:
+            step = build(*option)
+            tried.append((min(seconds(step, rows) for _ in range(2)), option, step))
+            print(f"  {name} {option}: {rows.size / tried[-1][0]:,.0f} tokens/s on {len(rows)} rows", flush=True)
+        except Exception as error:  # Each mode of Opacus refuses a model in its own way.
+            print(f"  {name} {option} refused: {str(error).strip().splitlines()[0][:120]}", flush=True)
+    return min(tried, key=lambda entry: entry[0])[1:]
+
+
+def compare(name: str, batch_size: int, rounds: int) -> None:
+    run = config.load(RunConfig, name, ["model.dtype=float32"])
+    model = run.model
+    rows = np.random.default_rng(0).integers(0, model.vocab_size, (batch_size, model.sequence_length), np.int32)
+    expected = jax.jit(decoder.sequence_loss, static_argnums=0)(model, decoder.init_weights(model, 0), rows[0])
+    np.testing.assert_allclose(torch_loss(TorchDecoder(model).to(DEVICE), rows[:1]).item(), expected, rtol=1e-3)
+
+    print(f"{name}: searching over microbatch sizes and modes")
+    size = memory.largest_microbatch(run.train.microbatch_size, model.sequence_length, sharding.make_mesh())
+    size = min(size, batch_size)
+    few = rows[: max(2 * size, 4)]
+    sizes = [(1 << power,) for power in range(len(few).bit_length())]
+    contenders = {"vaultgemma": ((size,), ours(model, size))}
+    contenders["JAX Privacy"] = fastest("JAX Privacy", functools.partial(with_jax_privacy, model), sizes, few)
+    best, _ = fastest("Opacus", functools.partial(with_opacus, model), sizes, few)
+    modes = [(*best, mode) for mode in ("hooks", "functorch", "ew", "ghost")]
+    contenders["Opacus"] = fastest("Opacus", functools.partial(with_opacus, model), modes, few)
+
+    for peer in ("vaultgemma", "JAX Privacy"):
+        contenders[peer][1](rows)  # Compiles for the whole batch.
+    times = np.array([[seconds(step, rows) for _, step in contenders.values()] for _ in range(rounds)])
+    for (peer, (option, _)), taken in zip(contenders.items(), times.T, strict=True):
+        lead = taken / times[:, 0]
+        print(
+            f"{name}: {peer} {option}: {rows.size / statistics.median(taken):,.0f} tokens/s; ours is "
+            f"{statistics.median(lead):.2f}× that ({lead.min():.2f} to {lead.max():.2f})",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("configs", nargs="*", default=["short", "long"])
+    parser.add_argument("--batch-size", type=int, default=64, help="a power of two")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    for each in arguments.configs:
+        compare(each, arguments.batch_size, arguments.rounds)

@@ -1,0 +1,229 @@
+"""Time whole private steps against the fastest non-private ones, on random tokens. It needs no data libraries."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from vaultgemma import config as configs
+from vaultgemma import files, sharding
+from vaultgemma.errors import check_range
+from vaultgemma.model import decoder
+from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy.gradient import Batch
+from vaultgemma.privacy.mechanism import Mechanism, Phase
+from vaultgemma.privacy.randomness import Secret
+from vaultgemma.train import memory
+from vaultgemma.train.clipping import Method
+from vaultgemma.train.settings import RunConfig
+from vaultgemma.train.step import abstract_state, init_state, make_step
+
+_log = logging.getLogger(__name__)
+_DEFAULT_CONFIGS = ("short", "long", "tiny")
+_LEAST_SECONDS = 0.5  # Quicker steps are repeated, and averaged.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """Medians over the pairs. A spread is the least and the greatest."""
+
+    name: str
+    ratio_to_non_private: float
+    ratio_spread: tuple[float, float]
+    tokens_per_second: float
+    tokens_per_second_spread: tuple[float, float]
+    non_private_tokens_per_second: float
+    matmul_share: float
+    memory_ratio: float
+    memory_gib: float
+    settings: dict[str, Any]
+    non_private_settings: dict[str, Any]
+    device: str
+    matmul_peak_gflops: float
+
+    def __str__(self) -> str:
+        def listed(settings: dict[str, Any]) -> str:
+            return ", ".join(f"{name} {value}".lower() for name, value in settings.items())
+
+        return (
+            f"{self.name}, on {self.device}\n"
+            f"  speed        {self.ratio_to_non_private:.2f} of non-private "
+            f"({self.ratio_spread[0]:.2f} to {self.ratio_spread[1]:.2f}): {self.tokens_per_second:,.0f} tokens/s "
+            f"against {self.non_private_tokens_per_second:,.0f}\n"
+            f"  matmuls      {self.matmul_share:.0%} of a measured peak of {self.matmul_peak_gflops:,.0f} GFLOP/s\n"
+            f"  memory       {self.memory_ratio:.2f} of non-private: {self.memory_gib:.2f} GiB\n"
+            f"  private      {listed(self.settings)}\n"
+            f"  non-private  {listed(self.non_private_settings)}"
+        )
+
+
+class _Settings(NamedTuple):
+    microbatch_size: int | Literal["auto"]
+    clipping: Method
+    scan_layers: bool
+    remat: bool
+
+
+class _Contender(NamedTuple):
+    step: Any
+    settings: _Settings
+    shape: tuple[int, int]  # Of its batches.
+
+
+def bench(
+    names: Sequence[str] = (),
+    overrides: Sequence[str] = (),
+    *,
+    batch_size: int = 64,
+    pairs: int = 5,
+    profile: str | Path | None = None,
+) -> list[Case]:
+    """A case for each config. With `profile`, one more private step of each is traced into that folder."""
+    check_range("--batch-size", batch_size, at_least=1, at_most=10**7)
+    check_range("--pairs", pairs, at_least=1)
+    mesh = sharding.make_mesh()
+    loaded = [(Path(name).stem, configs.load(RunConfig, name, overrides)) for name in names or _DEFAULT_CONFIGS]
+    for _, config in loaded:
+        memory.check_state_fits(config.model, config.optimizer, mesh)
+    if profile is not None:
+        files.make_folder(profile := files.local_path(profile))
+    with memory.explaining_exhaustion():
+        return [
+            _measure(name, _Track(config, batch_size, mesh), pairs, profile and Path(profile, name))
+            for name, config in loaded
+        ]
+
+
+class _Track:
+    """One train state, on which contenders take their steps in turn."""
+
+    def __init__(self, config: RunConfig, batch_size: int, mesh: Mesh) -> None:
+        self.config, self.batch_size, self.mesh = config, batch_size, mesh
+        self.cap = batch_size + math.ceil(5 * math.sqrt(batch_size))
+        self._state = init_state(config.model, config.optimizer, mesh, config.train.seed)
+        self._secret, self._draws = Secret(), itertools.count()
+
+    def enter(self, settings: _Settings, *, private: bool) -> _Contender:
+        model = dataclasses.replace(self.config.model, scan_layers=settings.scan_layers, remat=settings.remat)
+        optimizer, clip_norm = self.config.optimizer, self.config.privacy.clip_norm if private else None
+        phase = Phase(batch_size=self.batch_size, max_batch_size=self.cap, noise_multiplier=float(private), steps=10**6)
+        mechanism = Mechanism(unit="sequence", dataset_size=10**9, clip_norm=clip_norm, delta=1e-9, phases=(phase,))
+        step = make_step(model, optimizer, mechanism, self.mesh, method=settings.clipping)
+        state = abstract_state(model, optimizer, self.mesh)
+        size, compiled = memory.fit(step, state, self.cap, model.sequence_length, settings.microbatch_size, self.mesh)
+        shape = sharding.batch_shape(self.cap, size, self.mesh)
+        contender = _Contender(compiled, settings._replace(microbatch_size=size), shape)
+        self.seconds(contender, 1, at_least=0)  # The first run of a program also loads it.
+        return contender
+
+    def seconds(self, contender: _Contender, rows: int, at_least: float = _LEAST_SECONDS) -> float:
+        """The time of a step on a batch of so many real rows."""
+        model, shape = self.config.model, contender.shape
+        tokens = np.random.default_rng(rows).integers(0, model.vocab_size, (*shape, model.sequence_length), np.int32)
+        batch = Batch(tokens, jnp.arange(math.prod(shape)).reshape(shape) < rows)
+        batch = jax.block_until_ready(jax.device_put(batch, NamedSharding(self.mesh, sharding.BATCH)))
+        began, steps = time.perf_counter(), 0
+        while not steps or time.perf_counter() - began < at_least:
+            key = self._secret.noise_key(draw := next(self._draws))
+            self._state, _ = jax.block_until_ready(contender.step(self._state, batch, key, np.int32(draw)))
+            steps += 1
+        return (time.perf_counter() - began) / steps
+
+    def realised_sizes(self, count: int) -> list[int]:
+        return np.clip(np.random.default_rng(0).poisson(self.batch_size, count), 1, self.cap).tolist()
+
+
+def _measure(name: str, track: _Track, pairs: int, profile: Any) -> Case:
+    model, mesh = track.config.model, track.mesh
+    _log.info("%s: compiling, and searching for the fastest non-private settings.", name)
+    settings = _Settings(
+        track.config.train.microbatch_size, track.config.train.clipping, model.scan_layers, model.remat
+    )
+    private = track.enter(settings, private=True)
+    baseline = _fastest_baseline(track, private.settings._replace(clipping="auto"))
+
+    speeds: list[float] = []
+    baseline_speeds: list[float] = []
+    peak = 0.0
+    for index, rows in enumerate(track.realised_sizes(pairs)):
+        # Each goes first in turn, so that a drift in the machine's speed favours neither.
+        for contender, record in [(private, speeds), (baseline, baseline_speeds)][:: 1 if index % 2 else -1]:
+            record.append(rows * model.sequence_length / track.seconds(contender, rows))
+        peak = max(peak, _matmul_peak(model.dtype, mesh))
+        _log.info(f"{name}: {speeds[-1]:,.0f} tokens/s against {baseline_speeds[-1]:,.0f} without privacy.")
+    if profile:
+        with jax.profiler.trace(profile):
+            track.seconds(private, track.batch_size, at_least=0)
+
+    ratios = [speed / other for speed, other in zip(speeds, baseline_speeds, strict=True)]
+    return Case(
+        name=name,
+        ratio_to_non_private=statistics.median(ratios),
+        ratio_spread=(min(ratios), max(ratios)),
+        tokens_per_second=statistics.median(speeds),
+        tokens_per_second_spread=(min(speeds), max(speeds)),
+        non_private_tokens_per_second=statistics.median(baseline_speeds),
+        matmul_share=statistics.median(speeds) * _operations_per_token(model) / peak,
+        memory_ratio=memory.peak(private.step) / memory.peak(baseline.step),
+        memory_gib=memory.peak(private.step) / 2**30,
+        settings=private.settings._asdict() | {"dtype": model.dtype},
+        non_private_settings=baseline.settings._asdict(),
+        device=f"{mesh.size} × {mesh.devices.flat[0].device_kind}",
+        matmul_peak_gflops=peak / 1e9,
+    )
+
+
+def _fastest_baseline(track: _Track, start: _Settings) -> _Contender:
+    """From the private step's settings, keep each change that proves faster."""
+    best = track.enter(start, private=False)
+
+    def improves(**changes: Any) -> bool:
+        nonlocal best
+        with contextlib.suppress(memory.DoesNotFitError):
+            other = track.enter(best.settings._replace(**changes), private=False)
+            rows = max(other.shape[1], best.shape[1])
+            times = [[track.seconds(contender, rows) for contender in (other, best)] for _ in range(2)]
+            if np.argmin(np.min(times, axis=0)) == 0:
+                best = other
+                return True
+        return False
+
+    for setting in ("remat", "scan_layers"):
+        if getattr(start, setting):
+            improves(**{setting: False})
+    size = first = int(start.microbatch_size)
+    while 2 * size * track.mesh.size <= track.batch_size and improves(microbatch_size=2 * size):
+        size *= 2
+    while 1 < size <= first and improves(microbatch_size=size // 2):
+        size //= 2
+    return best
+
+
+def _operations_per_token(model: ModelConfig) -> int:
+    """The matmuls of a plain forward and backward pass, without masked attention, clipping or rematerialisation."""
+    weights = sum(weight.size for name, weight in decoder.weight_shapes(model).items() if not name.endswith(".scale"))
+    return 6 * weights + 6 * model.layers * model.heads * model.head_size * model.sequence_length
+
+
+def _matmul_peak(dtype: str, mesh: Mesh) -> float:
+    """Operations per second of one large matmul at its best, times the number of devices."""
+    size = 2048 if sharding.platform(mesh) == "cpu" else 8192
+    matrix, seconds = jax.random.normal(jax.random.key(0), (size, size), dtype), []
+    for _ in range(4):
+        began = time.perf_counter()
+        jnp.matmul(matrix, matrix).block_until_ready()
+        seconds.append(time.perf_counter() - began)
+    # CPU devices share the same cores.
+    return 2 * size**3 / min(seconds) * (1 if sharding.platform(mesh) == "cpu" else mesh.size)

@@ -1,0 +1,158 @@
+"""Book-keeping: a matrix's per-example gradient, kept as the two factors whose product it is.
+
+For y = x @ W the gradient is xᵀ @ g, where g is y's cotangent. Its squared norm is the sum of (x xᵀ) * (g gᵀ), which
+needs only T × T Gram matrices, and a microbatch's clipped sum is one matmul of the factors, scaled by example.
+
+The model gets a `Tapped` in place of the matrix, and uses it through `matmul`, `look_up` and `logits`. Differentiating
+with respect to its slots then gives the factors. Norm and sum read the same factors, so the clip bound does not depend
+on the model using them rightly. Only the gradient does: a slot serves one use.
+
+Axes: B examples, T tokens, I and O a matrix's inputs and outputs, V vocabulary, D width; L layers, where stacked.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float, Float32, Int
+
+
+_LONGEST_RUN = 512
+
+
+class Factors(NamedTuple):
+    """The gradient leftᵀ @ right. A tied table's gradient also has `row_grads` added at `rows`."""
+
+    left: Float[Array, "*L T I"]
+    right: Float[Array, "*L T O"]
+    rows: Float32[Array, " T"] | None = None  # Token ids, as floats, because an integer has no cotangent.
+    row_grads: Float[Array, "T O"] | None = None
+
+
+class Tapped(NamedTuple):
+    weight: Float[Array, "*L I O"]
+    slots: Factors
+
+
+def slots_for(weight: Array, tokens: int, *, is_table: bool = False) -> Factors:
+    """Zeros in the shape of the weight's factors. They are never read, so they are never allocated."""
+    *layers, inputs, outputs = weight.shape
+    left, right = (jnp.zeros((*layers, tokens, size), weight.dtype) for size in (inputs, outputs))
+    if is_table and inputs > 2**24:
+        raise ValueError("Book-keeping holds token ids in float32, which is exact only up to 2**24.")
+    return Factors(left, right, jnp.zeros(tokens), right) if is_table else Factors(left, right)
+
+
+def matmul(x: Float[Array, "T I"], weight: Array | Tapped) -> Float[Array, "T O"]:
+    if not isinstance(weight, Tapped):
+        return x @ weight
+    return _record(x @ weight.weight, x, weight.slots.left, weight.slots.right)
+
+
+def logits(x: Float[Array, "T D"], table: Array | Tapped) -> Float[Array, "T V"]:
+    if not isinstance(table, Tapped):
+        return jnp.einsum("td,vd->tv", x, table)
+    return _record(logits(x, table.weight), x, table.slots.right, table.slots.left)
+
+
+def look_up(tokens: Int[Array, " T"], table: Array | Tapped) -> Float[Array, "T D"]:
+    if not isinstance(table, Tapped):
+        return table[tokens]
+    return _record(table.weight[tokens], tokens.astype(jnp.float32), table.slots.rows, table.slots.row_grads)
+
+
+@jax.custom_vjp
+def _record(output: Array, source: Array, source_slot: Any, cotangent_slot: Any) -> Array:
+    """`output` itself. Backwards, the slots receive `source` and the output's cotangent."""
+    return output
+
+
+_record.defvjp(lambda output, source, *_: (output, source), lambda source, grad: (grad, None, source, grad))
+
+
+def squared_norm(factors: Factors) -> tuple[Float32[Array, ""], Float32[Array, ""]]:
+    """One example's squared norm, and the sum of its terms' magnitudes, which `guarded` needs."""
+    left, right = _gram(factors.left, factors.left), _gram(factors.right, factors.right)
+    terms = [left * right]
+    if factors.rows is not None and factors.row_grads is not None:
+        rows = _row_numbers(factors.rows, factors.left.shape[-1])
+        terms.append((rows[:, None] == rows) * _gram(factors.row_grads, factors.row_grads))
+        # The look-up and the head write to the same table, so their gradients are not orthogonal.
+        terms.append(2 * factors.left[:, rows].astype(jnp.float32) * _gram(factors.right, factors.row_grads))
+    # One factor's squares can underflow to zero while the other is large enough for their product to matter.
+    underflow = 2.0**-96 * jnp.sum(jnp.trace(left + right, axis1=-2, axis2=-1))
+    return jnp.sum(sum(terms)) + underflow, jnp.sum(sum(map(jnp.abs, terms)))
+
+
+def guarded(squared: Float32[Array, " B"], magnitude: Float32[Array, " B"]) -> Float32[Array, " B"]:
+    """Squared norms that rounding cannot have made too small.
+
+    Guarantee: unchanged for an ordinary gradient. Where the tokens' terms nearly cancel, their rounding errors can be
+    as large as what is left, in the norm and in the sum alike. Then a bound on them is added, which clips harder: a
+    term is off by at most an ulp for each addition in its two Gram entries, and there are fewer than 2**11 of those.
+    """
+    return jnp.maximum(squared, 0) + 2.0**-13 * jnp.maximum(magnitude - 16 * squared, 0)
+
+
+def scaled_sum(factors: Factors, scales: Float32[Array, " B"], finite: Bool[Array, " B"]) -> Float32[Array, "*L I O"]:
+    """The sum of B gradients, each times its scale. Guarantee: one that is not `finite` adds exactly zero."""
+
+    def select(factor: Array) -> Array:
+        return jax.vmap(lambda row, finite: jnp.where(finite, row, 0))(factor, finite)
+
+    def kept(factor: Array) -> Array:
+        # A loop of one pass or none, so that the larger factor is rewritten only when it has to be.
+        return jax.lax.fori_loop(0, jnp.any(~finite).astype(jnp.int32), lambda _, factor: select(factor), factor)
+
+    def scaled(factor: Array) -> Array:
+        return select(jax.vmap(jnp.multiply)(factor.astype(jnp.float32), scales))
+
+    left, right, rows, row_grads = factors
+    if left.shape[-1] < right.shape[-1]:
+        pairs = [(part, kept(right)) for part in _parts(scaled(left), left.dtype)]
+    else:
+        pairs = [(kept(left), part) for part in _parts(scaled(right), right.dtype)]
+    first = plain_sum(Factors(*pairs[0], rows, None if row_grads is None else scaled(row_grads)))
+    return sum((plain_sum(Factors(*pair)) for pair in pairs[1:]), first)
+
+
+def plain_sum(factors: Factors) -> Float32[Array, "*L I O"]:
+    """The sum of B gradients."""
+    # As plain matrices, which a CPU multiplies without first transposing one in memory.
+    left, right = (
+        jnp.moveaxis(x, 0, -3).reshape(*x.shape[1:-2], -1, x.shape[-1]) for x in (factors.left, factors.right)
+    )
+    total = jnp.einsum("...ti,...to->...io", left, right, precision="highest", preferred_element_type=jnp.float32)
+    if factors.rows is None or factors.row_grads is None:
+        return total
+    return total.at[_row_numbers(factors.rows, len(total))].add(factors.row_grads.astype(jnp.float32))
+
+
+def _parts(scaled: Array, dtype: Any) -> list[Array]:
+    """A float32 factor as a sum in `dtype`. One rounding to bfloat16 would undo the cancellation that the norm saw."""
+    if dtype == jnp.float32:
+        return [scaled]
+    # XLA may drop a cast down and back up, but not this.
+    high = jax.lax.reduce_precision(scaled, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+    return [high.astype(dtype), (scaled - high).astype(dtype)]
+
+
+def _gram(first: Array, second: Array) -> Float32[Array, "*L T T"]:
+    """Summed in runs. One long sum drops small terms after a large one, and `guarded` must outweigh that error."""
+    width = first.shape[-1]
+    fewest = -(-width // _LONGEST_RUN)
+    runs = next((runs for runs in range(fewest, 2 * fewest) if width % runs == 0), fewest)
+    padding = [(0, 0)] * (first.ndim - 1) + [(0, -width % runs)]
+    first, second = (jnp.pad(x, padding).reshape(*x.shape[:-1], runs, -1) for x in (first, second))
+    # An accelerator's default precision would round float32 factors to 8 or 11 bits.
+    grams = jnp.einsum("...tri,...sri->...rts", first, second, precision="highest", preferred_element_type=jnp.float32)
+    return grams.sum(-3)
+
+
+def _row_numbers(rows: Array, table_size: int) -> Array:
+    """Within the table, since a gather and a scatter would each treat an id outside it in their own way."""
+    return jnp.clip(rows.astype(jnp.int32), 0, table_size - 1)

@@ -1,0 +1,101 @@
+"""What fits on a device, and `train.microbatch_size: auto`, from the compiler's own estimate of memory."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
+
+from vaultgemma import sharding
+from vaultgemma.errors import InputError, RunError
+from vaultgemma.model import decoder
+from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy.gradient import Batch
+from vaultgemma.train.optimizer import OptimizerConfig
+from vaultgemma.train.step import State, abstract_state
+
+# Tokens in a microbatch past which a device is no faster. Measured for a CPU, and an estimate for the others.
+_ENOUGH_TOKENS = {"cpu": 512, "gpu": 16_384, "tpu": 8192}
+_AUTO_SHARE = 0.85  # The rest is for batches read ahead, the held-out loss and fragmentation.
+_FIX = "Lower train.microbatch_size, set model.remat=true and model.dtype=bfloat16, or use a smaller model."
+
+
+class DoesNotFitError(InputError):
+    """The settings need more memory than a device has."""
+
+
+def available(mesh: Mesh) -> int:
+    """Bytes on each device. CPU devices share the host's memory."""
+    if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
+        return int(limit)
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // len(mesh.local_devices)
+
+
+def peak(compiled: Any) -> int:
+    """Bytes on each device while a compiled step runs: the state, the batch and the temporaries."""
+    sizes = compiled.memory_analysis()
+    outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return sizes.argument_size_in_bytes + outputs + sizes.temp_size_in_bytes
+
+
+def check_state_fits(model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh) -> None:
+    """Refuse, without compiling, a model whose state and one gradient sum cannot fit."""
+    state = abstract_state(model, optimizer, mesh)
+    values = sum(math.prod(array.sharding.shard_shape(array.shape)) for array in jax.tree.leaves(state))
+    if (needed := 4 * (values + decoder.count_parameters(model))) > available(mesh):
+        raise DoesNotFitError(
+            f"This model needs over {needed / 2**30:,.1f} GiB on each device, which has "
+            f"{available(mesh) / 2**30:,.1f}. Lower model.layers, model.width or model.mlp_width."
+        )
+
+
+def largest_microbatch(requested: int | str, sequence_length: int, mesh: Mesh) -> int:
+    """The size that was asked for; for "auto", the largest that is of any use."""
+    if isinstance(requested, int):
+        return requested
+    return max(_ENOUGH_TOKENS.get(sharding.platform(mesh), 0) // sequence_length, 1)
+
+
+def fit(step: Any, state: State, units: int, sequence_length: int, requested: int | str, mesh: Mesh) -> tuple[int, Any]:
+    """The microbatch size, and the step compiled for it. For "auto", the size is halved until the step fits."""
+    size = min(largest_microbatch(requested, sequence_length, mesh), -(-units // mesh.size))
+    limit = available(mesh) * (_AUTO_SHARE if requested == "auto" else 1)
+    while True:
+        try:
+            if peak(compiled := compile_step(step, state, units, sequence_length, size, mesh)) <= limit:
+                return size, compiled
+        except jax.errors.JaxRuntimeError as error:
+            if not _is_exhaustion(error):  # A TPU's compiler refuses a program that cannot fit.
+                raise
+        if requested != "auto" or size == 1:
+            raise DoesNotFitError(f"A microbatch of {size} does not fit in a device's {limit / 2**30:.1f} GiB. {_FIX}")
+        size //= 2
+
+
+def compile_step(step: Any, state: State, units: int, sequence_length: int, microbatch_size: int, mesh: Mesh) -> Any:
+    """The step compiled for batches of up to `units`. It needs shapes only, so the devices need not be attached."""
+    shape, placement = sharding.batch_shape(units, microbatch_size, mesh), NamedSharding(mesh, sharding.BATCH)
+    batch = Batch(
+        jax.ShapeDtypeStruct((*shape, sequence_length), jnp.int32, sharding=placement),
+        jax.ShapeDtypeStruct(shape, jnp.bool, sharding=placement),  # type: ignore[arg-type]
+    )
+    key, draw = jax.ShapeDtypeStruct((8,), jnp.uint32), jax.ShapeDtypeStruct((), jnp.int32)
+    return step.lower(state, batch, key, draw).compile()
+
+
+@contextlib.contextmanager
+def explaining_exhaustion() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not _is_exhaustion(error):
+            raise
+        raise RunError(f"The devices are out of memory. {_FIX} {str(error).splitlines()[0]}") from error
+
+
+def _is_exhaustion(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
