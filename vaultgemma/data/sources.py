@@ -76,7 +76,7 @@ def _decoded(text: str, path: Path, line: int = 1) -> str:
         bad = error.start
     if bad >= 0:
         line += text.count("\n", 0, bad)
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+        raise InputError(f"{path}, line {line}: this is not UTF-8 text, or holds a NUL. Save the file as UTF-8.")
     return text
 
 

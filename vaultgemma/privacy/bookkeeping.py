@@ -95,7 +95,7 @@ def guarded(squared: Float32[Array, " B"], magnitude: Float32[Array, " B"]) -> F
     as large as what is left, in the norm and in the sum alike. Then a bound on them is added, which clips harder: a
     term is off by at most an ulp for each addition in its two Gram entries, and there are fewer than 2**11 of those.
     """
-    return jnp.maximum(squared, 0) + 2.0**-13 * jnp.maximum(magnitude - 16 * squared, 0)
+    return jnp.maximum(squared, 0) + 2.0**-13 * jnp.maximum(magnitude - 8 * squared, 0)
 
 
 def scaled_sum(factors: Factors, scales: Float32[Array, " B"], finite: Bool[Array, " B"]) -> Float32[Array, "*L I O"]:
