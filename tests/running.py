@@ -48,9 +48,9 @@ def flip_bit(path, position=0.5):
 
 
 def damage(checkpoint):
-    flip_bit(
-        max((path for path in (checkpoint / "arrays").rglob("*") if path.is_file()), key=lambda p: p.stat().st_size)
-    )
+    """A bit in every data file: Orbax also writes some that it never reads."""
+    for path in (checkpoint / "arrays").rglob("d/*"):
+        flip_bit(path)
 
 
 def wait_for(condition, process):

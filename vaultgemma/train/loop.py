@@ -174,7 +174,7 @@ def _compile(config: RunConfig, mechanism: Mechanism, mesh: Mesh) -> tuple[int, 
     state, requested = abstract_state(model, optimizer, mesh), config.train.microbatch_size
     _log.info("Compiling the step.")
     size, compiled = memory.fit(step, state, mechanism.max_batch_size, model.sequence_length, requested, mesh)
-    _log.info("Microbatches of %d need %.2f GiB on each device.", size, memory.peak(compiled) / 2**30)
+    _log.info("Microbatches of %d need %.3g GiB on each device.", size, memory.peak(compiled) / 2**30)
     return size, compiled
 
 
