@@ -66,7 +66,7 @@ FAULTS = [
           "privacy/test_bookkeeping.py nearly_cancel"),
     Fault("3 book-keeping rounds its scaled factor", "privacy/bookkeeping.py",
           "[high.astype(dtype), (scaled - high).astype(dtype)]", "[high.astype(dtype)]",
-          "privacy/test_bookkeeping.py nearly_cancel"),
+          "privacy/test_bookkeeping.py clipped_exactly"),
     Fault("3 book-keeping sums a Gram entry in one run", "privacy/bookkeeping.py",
           "_LONGEST_RUN = 512", "_LONGEST_RUN = 2**30",
           "privacy/test_bookkeeping.py in_runs"),
