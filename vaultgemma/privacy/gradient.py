@@ -74,7 +74,7 @@ def clipped_sum(
         return jax.lax.psum(jax.lax.fori_loop(0, used, add_microbatch, (zeros, RawStatistics(*jnp.zeros(4)))), axes)
 
     # With check_vma, jax.grad of replicated weights would add up examples across devices before they are clipped.
-    # Casting the weights to varying would do too, but the fused attention kernels do not support that check.
+    # Turning the check off, unlike casting the weights to varying, asks nothing of the fused attention kernels.
     specs = (P(), P(None, axes))
     return jax.shard_map(on_each_device, mesh=mesh, in_specs=specs, out_specs=P(), check_vma=False)(weights, batch)
 

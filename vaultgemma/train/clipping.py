@@ -10,7 +10,7 @@ from vaultgemma.privacy import bookkeeping
 Method = Literal["auto", "vmap", "bookkeeping"]
 
 # Writing one value of a per-example gradient and reading it twice, in the time of so many matmul operations.
-# Measured for a CPU. For accelerators it is an estimate, from their ratio of operations to memory bandwidth.
+# Estimates: for a CPU from a few timings, and for accelerators from their ratio of operations to memory bandwidth.
 _OPERATIONS_PER_VALUE = {"cpu": 400, "gpu": 2000, "tpu": 3000}
 
 
