@@ -24,7 +24,7 @@ SMALL = (
 def prepare_text(text, out, sequence_length=16):
     source = out.with_suffix(".txt")
     source.write_text(text, encoding="utf-8")
-    return prepare([source], out, sequence_length=sequence_length, tokenizer=ByteTokenizer())
+    return prepare([source], out, sequence_length=sequence_length, tokenizer=ByteTokenizer(), filters=False)
 
 
 def cli(*arguments, **options):

@@ -1,0 +1,1 @@
+"""Each command: parse, call, print. Imports are late, so that `--help` needs no JAX."""

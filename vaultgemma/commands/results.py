@@ -1,0 +1,63 @@
+"""The commands that state a guarantee or use a trained model."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vaultgemma.commands.output import Json, show, wrap
+
+
+def epsilon(
+    dataset_size: Annotated[int, typer.Option(help="Units in the data set.")],
+    batch_size: Annotated[int, typer.Option(help="Expected units in a step.")],
+    steps: Annotated[int, typer.Option(help="Steps in the run.")],
+    delta: Annotated[float, typer.Option(help="Usually about 1 / dataset size, or less.")],
+    max_batch_size: Annotated[int | None, typer.Option(help="The cap at which a batch is truncated.")] = None,
+    noise_multiplier: Annotated[float | None, typer.Option(help="Compute the ε of this noise.")] = None,
+    epsilon: Annotated[float | None, typer.Option(help="Calibrate the noise and the cap to this ε.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Compute ε for a noise multiplier, or the noise multiplier for an ε."""
+    from vaultgemma.privacy import calibration
+    from vaultgemma.privacy.report import format_epsilon
+
+    answer = calibration.solve(
+        dataset_size=dataset_size,
+        batch_size=batch_size,
+        steps=steps,
+        delta=delta,
+        max_batch_size=max_batch_size,
+        noise_multiplier=noise_multiplier,
+        epsilon=epsilon,
+    )
+    cap = f"batches capped at {answer.max_batch_size:,}" if answer.max_batch_size else "plain Poisson sampling"
+    words = f"ε = {format_epsilon(answer.epsilon)} at δ = {delta}, with noise multiplier {answer.noise_multiplier}"
+    show(as_json, {**dataclasses.asdict(answer), "delta": delta}, f"{words} and {cap}.")
+
+
+def report(run: Annotated[Path, typer.Argument(help="A run folder.")], as_json: Json = False) -> None:
+    """State a run's guarantee, computed afresh from its ledger."""
+    from vaultgemma import runs
+    from vaultgemma.privacy.report import in_words
+
+    guarantee = runs.read_report(run)
+    show(as_json, guarantee, wrap(in_words(guarantee)))
+
+
+def generate(
+    model: Annotated[Path, typer.Argument(help="A run folder.")],
+    prompt: Annotated[str, typer.Option(help="The text to continue.")],
+    max_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 64,
+    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Continue a prompt with a run's newest checkpoint."""
+    from vaultgemma import generate as generation
+    from vaultgemma import runs
+
+    loaded = runs.load_model(model)
+    text = generation.generate(loaded, prompt, max_tokens=max_tokens, temperature=temperature, seed=seed)
+    show(as_json, {"prompt": prompt, "text": text}, prompt + text)

@@ -1,0 +1,77 @@
+"""The commands that train, and that measure the training step."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vaultgemma import signals
+from vaultgemma.commands.output import Json, show, wrap
+
+if TYPE_CHECKING:
+    from vaultgemma.train.loop import Result
+
+_Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")]
+
+
+def demo(
+    overrides: _Overrides = None,
+    out: Annotated[Path, typer.Option(help="Where the data and the run go.")] = Path("runs/demo"),
+    as_json: Json = False,
+) -> None:
+    """Pretrain a small private model on State of the Union speeches, in a few minutes."""
+    with signals.stop_requests() as stop:
+        from vaultgemma import demo as demos
+
+        result = demos.demo(out, overrides or [], stop=stop)
+    baseline = f"A unigram model fitted on the held-out text scores {result.unigram_loss:.3f}."
+    show(as_json, dataclasses.asdict(result), _outcome(result, baseline, f"\nSample: {result.sample}"))
+
+
+def train(
+    config: Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped config such as tiny.")],
+    overrides: _Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Train with DP-SGD, or resume the run in run.dir. SIGTERM and Ctrl-C save and exit."""
+    with signals.stop_requests() as stop:
+        from vaultgemma import config as configs
+        from vaultgemma.train.settings import RunConfig
+
+        settings = configs.load(RunConfig, config, overrides or [])
+        from vaultgemma.train import loop
+
+        result = loop.train(settings, stop=stop)
+    show(as_json, dataclasses.asdict(result), _outcome(result))
+
+
+def bench(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CONFIG]... [KEY=VALUE]...", help="By default short, long and tiny."),
+    ] = None,
+    batch_size: Annotated[int, typer.Option(help="Expected sequences in a step.")] = 64,
+    pairs: Annotated[int, typer.Option(help="Private and non-private steps to time, in turn.")] = 5,
+    profile: Annotated[Path | None, typer.Option(help="Trace one more private step into this folder.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure what privacy costs in time and memory, on random tokens."""
+    from vaultgemma import bench as benchmarks
+
+    names = [argument for argument in arguments or [] if "=" not in argument]
+    overrides = [argument for argument in arguments or [] if "=" in argument]
+    cases = benchmarks.bench(names, overrides, batch_size=batch_size, pairs=pairs, profile=profile)
+    show(as_json, {"cases": [dataclasses.asdict(case) for case in cases]}, "\n".join(map(str, cases)))
+
+
+def _outcome(result: Result, *more: str) -> str:
+    from vaultgemma import runs
+    from vaultgemma.privacy.report import in_words
+
+    ending = "The budget is spent." if result.finished else "Run `train` or `demo` on it again to resume."
+    loss = [] if result.heldout_loss is None else [f"Held-out loss: {result.heldout_loss:.3f} nats per token."]
+    lines = [f"\nStep {result.step:,} is saved in {result.run_dir}. {ending}", *loss, *more]
+    return wrap("\n".join([*lines, "", in_words(runs.read_report(result.run_dir))]))
