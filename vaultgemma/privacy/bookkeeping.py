@@ -122,11 +122,15 @@ def scaled_sum(factors: Factors, scales: Float32[Array, " B"], finite: Bool[Arra
 
 def plain_sum(factors: Factors) -> Float32[Array, "*L I O"]:
     """The sum of B gradients."""
-    # As plain matrices, which a CPU multiplies without first transposing one in memory.
+    # As plain matrices, which a CPU multiplies without first transposing the larger one in memory.
     left, right = (
         jnp.moveaxis(x, 0, -3).reshape(*x.shape[1:-2], -1, x.shape[-1]) for x in (factors.left, factors.right)
     )
-    total = jnp.einsum("...ti,...to->...io", left, right, precision="highest", preferred_element_type=jnp.float32)
+    left = left.mT
+    if left.shape[-2] <= right.shape[-1]:
+        # A CPU's fastest kernel takes no transposed operand, and the smaller factor is cheap to transpose.
+        left = jax.lax.platform_dependent(left, cpu=jax.lax.optimization_barrier, default=lambda left: left)
+    total = jnp.matmul(left, right, precision="highest", preferred_element_type=jnp.float32)
     if factors.rows is None or factors.row_grads is None:
         return total
     return total.at[_row_numbers(factors.rows, len(total))].add(factors.row_grads.astype(jnp.float32))
@@ -143,14 +147,18 @@ def _parts(scaled: Array, dtype: Any) -> list[Array]:
 
 def _gram(first: Array, second: Array) -> Float32[Array, "*L T T"]:
     """Summed in runs. One long sum drops small terms after a large one, and `guarded` must outweigh that error."""
-    width = first.shape[-1]
-    fewest = -(-width // _LONGEST_RUN)
-    runs = next((runs for runs in range(fewest, 2 * fewest) if width % runs == 0), fewest)
-    padding = [(0, 0)] * (first.ndim - 1) + [(0, -width % runs)]
-    first, second = (jnp.pad(x, padding).reshape(*x.shape[:-1], runs, -1) for x in (first, second))
-    # An accelerator's default precision would round float32 factors to 8 or 11 bits.
-    grams = jnp.einsum("...tri,...sri->...rts", first, second, precision="highest", preferred_element_type=jnp.float32)
-    return grams.sum(-3)
+
+    def of_run(start: Array | int, length: int) -> Array:
+        runs = (jax.lax.dynamic_slice_in_dim(x, start, length, axis=-1) for x in (first, second))
+        # An accelerator's default precision would round float32 factors to 8 or 11 bits.
+        return jnp.einsum("...ti,...si->...ts", *runs, precision="highest", preferred_element_type=jnp.float32)
+
+    # As a loop, a run is copied within a CPU's cache; as an axis of the matmul, all are transposed in memory first.
+    whole, rest = divmod(first.shape[-1] - 1, _LONGEST_RUN)
+    gram = of_run(whole * _LONGEST_RUN, rest + 1)
+    if not whole:
+        return gram
+    return jax.lax.fori_loop(0, whole, lambda run, gram: gram + of_run(run * _LONGEST_RUN, _LONGEST_RUN), gram)
 
 
 def _row_numbers(rows: Array, table_size: int) -> Array:
