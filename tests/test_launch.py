@@ -1,19 +1,57 @@
-"""The launchers, beside a tools/run that records its arguments and ends as it is told."""
+"""The launchers, beside stand-ins for tools/run, the trainer and the vendors' commands."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
+import sysconfig
+import tarfile
 from pathlib import Path
 
 import pytest
 
 from tests.running import wait_for
 
+ROOT = Path(__file__).parent.parent
+AWKWARD = """data.train=gs://b/it's "a" $HOME $$ $(id) `id` * ~ & {a,b} %n \\ #é"""
+JOB = ["tiny", "run.dir=gs://bucket/run", AWKWARD, ""]
+SETTINGS = {"PROJECT": "project", "ZONE": "us-east5-b", "TPU_TYPE": "v6e-256", "SLICES": "8", "IMAGE": "registry/a:1"}
+SETTINGS |= {"GPUS": "8", "HOSTS": "2"}
+CLUSTERS = ["xpk.sh", "queued.sh", "slurm.sh"]
+CODE = ["LICENSE", "README.md", "pyproject.toml", "tools/pins.txt", "configs/tiny.yaml"]
+CODE += ["vaultgemma/py.typed", "vaultgemma/cli.py", "vaultgemma/data/loader.py"]
+PRIVATE = ["notes.jsonl", "data/train/0.array_record", "runs/a/config.yaml", "configs/run/config.yaml", ".env"]
+PRIVATE += ["vaultgemma/notes.txt", "vaultgemma/run/ledger/1.json", "launch/notes.txt", "tools/notes.txt"]
+
+# Each stand-in records its call, then does this. `ssh` and `scp` reach a VM whose home is the folder `home`.
+STAND_INS = {
+    "xpk": "",
+    "kubectl": "",
+    "docker": '[[ $1 != build ]] || cp -R "${@: -1}" context',
+    "gcloud": """case $4 in
+        describe) echo "${STATE:-ACTIVE}" ;;
+        scp) cp "$5" home ;;
+        ssh) cd home && sh -c "${@: -1}" ;;
+    esac""",
+    "sudo": "",
+    "python3": "",
+    "uv": "",
+    "systemctl": 'echo "${UNIT:-inactive}"',
+    "sbatch": 'while [[ $1 != *.sh ]]; do shift; done; exec "$@"',
+    "srun": 'while [[ $1 != bash && $1 != getent ]]; do shift; done; SLURM_PROCID=1 exec "$@"',
+    "scontrol": "[[ $1 != show ]] || printf 'first\\nlast\\n'",
+    "sinfo": "echo first",
+    "getent": "echo '10.0.0.1 STREAM first'",
+    "squeue": 'printf %s "${QUEUE:-}"',
+    "scancel": "",
+    "vaultgemma": 'exit "${STATUS:-0}"',
+}
+
 
 @pytest.fixture
 def launch(tmp_path):
-    shutil.copytree(Path(__file__).parent.parent / "launch", tmp_path / "launch")
+    shutil.copytree(ROOT / "launch", tmp_path / "launch")
     (tmp_path / "tools").mkdir()
 
     def launch(line, job):
@@ -46,3 +84,239 @@ def test_the_gpu_launcher_defaults_to_the_debug_config(launch):
     assert (
         launch("gpu.sh --dry-run data.train=d", "").communicate()[0].endswith("host.sh cuda gpu_debug data.train=d\n")
     )
+
+
+class Site:
+    """A checkout with private files in it, and a PATH on which no vendor's real command is reached."""
+
+    def __init__(self, path):
+        self.path, self.checkout = path, path / "check out"
+        shutil.copytree(ROOT / "launch", self.checkout / "launch")
+        for name in CODE + PRIVATE:
+            (self.checkout / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.checkout / name).touch()
+        (self.checkout / "tools/run").write_text('#!/usr/bin/env bash\nshift 2; exec "$@"\n')
+        (self.checkout / "tools/run").chmod(0o755)
+        for folder in ("bin", "tmp", "home/vaultgemma-job/venv", "home/vaultgemma-job/uv"):
+            (path / folder).mkdir(parents=True)
+        for folder in ("venv", "uv"):
+            (path / "home/vaultgemma-job" / folder / "bin").symlink_to(path / "bin")
+        for name, body in STAND_INS.items():
+            self.stand_in(name, body)
+        self.environment = SETTINGS | {"PATH": f"{path}/bin:{os.environ['PATH']}", "HOME": f"{path}/home"}
+        self.environment |= {"CALLS": f"{path}/calls", "TMPDIR": f"{path}/tmp"}
+        self.environment |= {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "first,last", "SLURM_JOB_NUM_NODES": "2"}
+
+    def stand_in(self, name, body):
+        record = f"""printf '%s\\t' {name} "$@" >>"$CALLS"; echo >>"$CALLS\""""
+        (self.path / "bin" / name).write_text(f"#!/usr/bin/env bash\n{record}\n{body}\n")
+        (self.path / "bin" / name).chmod(0o755)
+
+    def start(self, command, **settings):
+        (self.path / "calls").write_text("")
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, cwd=self.path, env=self.environment | settings, encoding="utf-8", **pipes)
+
+    def run(self, script, *arguments, status=0, **settings):
+        process = self.start([self.checkout / "launch" / script, *arguments], **settings)
+        self.output, self.error = process.communicate(timeout=60)
+        assert process.returncode == status, self.error
+
+    def dry_run(self, script, *arguments, **settings):
+        self.run(script, "--dry-run", *arguments, **settings)
+        return [shlex.split(line) for line in self.output.splitlines()]
+
+    def calls(self, *start):
+        calls = [line.split("\t")[:-1] for line in (self.path / "calls").read_text(encoding="utf-8").splitlines()]
+        return [call for call in calls if call[: len(start)] == list(start)]
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)
+
+
+def flag(command, name):
+    return command[command.index(name) + 1]
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+def test_every_script_passes_shellcheck():
+    shellcheck = Path(sysconfig.get_path("scripts")) / "shellcheck"
+    scripts = [*ROOT.glob("launch/*.sh"), "tools/pin", ".ci/run"]
+    result = subprocess.run([shellcheck, "--external-sources", *scripts], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("script", CLUSTERS)
+def test_a_dry_run_of_each_action_prints_commands_and_does_nothing(site, script):
+    site.run(script, "--help")
+    actions = [line.split()[0] for line in site.output.splitlines() if line.startswith("  ")]
+    assert {"setup", "launch", "status", "logs", "stop", "resume", "teardown"} <= set(actions)
+    before = set(site.path.rglob("*"))
+    for action in actions:
+        assert site.dry_run(script, action, "job", *(JOB if action in ("launch", "resume") else []))
+        assert not site.calls() and set(site.path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("script", CLUSTERS)
+def test_resume_is_stop_then_launch(site, script):
+    stop, launch = site.dry_run(script, "stop", "job"), site.dry_run(script, "launch", "job", *JOB)
+    resume = site.dry_run(script, "resume", "job", *JOB)
+    assert resume[: len(stop)] == stop and resume[-1] == launch[-1]
+
+
+@pytest.mark.parametrize(
+    ("script", "deleted"),
+    [
+        ("xpk.sh", ["kubectl delete jobset job", "kubectl delete pods --namespace", "xpk cluster delete --cluster"]),
+        ("queued.sh", ["gcloud compute tpus queued-resources"]),
+        ("slurm.sh", []),
+    ],
+)
+def test_teardown_deletes_machines_and_no_bucket_or_folder(site, script, deleted):
+    site.run("queued.sh", "install", "job")
+    before = files_in(site.path)
+    site.run(script, "teardown", "job")
+    assert [" ".join(call[:4]) for call in site.calls() if "delete" in call] == deleted
+    assert not {word for call in site.calls() for word in call} & {"storage", "rm", "images", "artifacts"}
+    assert files_in(site.path) == before
+
+
+@pytest.mark.parametrize(("script", "failing"), [("xpk.sh", "container"), ("queued.sh", "ssh")])
+def test_a_failed_stop_ends_a_resume_but_not_a_teardown(site, script, failing):
+    site.stand_in("gcloud", f'echo ACTIVE; [[ " $* " != *" {failing} "* ]]')
+    site.run(script, "resume", "job", *JOB, status=1)
+    assert not any(AWKWARD[:17] in call[-1] for call in site.calls())
+    site.run(script, "teardown", "job")
+    assert "delete" in site.calls()[-1] and not site.calls("kubectl")
+
+
+@pytest.mark.parametrize(
+    ("line", "settings", "message"),
+    [
+        ("xpk.sh", {}, "not an action"),
+        ("slurm.sh begin job", {}, "'begin' is not an action"),
+        ("queued.sh teardown", {}, "not a job name"),
+        ("xpk.sh stop My_Job", {}, "not a job name"),
+        ("xpk.sh teardown job --dry-run", {}, "before the action"),
+        ("queued.sh teardown job gs://bucket", {}, "takes only a name"),
+        ("queued.sh setup job", {"PROJECT": ""}, "set PROJECT"),
+        ("xpk.sh setup job", {"ZONE": "us-east5"}, "set ZONE"),
+        ("xpk.sh setup job", {"SLICES": "0"}, "set SLICES"),
+        ("xpk.sh install job", {"IMAGE": "registry/untagged"}, "set IMAGE"),
+        ("xpk.sh logs job first", {}, "slice and a worker"),
+        ("xpk.sh resume job run.dir=gs://b/r", {}, "name a config"),
+        ("xpk.sh resume job tiny run.dir=gs://b/r run.dir=runs/a", {}, "must outlive the hosts"),
+        ("xpk.sh launch job tiny run.dir=gs://b/r a=b\nc", {}, "line break"),
+        ("queued.sh resume job tiny", {}, "must outlive the hosts"),
+        ("queued.sh launch job mine.yaml run.dir=gs://b/r", {}, "no configs/mine.yaml"),
+        ("slurm.sh launch job tiny --distributed", {}, "leave out --distributed"),
+        ("slurm.sh resume job tiny", {"GPUS": "all"}, "set GPUS"),
+        ("slurm.sh launch job tiny", {"RESTARTS": "-1"}, "set RESTARTS"),
+        ("slurm.sh launch job tiny", {"LOGS": "100%"}, "set LOGS"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_runs(site, line, settings, message):
+    site.run(*line.split(" "), status=2, **settings)
+    assert message in site.error and not site.calls()
+
+
+def test_only_code_is_copied_to_an_image_or_a_vm(site):
+    (site.checkout / "configs/link.yaml").symlink_to(site.checkout / "notes.jsonl")
+    expected = {*CODE, "launch/Dockerfile", "launch/statuses.sh", "launch/vm.sh"}
+    site.run("xpk.sh", "install", "job")
+    assert files_in(site.path / "context") == expected and site.calls("docker", "push", "registry/a:1")
+    site.run("queued.sh", "install", "job")
+    with tarfile.open(site.path / "home/vaultgemma.tar.gz") as bundle:
+        assert set(bundle.getnames()) == expected
+    assert site.calls("uv", "pip", "install") and not list((site.path / "tmp").iterdir())
+
+
+def test_a_build_by_hand_takes_only_code():
+    _, first, *allowed = (ROOT / "launch/Dockerfile.dockerignore").read_text().splitlines()
+    assert first == "**" and all(pattern.startswith("!") for pattern in allowed)
+    patterns = [pattern[1:] for pattern in allowed]
+    assert all(
+        (ROOT / pattern).is_file() or pattern in ("configs/*.yaml", "vaultgemma/**/*.py") for pattern in patterns
+    )
+
+
+def test_xpk_gets_the_arguments_intact_and_bounded_restarts(site):
+    site.run("xpk.sh", "launch", "job", *JOB, RESTARTS="5")
+    (create,) = site.calls("xpk", "workload", "create")
+    assert site.dry_run("xpk.sh", "launch", "job", *JOB, RESTARTS="5") == [create]
+    assert [flag(create, name) for name in ("--max-restarts", "--restart-on-exit-codes")] == ["5", "1,75,76"]
+    assert [flag(create, name) for name in ("--num-slices", "--termination-grace-period-seconds")] == ["8", "600"]
+    site.start(["bash", "-c", flag(create, "--command").replace("$$", "$")]).communicate()  # As Kubernetes does.
+    assert site.calls() == [["vaultgemma", "train", *JOB, "--distributed", "--stopped-status", "76"]]
+
+
+def test_a_vm_gets_the_arguments_intact_and_bounded_restarts(site):
+    site.run("queued.sh", "install", "job")
+    site.run("queued.sh", "launch", "job", *JOB, RESTARTS="5")
+    assert site.calls("sudo", "systemctl", "start")
+    lines = (site.path / "home/vaultgemma-job/vaultgemma.service").read_text().splitlines()
+    unit = dict(line.split("=", 1) for line in lines if "=" in line)
+    assert [unit[key] for key in ("StartLimitBurst", "RestartPreventExitStatus", "TimeoutStopSec")] == ["6", "2", "600"]
+    site.start(unit["ExecStart"].split()).communicate()
+    assert site.calls() == [["vaultgemma", "train", *JOB, "--distributed", "--stopped-status", "76"]]
+
+
+def test_a_running_job_is_not_replaced(site):
+    site.run("queued.sh", "install", "job")
+    site.run("queued.sh", "install", "job", status=2, UNIT="active")
+    assert not site.calls("uv")
+    site.run("queued.sh", "launch", "job", *JOB, status=2, UNIT="activating")
+    assert not site.calls("sudo")
+    site.run("slurm.sh", "launch", "job", *JOB, status=2, QUEUE="7")
+    assert not site.calls("sbatch")
+
+
+def test_a_queued_request_names_its_nodes_and_notices_its_end(site):
+    assert flag(site.dry_run("queued.sh", "setup", "job")[0], "--node-count") == "8"
+    assert "--node-count" not in site.dry_run("queued.sh", "setup", "job", SLICES="1")[0]
+    site.run("queued.sh", "setup", "job", status=1, STATE="FAILED")
+    site.run("queued.sh", "resume", "job", *JOB, status=2, STATE="SUSPENDED")
+    assert "teardown, setup and install" in site.error
+    site.run("queued.sh", "teardown", "job", STATE="SUSPENDED")
+    assert [call[4] for call in site.calls()] == ["describe", "delete"]
+
+
+def test_slurm_gets_the_arguments_intact_and_one_process_per_host(site):
+    site.run("slurm.sh", "launch", "job", *JOB)
+    (sbatch,) = site.calls("sbatch")
+    assert [flag(sbatch, name) for name in ("--ntasks-per-node", "--gpus-per-node")] == ["1", "8"]
+    meeting = "--stopped-status 76 --coordinator 10.0.0.1:8482 --hosts 2 --host-index 1".split()
+    assert site.calls("vaultgemma") == [["vaultgemma", "train", *JOB, *meeting]]
+
+
+@pytest.mark.parametrize(
+    ("statuses", "requeues"),
+    [([0], [0]), ([2], [0]), ([1, 75], [1, 0]), ([76, 134, 76, 76, 1], [1, 1, 1, 1, 0])],
+)
+def test_slurm_requeues_every_save_but_only_so_many_failures(site, statuses, requeues):
+    for status, expected in zip(statuses, requeues, strict=True):
+        site.run("slurm.sh", "launch", "job", *JOB, status=status, STATUS=str(status), RESTARTS="1")
+        assert len(site.calls("scontrol", "requeue", "7")) == expected
+
+
+def test_slurm_counts_a_start_whose_batch_script_died(site):
+    site.stand_in("vaultgemma", "kill -KILL $PPID")
+    site.run("slurm.sh", "launch", "job", *JOB, status=137, RESTARTS="0")
+    site.run("slurm.sh", "launch", "job", *JOB, status=1, RESTARTS="0")
+    assert "giving up" in site.error and not site.calls("vaultgemma")
+
+
+def test_a_stopped_slurm_job_saves_and_is_not_requeued(site):
+    save = "trap 'sleep 0.1; echo saved; exit 76' TERM; echo $$ >pid; touch ready"
+    site.stand_in("vaultgemma", f"{save}; for _ in {{1..600}}; do sleep 0.05; done")
+    site.stand_in("scancel", 'kill -TERM "$(cat pid)"')
+    batch = site.start([site.checkout / "launch/slurm_job.sh", site.checkout, "job", "3", "8482", *JOB])
+    wait_for((site.path / "ready").exists, batch)
+    batch.send_signal(signal.SIGUSR1)
+    assert batch.communicate()[0] == "saved\n" and batch.returncode == 0
+    assert not site.calls("scontrol", "requeue")

@@ -1,0 +1,123 @@
+# shellcheck shell=bash
+# What xpk.sh, queued.sh and slurm.sh share. Each defines do_ACTION functions and ends with `main "$@"`.
+# macOS has Bash 3.2, where "${array[@]}" of an empty array is an error under `set -u`.
+
+root=$(CDPATH='' cd -- "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# shellcheck source=launch/statuses.sh
+source "$root/launch/statuses.sh"
+: "${RESTARTS:=3}" "${GRACE:=600}"
+dry_run=false
+
+say() { printf 'launch/%s: %s\n' "${0##*/}" "$*" >&2; }
+refuse() { say "$@" && exit 2; }
+
+# Prints its arguments as one line that any POSIX shell splits into the same arguments.
+quoted() {
+  local word line='' plain='^[A-Za-z0-9_./:=,@%+-]+$' apostrophe="'\"'\"'"
+  for word; do
+    [[ $word =~ $plain ]] || word="'${word//\'/$apostrophe}'"
+    line+=" $word"
+  done
+  printf '%s\n' "${line# }"
+}
+
+run() {
+  if $dry_run; then
+    quoted "$@"
+  else
+    command -v "$1" >/dev/null || refuse "$1 is not installed. docs/launchers.md lists what each launcher needs."
+    "$@"
+  fi
+}
+
+# ask GUESS COMMAND...: sets `answer` to the command's output, or in a dry run to GUESS.
+# shellcheck disable=SC2034
+ask() {
+  answer=$1
+  shift
+  if $dry_run; then run "$@"; else answer=$(run "$@") || exit; fi
+}
+
+# need VARIABLE PATTERN MEANING
+need() {
+  [[ ${!1:-} =~ ^($2)$ ]] || refuse "set $1 to $3; it is '${!1:-}'."
+}
+need_count() { need "$1" '[1-9][0-9]*' "$2, at least 1"; }
+
+need_cloud() {
+  need PROJECT '[a-z][-a-z0-9.:]*' "the ID of a Google Cloud project"
+  need ZONE '[a-z]+-[a-z]+[0-9]+-[a-z0-9]+' "a zone, such as us-east5-b"
+}
+
+need_slices() {
+  need TPU_TYPE '[a-z][a-z0-9]*-[0-9x]+' "the type of one slice, such as v6e-256"
+  : "${SLICES:=1}"
+  need_count SLICES "the number of slices"
+}
+
+need_nothing() { (($# == 0)) || refuse "$action takes only a name, but '$1' follows it."; }
+
+# need_host [SLICE WORKER]: sets `slice` and `worker`.
+need_host() {
+  slice=${1:-0} worker=${2:-0}
+  [[ $# -le 2 && $slice$worker =~ ^[0-9]+$ ]] || refuse "$action takes the numbers of a slice and a worker, such as 0 0."
+}
+
+need_job() {
+  [[ $# -gt 0 && $1 != *=* && $1 != -* ]] || refuse "name a config: $action $name CONFIG [KEY=VALUE]..."
+  local word
+  for word; do
+    case $word in
+      # A line break would end the command inside XPK's manifest.
+      *[[:cntrl:]]*) refuse "an argument holds a line break or another control character. Remove it." ;;
+      --distributed | --coordinator* | --hosts* | --host-index* | --stopped-status*)
+        refuse "leave out ${word%%=*}: the launcher tells the hosts how to meet and to stop." ;;
+    esac
+  done
+}
+
+need_cloud_job() {
+  need_job "$@"
+  local config=${1#configs/} word folder=''
+  [[ $config != */* && -f $root/configs/${config%.yaml}.yaml ]] ||
+    refuse "there is no configs/${config##*/}, and the hosts get no other config. Put it there, and run install."
+  for word; do
+    case $word in run.dir=*) folder=${word#*=} ;; esac
+  done
+  # On a host's own disk, the ledger would vanish with the host, and a restart would spend the budget again.
+  [[ $folder == gs://?* ]] || refuse "add run.dir=gs://BUCKET/FOLDER: the run folder must outlive the hosts."
+}
+
+# Sets `bundle` to an archive of the code, in the temporary folder `scratch`. Data and run folders may lie anywhere in
+# a checkout, so this lists what to take. Dockerfile.dockerignore holds the same list.
+make_bundle() {
+  local file files=(LICENSE README.md pyproject.toml tools/pins.txt vaultgemma/py.typed)
+  files+=(launch/Dockerfile launch/statuses.sh launch/vm.sh)
+  while IFS= read -r -d '' file; do files+=("$file"); done < <(
+    cd "$root" && find vaultgemma -type f -name '*.py' -print0 && find configs -maxdepth 1 -type f -name '*.yaml' -print0
+  )
+  scratch=${TMPDIR:-/tmp}/vaultgemma.XXXXXX
+  if ! $dry_run; then
+    scratch=$(mktemp -d "$scratch")
+    trap 'rm -rf "$scratch"' EXIT
+  fi
+  bundle=$scratch/vaultgemma.tar.gz
+  COPYFILE_DISABLE=1 run tar -czf "$bundle" -C "$root" "${files[@]}"  # macOS would add ._* files.
+}
+
+main() {
+  case ${1:-} in
+    --dry-run) dry_run=true && shift ;;
+    -h | --help) sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0" && exit ;;
+  esac
+  [[ " $* " != *" --dry-run "* ]] || refuse "put --dry-run before the action."
+  action=${1:-} name=${2:-}
+  declare -F "do_$action" >/dev/null || refuse "'$action' is not an action. See --help."
+  # Kubernetes and Compute Engine add suffixes, and allow 63 characters in all.
+  [[ $name =~ ^[a-z]([-a-z0-9]{0,26}[a-z0-9])?$ ]] ||
+    refuse "'$name' is not a job name. Use up to 28 small letters, digits and hyphens, and begin with a letter."
+  need RESTARTS '0|[1-9][0-9]*' "the most restarts, 0 or more"
+  need_count GRACE "the seconds that a step and a save may take"
+  shift 2
+  "do_$action" "$@"
+}
