@@ -3,9 +3,18 @@
 #
 # usage: slurm_job.sh CHECKOUT STATE_PREFIX RESTARTS PORT CONFIG [KEY=VALUE]...
 set -euo pipefail
-stopping=false step=''
-# USR1 comes from `slurm.sh stop`. TERM is not trapped, so that a cancelled job cannot requeue itself.
-trap '[[ -n $step ]] || exit 0; stopping=true; scancel --signal TERM "$SLURM_JOB_ID" || true' USR1
+stopping=false signalled=false step=''
+
+# `slurm.sh stop` repeats USR1 until the job ends. The trainers get one SIGTERM, as soon as there are any.
+# shellcheck disable=SC2329
+stop() {
+  [[ -n $step ]] || exit 0
+  stopping=true
+  if ! $signalled && [[ $(squeue --steps --jobs "$SLURM_JOB_ID" --noheader --format %j) == *trainers* ]]; then
+    if scancel --signal TERM "$SLURM_JOB_ID"; then signalled=true; fi
+  fi
+}
+trap stop USR1  # TERM is not trapped, so that a cancelled job cannot requeue itself.
 
 root=$1 tally=$2.$SLURM_JOB_ID.failures restarts=$3 port=$4
 shift 4
@@ -24,13 +33,14 @@ echo $((failures + 1)) >"$tally"
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 address=$(sinfo --noheader --Node --nodes "${hosts%%$'\n'*}" --format %o | sed -n 1p)
 # Another host looks the name up: on the coordinator's own, it often means 127.0.1.1.
-address=$(srun --nodes 1 --ntasks 1 --nodelist "${hosts##*$'\n'}" getent ahostsv4 "$address" | sed -n '1s/ .*//p')
+address=$(srun --job-name lookup --nodes 1 --ntasks 1 --nodelist "${hosts##*$'\n'}" getent ahostsv4 "$address" | sed -n '1s/ .*//p')
 
 # Without the first, JAX falls back to the CPU; without the second, it takes three quarters of each GPU's memory.
 export JAX_PLATFORMS=cuda XLA_PYTHON_CLIENT_MEM_FRACTION=${XLA_PYTHON_CLIENT_MEM_FRACTION:-0.9}
 # With --distributed, JAX would give each process one GPU. srun must not kill hosts that are still saving or exiting.
 # shellcheck disable=SC2016  # Each task expands its own SLURM_PROCID.
-"$root/tools/run" --extra cuda srun --export ALL --label --cpu-bind none --kill-on-bad-exit=0 --wait 120 \
+"$root/tools/run" --extra cuda \
+  srun --job-name trainers --export ALL --label --cpu-bind none --kill-on-bad-exit=0 --wait 120 \
   bash -c 'exec "$@" --host-index "$SLURM_PROCID"' task vaultgemma train "$@" \
   --stopped-status "$STOPPED" --coordinator "$address:$port" --hosts "$SLURM_JOB_NUM_NODES" &
 step=$!

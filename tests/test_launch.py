@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sysconfig
 import tarfile
+import time
 from pathlib import Path
 
 import pytest
@@ -312,11 +313,15 @@ def test_slurm_counts_a_start_whose_batch_script_died(site):
 
 
 def test_a_stopped_slurm_job_saves_and_is_not_requeued(site):
-    save = "trap 'sleep 0.1; echo saved; exit 76' TERM; echo $$ >pid; touch ready"
+    save = "trap 'sleep 0.3; touch saved; exit 76' TERM; echo $$ >pid; touch ready"
     site.stand_in("vaultgemma", f"{save}; for _ in {{1..600}}; do sleep 0.05; done")
     site.stand_in("scancel", 'kill -TERM "$(cat pid)"')
-    batch = site.start([site.checkout / "launch/slurm_job.sh", site.checkout, "job", "3", "8482", *JOB])
+    command = [site.checkout / "launch/slurm_job.sh", site.checkout, "job", "3", "8482", *JOB]
+    batch = site.start(command, QUEUE="trainers")
     wait_for((site.path / "ready").exists, batch)
-    batch.send_signal(signal.SIGUSR1)
-    assert batch.communicate()[0] == "saved\n" and batch.returncode == 0
-    assert not site.calls("scontrol", "requeue")
+    while batch.poll() is None and not (site.path / "saved").exists():
+        batch.send_signal(signal.SIGUSR1)
+        time.sleep(0.05)
+    batch.communicate()
+    assert batch.returncode == 0 and (site.path / "saved").exists()
+    assert len(site.calls("scancel")) == 1 and not site.calls("scontrol", "requeue")
