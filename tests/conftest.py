@@ -7,6 +7,7 @@ import jax
 import pytest
 
 os.environ.setdefault("NO_GCE_CHECK", "true")  # Google's client libraries must not look for a metadata server.
+os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # Nor must the TPU library.
 if not shutil.which("nvidia-smi"):
     # Most of the suite's time is compilation. This skips LLVM's passes and none of XLA's; the demo's test runs both.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")

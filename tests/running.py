@@ -1,6 +1,8 @@
 """A small real run, in this process or through the command line."""
 
 import json
+import os
+import socket
 import subprocess
 import sys
 import time
@@ -82,6 +84,21 @@ class Run:
         command = [*COMMAND, *self.arguments(*overrides), "--json"]
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
+    def start_hosts(self, *overrides, each=((), ()), **environment):
+        """A process with two devices for each host, which also gets its own overrides from `each`."""
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            job = ["--json", f"--coordinator=127.0.0.1:{free.getsockname()[1]}", f"--hosts={len(each)}"]
+        return [
+            subprocess.Popen(
+                [*COMMAND, *self.arguments(*overrides, *own), *job, f"--host-index={index}"],
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"} | environment,
+            )
+            for index, own in enumerate(each)
+        ]
+
     def report(self):
         return runs.read_report(self.path)
 
@@ -92,6 +109,6 @@ class Run:
         return sorted(int(path.name) for path in self.folder.saved())
 
     def metrics(self):
-        path = self.path / "metrics.jsonl"
+        path = self.folder.metrics
         lines = path.read_text().splitlines(keepends=True) if path.exists() else []
         return [json.loads(line) for line in lines if line.endswith("\n")]

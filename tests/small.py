@@ -24,9 +24,11 @@ def mechanism(size=1000, batch=32, cap=None, noise=1.0, steps=100, delta=1e-5, c
 
 
 def mesh(devices):
-    if len(jax.devices()) < devices:
-        pytest.skip(f"needs {devices} devices")
-    return sharding.make_mesh(jax.devices()[:devices])
+    """Of so many devices, or of the sizes (data, fsdp, model)."""
+    shape = (1, devices, 1) if isinstance(devices, int) else devices
+    if len(jax.devices()) < np.prod(shape):
+        pytest.skip(f"needs {np.prod(shape)} devices")
+    return sharding.make_mesh(jax.devices()[: np.prod(shape)], shape)
 
 
 @functools.cache
@@ -64,7 +66,7 @@ def distance(first, second):
 
 @functools.cache
 def gradient_of(model):
-    return jax.jit(jax.grad(functools.partial(decoder.sequence_loss, model)))
+    return jax.jit(jax.grad(functools.partial(decoder.unit_loss, model)))
 
 
 def one_at_a_time(tokens, clip_norm, model=MODEL):

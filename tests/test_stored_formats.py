@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from vaultgemma import checkpoint, config, runs
+from vaultgemma import config, digests, runs
 from vaultgemma.train import loop
 from vaultgemma.train.settings import RunConfig
 
@@ -17,7 +17,7 @@ def test_version_1_opens_and_resumes(optimizer, tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).parent / "stored" / "version_1", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     then = json.loads(Path(f"{optimizer}.json").read_text())
-    assert checkpoint.digest(runs.load_model(optimizer).weights) == then["weights_digest"]
+    assert digests.sha256(runs.load_model(optimizer).weights) == then["weights_digest"]
     assert runs.read_report(optimizer)["epsilon"] == pytest.approx(then["epsilon"], abs=0.002)
 
     def train(*overrides):

@@ -29,12 +29,11 @@ from vaultgemma import config, sharding
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.gradient import Batch
-from vaultgemma.privacy.mechanism import Mechanism, Phase
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.train import memory
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import init_state, make_step
+from vaultgemma.train.step import init_state, make_step, stand_in_mechanism
 
 Step = Callable[[np.ndarray], None]  # Takes one whole step on these rows, and waits for it.
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -42,8 +41,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def ours(model: ModelConfig, microbatch: int) -> Step:
     mesh, secret, draws = sharding.make_mesh(jax.devices()[:1]), Secret(), itertools.count()
-    phase = Phase(batch_size=64, max_batch_size=None, noise_multiplier=1.0, steps=10**6)
-    mechanism = Mechanism(unit="sequence", dataset_size=10**9, clip_norm=1.0, delta=1e-9, phases=(phase,))
+    mechanism = stand_in_mechanism(64, 1.0)
     step, state = make_step(model, OptimizerConfig(), mechanism, mesh), init_state(model, OptimizerConfig(), mesh, 0)
 
     def take(rows: np.ndarray) -> None:
@@ -56,7 +54,7 @@ def ours(model: ModelConfig, microbatch: int) -> Step:
 
 
 def with_jax_privacy(model: ModelConfig, microbatch: int) -> Step:
-    loss = functools.partial(decoder.sequence_loss, model)
+    loss = functools.partial(decoder.unit_loss, model)
     clipped = jax_privacy.clipped_grad(loss, l2_clip_norm=1.0, keep_batch_dim=False, microbatch_size=microbatch)
     noise = jax_privacy.noise_addition.gaussian_privatizer(stddev=1.0, prng_key=jax.random.key(0))
     optimizer = optax.chain(noise, optax.scale(1 / 64), optax.adamw(1e-3))
@@ -172,7 +170,7 @@ def compare(name: str, batch_size: int, rounds: int) -> None:
     run = config.load(RunConfig, name, ["model.dtype=float32"])
     model = run.model
     rows = np.random.default_rng(0).integers(0, model.vocab_size, (batch_size, model.sequence_length), np.int32)
-    expected = jax.jit(decoder.sequence_loss, static_argnums=0)(model, decoder.init_weights(model, 0), rows[0])
+    expected = jax.jit(decoder.unit_loss, static_argnums=0)(model, decoder.init_weights(model, 0), rows[0])
     np.testing.assert_allclose(torch_loss(TorchDecoder(model).to(DEVICE), rows[:1]).item(), expected, rtol=1e-3)
 
     print(f"{name}: searching over microbatch sizes and modes")

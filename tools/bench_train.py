@@ -45,7 +45,7 @@ def main(folder: Path, name: str = "tiny", *overrides: str) -> None:
     mechanism = RunFolder(folder / "run").open_ledger().plan.mechanism
     state = init_state(model, run.optimizer, mesh, 0)
     step = make_step(model, run.optimizer, mechanism, mesh, method=run.train.clipping)
-    size, step = memory.fit(step, state, mechanism.max_batch_size, length, run.train.microbatch_size, mesh)
+    size, step = memory.fit(step, state, mechanism.max_batch_size, (1, length), run.train.microbatch_size, mesh)
     batches = list(loader.batches(data, mechanism, secret, start=0, microbatch_size=size, mesh=mesh))
 
     ratios = []

@@ -21,14 +21,12 @@ from vaultgemma import config as configs
 from vaultgemma import files, sharding
 from vaultgemma.errors import check_range
 from vaultgemma.model import decoder
-from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.gradient import Batch
-from vaultgemma.privacy.mechanism import Mechanism, Phase
 from vaultgemma.privacy.randomness import Secret
-from vaultgemma.train import memory
+from vaultgemma.train import layout, memory
 from vaultgemma.train.clipping import Method
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import abstract_state, init_state, make_step
+from vaultgemma.train.step import abstract_state, init_state, make_step, stand_in_mechanism
 
 _log = logging.getLogger(__name__)
 _DEFAULT_CONFIGS = ("short", "long", "tiny")
@@ -93,16 +91,16 @@ def bench(
     """A case for each config. With `profile`, one more private step of each is traced into that folder."""
     check_range("--batch-size", batch_size, at_least=1, at_most=10**7)
     check_range("--pairs", pairs, at_least=1)
-    mesh = sharding.make_mesh()
     loaded = [(Path(name).stem, configs.load(RunConfig, name, overrides)) for name in names or _DEFAULT_CONFIGS]
-    for _, config in loaded:
+    meshes = [layout.fit_mesh(config.mesh, config.model, batch_size) for _, config in loaded]
+    for (_, config), mesh in zip(loaded, meshes, strict=True):
         memory.check_state_fits(config.model, config.optimizer, mesh)
     if profile is not None:
         files.make_folder(profile := files.local_path(profile))
     with memory.explaining_exhaustion():
         return [
             _measure(name, _Track(config, batch_size, mesh), pairs, profile and Path(profile, name))
-            for name, config in loaded
+            for (name, config), mesh in zip(loaded, meshes, strict=True)
         ]
 
 
@@ -111,18 +109,19 @@ class _Track:
 
     def __init__(self, config: RunConfig, batch_size: int, mesh: Mesh) -> None:
         self.config, self.batch_size, self.mesh = config, batch_size, mesh
-        self.cap = batch_size + math.ceil(5 * math.sqrt(batch_size))
+        self.cap = stand_in_mechanism(batch_size, None).max_batch_size
         self._state = init_state(config.model, config.optimizer, mesh, config.train.seed)
         self._secret, self._draws = Secret(), itertools.count()
 
     def enter(self, settings: _Settings, *, private: bool) -> _Contender:
         model = dataclasses.replace(self.config.model, scan_layers=settings.scan_layers, remat=settings.remat)
         optimizer, clip_norm = self.config.optimizer, self.config.privacy.clip_norm if private else None
-        phase = Phase(batch_size=self.batch_size, max_batch_size=self.cap, noise_multiplier=float(private), steps=10**6)
-        mechanism = Mechanism(unit="sequence", dataset_size=10**9, clip_norm=clip_norm, delta=1e-9, phases=(phase,))
+        mechanism = stand_in_mechanism(self.batch_size, clip_norm)
         step = make_step(model, optimizer, mechanism, self.mesh, method=settings.clipping)
         state = abstract_state(model, optimizer, self.mesh)
-        size, compiled = memory.fit(step, state, self.cap, model.sequence_length, settings.microbatch_size, self.mesh)
+        size, compiled = memory.fit(
+            step, state, self.cap, (model.sequence_length,), settings.microbatch_size, self.mesh
+        )
         shape = sharding.batch_shape(self.cap, size, self.mesh)
         contender = _Contender(compiled, settings._replace(microbatch_size=size), shape)
         self.seconds(contender, 1, at_least=0)  # The first run of a program also loads it.
@@ -175,7 +174,7 @@ def _measure(name: str, track: _Track, pairs: int, profile: Any) -> Case:
         tokens_per_second=statistics.median(speeds),
         tokens_per_second_spread=(min(speeds), max(speeds)),
         non_private_tokens_per_second=statistics.median(baseline_speeds),
-        matmul_share=statistics.median(speeds) * _operations_per_token(model) / peak,
+        matmul_share=statistics.median(speeds) * decoder.operations_per_token(model) / peak,
         memory_ratio=memory.peak(private.step) / memory.peak(baseline.step),
         memory_gib=memory.peak(private.step) / 2**30,
         settings=private.settings._asdict() | {"dtype": model.dtype},
@@ -204,17 +203,11 @@ def _fastest_baseline(track: _Track, start: _Settings) -> _Contender:
         if getattr(start, setting):
             improves(**{setting: False})
     size = first = int(start.microbatch_size)
-    while 2 * size * track.mesh.size <= track.batch_size and improves(microbatch_size=2 * size):
+    while 2 * size * sharding.lanes(track.mesh) <= track.batch_size and improves(microbatch_size=2 * size):
         size *= 2
     while 1 < size <= first and improves(microbatch_size=size // 2):
         size //= 2
     return best
-
-
-def _operations_per_token(model: ModelConfig) -> int:
-    """The matmuls of a plain forward and backward pass, without masked attention, clipping or rematerialisation."""
-    weights = sum(weight.size for name, weight in decoder.weight_shapes(model).items() if not name.endswith(".scale"))
-    return 6 * weights + 6 * model.layers * model.heads * model.head_size * model.sequence_length
 
 
 def _matmul_peak(dtype: str, mesh: Mesh) -> float:

@@ -1,40 +1,103 @@
-"""Save and restore a flat dict of arrays with a JSON record, checking every byte against a digest."""
+"""Save and restore a flat dict of arrays with a JSON record, checking every value against a digest.
 
-import hashlib
-from collections.abc import Mapping
+All the hosts that hold the arrays call `Save` and `restore`. Saving renames nothing: a marker beside a
+checkpoint's folder says that it is unfinished, from before its first byte is written until after its last.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
 
-from vaultgemma import files
+from vaultgemma import digests, files, hosts
 from vaultgemma.errors import RunError
 
-_VERSION = 1
+_VERSION = 2
 _RECORD = "checkpoint.json"
 _ARRAYS = "arrays"
+DAMAGED = ".damaged"
+_NOT_DAMAGE = re.compile(r"(UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED):")
 
 
-def digest(arrays: Mapping[str, jax.Array]) -> str:
-    """One SHA-256 of names, dtypes, shapes and values. It does not depend on how the arrays are sharded."""
-    return files.digest({name: _describe(array) for name, array in arrays.items()})
+class Save:
+    """A new checkpoint, written in the background. The arrays may be overwritten as soon as this object exists."""
+
+    def __init__(self, folder: Path, arrays: Mapping[str, jax.Array], record: dict[str, Any]) -> None:
+        self._folder = _absolute(folder)
+        record = {"version": _VERSION, **record, "arrays": digests.with_checksums(arrays)}
+        hosts.on_leader(self._begin)
+        with self._explained():
+            self._writer = ocp.AsyncCheckpointer(
+                ocp.PyTreeCheckpointHandler(), async_options=ocp.AsyncOptions(create_directories_asynchronously=False)
+            )
+            self._writer.save(self._folder / _ARRAYS, dict(arrays))
+        thread = ThreadPoolExecutor(1)
+        self._outcome = thread.submit(self._finish, record)
+        thread.shutdown(wait=False)
+
+    def done(self) -> bool:
+        return self._outcome.done()
+
+    def wait(self) -> None:
+        """Returns on the leader only once the checkpoint is whole."""
+        self._outcome.result()
+
+    def _begin(self) -> None:
+        with self._explained():
+            if _marker(self._folder).exists():
+                files.remove(self._folder)
+            elif files.all_entries(self._folder):
+                raise FileExistsError("it exists already")
+            files.write(_marker(self._folder), b"", replace=True)
+            files.make_folder(self._folder)
+
+    def _finish(self, record: dict[str, Any]) -> None:
+        with self._explained():
+            self._writer.wait_until_finished()
+            if hosts.is_leader():
+                files.write_sealed(self._folder / _RECORD, record)
+                files.remove(_marker(self._folder))
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax passes on whatever its storage layer raised.
+            if hosts.is_lost(error):
+                raise
+            raise RunError(
+                f"The checkpoint {self._folder} could not be saved: {_first_line(error)}. Earlier checkpoints are "
+                "intact, and charged steps stay spent. Check the free space, then run the same command to resume."
+            ) from error
 
 
-def save(folder: Path, arrays: Mapping[str, jax.Array], record: dict[str, Any]) -> None:
-    """Write a new checkpoint. The folder gets its name only once it is whole."""
-    described = {name: _describe(array) for name, array in arrays.items()}
-    try:
-        with files.new_folder(folder.absolute()) as partial:
-            with ocp.PyTreeCheckpointer() as checkpointer:
-                checkpointer.save(partial / _ARRAYS, dict(arrays))
-            files.write_sealed(partial / _RECORD, {"version": _VERSION, **record, "arrays": described})
-    except Exception as error:  # Orbax passes on whatever its storage layer raised.
-        raise RunError(
-            f"The checkpoint {folder} could not be saved: {_first_line(error)}. Earlier checkpoints are intact, and "
-            "charged steps stay spent. Check the free space, then run the same command to resume."
-        ) from error
+def names(parent: Path) -> tuple[list[str], list[str]]:
+    """The names of the finished checkpoints in a folder, and of what interrupted saves and deletions left."""
+    found = files.all_entries(parent)
+    unfinished = [name.removeprefix(files.PARTIAL) for name in found if name.startswith(files.PARTIAL)]
+    unusable = {*unfinished, *(name.removesuffix(DAMAGED) for name in found if name.endswith(DAMAGED))}
+    return [name for name in found if name.isdecimal() and name not in unusable], unfinished
+
+
+def set_aside(folder: Path) -> None:
+    """Keep a damaged checkpoint, but never read it again."""
+    if files.is_remote(folder):
+        files.write(folder.with_suffix(DAMAGED), b"", replace=True)  # Renaming would copy every object.
+    else:
+        folder.rename(folder.with_suffix(DAMAGED))
+
+
+def delete(folder: Path) -> None:
+    """Marked first, so that a kill during the deletion leaves nothing that looks like a checkpoint."""
+    if not _marker(folder).exists():
+        files.write(_marker(folder), b"", replace=True)
+    files.remove(folder)
+    files.remove(_marker(folder))
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -44,31 +107,49 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 def restore(folder: Path, placements: Mapping[str, jax.sharding.Sharding]) -> dict[str, jax.Array]:
     """The named arrays, on any devices. Raises DamagedError unless each is exactly what was saved."""
-    described = read_record(folder)["arrays"]
+    is_local = all(placement.is_fully_addressable for placement in placements.values())
+    record, arrays = _read(folder, placements) if is_local else hosts.together(lambda: _read(folder, placements))
+    # Orbax itself restores a flipped bit without a word.
+    found = digests.with_sha256(arrays) if record["version"] == 1 else digests.with_checksums(arrays)
+    for name in placements:
+        if found[name] != record["arrays"][name]:
+            raise files.DamagedError(f"{name} does not match its digest")
+    return arrays
+
+
+def _read(folder: Path, placements: Mapping[str, jax.sharding.Sharding]) -> tuple[dict[str, Any], dict[str, jax.Array]]:
+    record = read_record(folder)
+    forms = record["arrays"]
     target = {
-        name: jax.ShapeDtypeStruct(tuple(described[name]["shape"]), described[name]["dtype"], sharding=placement)
+        name: jax.ShapeDtypeStruct(tuple(forms[name]["shape"]), forms[name]["dtype"], sharding=placement)
         for name, placement in placements.items()
     }
     arguments = ocp.args.PyTreeRestore(
         target, restore_args=ocp.checkpoint_utils.construct_restore_args(target), partial_restore=True
     )
+    # Without Orbax's closing barrier, at which the others would wait for ever for a host that met a damaged shard.
+    alone = ocp.options.MultiprocessingOptions(primary_host=jax.process_index(), active_processes={jax.process_index()})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
     try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            arrays = checkpointer.restore(folder.absolute() / _ARRAYS, args=arguments)
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as reader:
+            arrays = reader.restore(_absolute(folder) / _ARRAYS, args=arguments)
     except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
         raise  # The machine's trouble must not get a good checkpoint set aside.
     except Exception as error:
+        if _NOT_DAMAGE.search(f"{error} {error.__cause__}"):
+            raise RunError(f"The checkpoint {folder} cannot be read now: {_first_line(error)}. Try again.") from error
         raise files.DamagedError(f"its arrays cannot be read ({_first_line(error)})") from error
-    for name in placements:
-        # Orbax itself restores a flipped bit without a word.
-        if not isinstance(arrays[name], jax.Array) or _describe(arrays[name]) != described[name]:
-            raise files.DamagedError(f"{name} does not match its digest")
-    return arrays
+    if missing := [name for name in placements if not isinstance(arrays[name], jax.Array)]:
+        raise files.DamagedError(f"{missing[0]} is missing")
+    return record, arrays
 
 
-def _describe(array: jax.Array) -> dict[str, Any]:
-    content = np.ascontiguousarray(array).view(np.uint8).data
-    return {"dtype": str(array.dtype), "shape": list(array.shape), "sha256": hashlib.sha256(content).hexdigest()}
+def _absolute(folder: Path) -> Path:
+    return folder if files.is_remote(folder) else folder.absolute()
+
+
+def _marker(folder: Path) -> Path:
+    return folder.parent / f"{files.PARTIAL}{folder.name}"
 
 
 def _first_line(error: Exception) -> str:

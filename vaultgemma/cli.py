@@ -1,6 +1,5 @@
 """The command line's entry point: its commands, its log and its exit status."""
 
-import errno
 import logging
 import os
 import sys
@@ -11,7 +10,7 @@ from typing import Any
 
 import typer
 
-from vaultgemma.commands import data, results, training
+from vaultgemma.commands import data, output, results, training
 from vaultgemma.errors import InputError, RunError
 
 # Typer's own tracebacks can print local variables, which hold private text and noise keys.
@@ -30,10 +29,9 @@ for command in (
     results.report,
     results.generate,
     training.bench,
+    training.compile,
 ):
     app.command()(command)
-
-_WRONG_PATH = (errno.ENOENT, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.ENAMETOOLONG, errno.EROFS)
 
 
 def main() -> None:
@@ -45,8 +43,7 @@ def main() -> None:
     try:
         app()
     except (InputError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) or getattr(error, "errno", None) in _WRONG_PATH else 1)
+        sys.exit(output.explain(error))
 
 
 class _Handler(logging.Handler):

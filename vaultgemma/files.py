@@ -11,9 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from vaultgemma import buckets
 from vaultgemma.errors import InputError
 
-_PARTIAL = ".partial-"
+PARTIAL = ".partial-"
 
 
 class DamagedError(InputError):
@@ -27,13 +28,35 @@ def local_path(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user.)
 
 
+def stored_path(path: str | Path) -> Path:
+    """As `local_path`, or a gs:// URL: for the prepared data and run folders that hosts share."""
+    if url := re.match(r"gs:/+(.*)", str(path)):  # pathlib drops one of the two slashes.
+        return buckets.open_path(f"gs://{url[1]}")
+    if re.match(r"\w+:/", str(path)):
+        raise InputError(f"{path} is a URL of an unknown kind. Give a gs:// one, or a local or mounted folder.")
+    return local_path(path)
+
+
+def is_remote(path: Path) -> bool:
+    return str(path).startswith("gs://")
+
+
+def all_entries(folder: Path) -> list[str]:
+    """The names in a folder, if it exists."""
+    if is_remote(folder):
+        return sorted(buckets.names(folder))
+    return sorted(path.name for path in folder.iterdir()) if folder.exists() else []
+
+
 def entries(folder: Path) -> list[str]:
-    """The names in a folder, if it exists, without hidden ones such as the leavings of an interrupted write."""
-    return sorted(path.name for path in folder.iterdir() if not path.name.startswith(".")) if folder.exists() else []
+    """The same without hidden names, such as the leavings of an interrupted write."""
+    return [name for name in all_entries(folder) if not name.startswith(".")]
 
 
 def check_can_create(path: Path, setting: str) -> None:
     """Refuse a path that lies under a file or in a read-only folder."""
+    if is_remote(path):
+        return
     parent = next(parent for parent in path.absolute().parents if parent.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"{path} cannot be created, because {parent} is not a writable folder. Change {setting}.")
@@ -41,7 +64,7 @@ def check_can_create(path: Path, setting: str) -> None:
 
 def make_folder(folder: Path) -> None:
     """Create a folder and its parents, durably."""
-    if not folder.is_dir():
+    if not is_remote(folder) and not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         sync(folder.parent)
@@ -57,6 +80,9 @@ def sync(path: Path) -> None:
 
 def write(path: Path, content: bytes, *, replace: bool) -> None:
     """Write a whole file or nothing, durably. Without `replace`, all writers but one get FileExistsError."""
+    if is_remote(path):
+        buckets.write(path, content, replace=replace)
+        return
     make_folder(path.parent)
     partial = partial_name(path)
     try:
@@ -66,6 +92,15 @@ def write(path: Path, content: bytes, *, replace: bool) -> None:
     finally:
         partial.unlink(missing_ok=True)
     sync(path.parent)
+
+
+def remove(path: Path) -> None:
+    """A file or a whole folder, if it exists, durably."""
+    if is_remote(path):
+        buckets.remove(path)
+    elif path.exists():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        sync(path.parent)
 
 
 @contextmanager
@@ -116,10 +151,6 @@ def read_sealed(path: Path, version: int) -> dict[str, Any]:
     return record
 
 
-def partials(folder: Path) -> list[Path]:
-    return list(folder.glob(f"{_PARTIAL}*"))
-
-
 def partial_name(path: Path) -> Path:
     """A hidden name beside `path`, for something unfinished."""
-    return path.with_name(f"{_PARTIAL}{secrets.token_hex(8)}")
+    return path.with_name(f"{PARTIAL}{secrets.token_hex(8)}")

@@ -6,13 +6,13 @@ import json
 import logging
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vaultgemma import checkpoint, files
 from vaultgemma.data import tokenizer as tokenizers
@@ -24,12 +24,11 @@ from vaultgemma.privacy import report
 
 _log = logging.getLogger(__name__)
 _Loaded = TypeVar("_Loaded")
-_DAMAGED = ".damaged"
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = files.local_path(path)
+        self.path = files.stored_path(path)
         self.ledger = self.path / "ledger"
         self.report = self.path / "privacy.json"
         self.checkpoints = self.path / "checkpoints"
@@ -59,6 +58,9 @@ class RunFolder:
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """Turn a second job away before it wastes work. The ledger is safe without this, where locks do not work."""
+        if files.is_remote(self.path):
+            yield
+            return
         files.make_folder(self.path)
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
@@ -90,7 +92,7 @@ class RunFolder:
         return ledger
 
     def _steps_released(self) -> Iterator[int]:
-        names = (name.removesuffix(_DAMAGED) for name in files.entries(self.checkpoints))
+        names = (name.removesuffix(checkpoint.DAMAGED) for name in files.entries(self.checkpoints))
         yield from (int(name) for name in names if name.isdecimal())
         for path in (self.report, self.metrics):
             if path.is_file():
@@ -107,7 +109,7 @@ class RunFolder:
 
     def saved(self) -> list[Path]:
         """The checkpoints, newest first."""
-        return [self.checkpoints / name for name in reversed(files.entries(self.checkpoints)) if name.isdecimal()]
+        return [self.checkpoints / name for name in reversed(checkpoint.names(self.checkpoints)[0])]
 
     def load_newest(self, load: Callable[[Path], _Loaded], *, set_aside: bool = False) -> _Loaded:
         """`load` of the newest checkpoint that is whole. With `set_aside`, newer ones get the suffix .damaged."""
@@ -120,7 +122,7 @@ class RunFolder:
                 damaged.append(path)
                 continue
             for newer in damaged if set_aside else ():
-                newer.rename(newer.with_suffix(_DAMAGED))
+                checkpoint.set_aside(newer)
             return loaded
         raise InputError(
             f"{self.checkpoints} holds no usable checkpoint. Restore one from a backup, or move that folder away and "
@@ -129,11 +131,11 @@ class RunFolder:
 
     def prune(self, keep: int) -> None:
         """Delete all but the newest checkpoints, and whatever an interrupted save or deletion left."""
-        for path in self.saved()[keep:]:
-            # Renamed first, so that a kill during the deletion leaves nothing that looks like a checkpoint.
-            path.rename(files.partial_name(path))
-        for leftover in files.partials(self.checkpoints):
-            shutil.rmtree(leftover, ignore_errors=True)
+        finished, unfinished = checkpoint.names(self.checkpoints)
+        # A later one can only be another job's, which has won the ledger and is still writing.
+        abandoned = [name for name in unfinished if not name.isdecimal() or name < max(finished, default="")]
+        for name in [*finished[:-keep], *abandoned]:
+            checkpoint.delete(self.checkpoints / name)
 
 
 @dataclass(frozen=True)
@@ -155,7 +157,8 @@ def load_model(path: str | Path) -> Model:
     def load(saved: Path) -> Model:
         record = checkpoint.read_record(saved)
         names = [name for name in record["arrays"] if name.startswith("weights/")]
-        arrays = checkpoint.restore(saved, dict.fromkeys(names, jax.sharding.SingleDeviceSharding(jax.devices()[0])))
+        placement = NamedSharding(Mesh(jax.local_devices()[:1], "device"), PartitionSpec())
+        arrays = checkpoint.restore(saved, dict.fromkeys(names, placement))
         weights = {name.removeprefix("weights/"): array for name, array in arrays.items()}
         return Model(ModelConfig(**record["model"]), weights, tokenizers.load_saved(folder.path, record["tokenizer"]))
 

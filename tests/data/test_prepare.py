@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.running import flip_bit, prepare_text, snapshot
-from vaultgemma.data import sequences
+from vaultgemma.data import packing
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.tokenizer import ByteTokenizer
@@ -17,7 +17,7 @@ def prepare_lines(tmp_path, lines, **options):
 
 
 def test_each_token_is_in_exactly_one_sequence_across_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(sequences, "_SEQUENCES_PER_SHARD", 2)
+    monkeypatch.setattr(packing, "_RECORDS_PER_SHARD", 2)
     prepared = prepare_lines(tmp_path, '{"text": "abcde"}\n{"text": " "}\n{"text": "fgh"}')
     assert (prepared.documents_read, prepared.documents_kept, prepared.dropped) == (3, 2, {"empty": 1})
     assert (prepared.sequences, prepared.tokens) == (3, 10)
@@ -37,7 +37,7 @@ def test_without_filters_every_document_is_kept(tmp_path):
 def test_large_vocabularies_keep_their_ids(tmp_path):
     tokenizer = ByteTokenizer()
     tokenizer.vocab_size = 256_000
-    sequences.write(tmp_path, [[255_999, 65_536]], 2, tokenizer)
+    packing.write(tmp_path, [[255_999, 65_536]], 2, tokenizer)
     assert Sequences(tmp_path).read(np.array([0])).tolist() == [[255_999, 65_536]]
 
 

@@ -17,6 +17,7 @@ from tests.small import MODEL, distance, flat
 from vaultgemma.model import decoder
 from vaultgemma.privacy import gradient
 from vaultgemma.privacy.randomness import Secret
+from vaultgemma.sharding import ROWS
 from vaultgemma.train import step
 
 SECRET = Secret.from_debug_seed(0)
@@ -63,12 +64,37 @@ def test_speed_settings_keep_the_sum(method, settings, devices, microbatch):
     assert distance(total, expected) < 2e-6 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize(
+    ("method", "settings"), [("vmap", {"kv_heads": 1, "max_logits": 100}), ("bookkeeping", {"scan_layers": False})]
+)
+def test_a_model_axis_clips_by_the_norm_of_the_whole_gradient(method, settings):
+    tokens, model = small.rows(11), dataclasses.replace(MODEL, **settings)
+    expected = small.one_at_a_time(tokens, 0.01, model)
+    total = clipped_sum(small.batch(tokens, 8), 0.01, method, (2, 2, 2), model)
+    assert distance(total, expected) < 2e-6 * np.linalg.norm(expected)
+    assert all(leaf.addressable_shards[0].data.size * 4 == leaf.size for leaf in total.values() if leaf.size > 100)
+
+
+@pytest.mark.parametrize("method", ["vmap", "bookkeeping"])
+def test_a_units_mean_gradient_is_clipped_as_one(method):
+    """Equal sequences have the largest cross terms: without them, the norm would be short by a factor of √3."""
+    units = small.rows(12).reshape(4, 3, -1)
+    units[1], units[2, 1:], units[3] = units[1, 0], -1, -1
+    means = [
+        np.mean([small.one_at_a_time(row[None], np.inf) for row in unit if row[0] >= 0], axis=0) for unit in units[:3]
+    ]
+    for clip_norm in (0.01, 100.0):
+        expected = sum(mean * min(1, clip_norm / np.linalg.norm(mean)) for mean in means)
+        total = clipped_sum(gradient.Batch(units.reshape(2, 2, 3, -1), np.ones((2, 2), bool)), clip_norm, method)
+        assert distance(total, expected) < 2e-6 * np.linalg.norm(expected)
+
+
 def test_sum_equals_jax_privacy():
     jax_privacy = pytest.importorskip("jax_privacy")
     tokens = small.rows(19)
     norms = [np.linalg.norm(small.one_at_a_time(row[None], np.inf)) for row in tokens]
     clip_norm = float(np.median(norms))  # So that some rows are clipped and some are not.
-    loss = functools.partial(decoder.sequence_loss, MODEL)
+    loss = functools.partial(decoder.unit_loss, MODEL)
     theirs = jax_privacy.clipped_grad(loss, l2_clip_norm=clip_norm, keep_batch_dim=False)
     expected = jax.jit(lambda *arguments: theirs(*arguments))(small.weights(), tokens)
     for method, (devices, width) in itertools.product(("vmap", "bookkeeping", "auto"), ((1, 4), (8, 16))):
@@ -124,7 +150,7 @@ def test_padding_microbatches_are_not_computed():
         return weight * row
 
     batch = gradient.Batch(np.ones((50, 1), np.float32), np.arange(50)[:, None] < 3)
-    total, _ = jax.jit(lambda batch: gradient.clipped_sum(loss, jnp.ones(()), batch, 0.5, small.mesh(1)))(batch)
+    total, _ = jax.jit(lambda batch: gradient.clipped_sums(loss, jnp.ones(()), batch, 0.5, small.mesh(1), ROWS))(batch)
     assert total == 1.5
     jax.effects_barrier()
     assert len(calls) == 3
@@ -149,7 +175,7 @@ def test_devices_meet_once_and_only_after_the_loop(method):
 
 
 def noise(plan, devices=1, draw=0, secret=SECRET, value=0.0):
-    placement = NamedSharding(small.mesh(devices), P("data"))
+    placement = NamedSharding(small.mesh(devices), P(ROWS))
     total = jax.device_put({name: np.full((1000, 1000), value, np.float32) for name in "ab"}, placement)
     add = jax.jit(gradient.noisy_mean, static_argnums=1, out_shardings=placement)
     return jax.tree.map(np.asarray, add(total, plan, secret.noise_key(draw), np.int32(draw)))

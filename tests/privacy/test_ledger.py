@@ -48,6 +48,12 @@ def test_exactly_one_of_many_writers_wins(ledger):
         assert [won for won in pool.map(charge, range(8)) if won] == [Ledger.open(ledger.folder).draws_spent]
 
 
+def test_a_writer_with_nothing_to_charge_still_learns_that_it_is_behind(ledger):
+    Ledger.open(ledger.folder).spend(30)
+    with pytest.raises(LostRaceError):
+        ledger.spend(20)
+
+
 def test_a_ledger_cannot_be_begun_twice(ledger):
     with pytest.raises(LostRaceError):
         Ledger.create(ledger.folder, PLAN)

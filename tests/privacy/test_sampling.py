@@ -70,4 +70,5 @@ def test_any_draw_is_a_repeatable_set_of_units_within_the_cap(size, batch, spare
     assert len(indices) <= batch + spare
     assert np.all(np.diff(indices) > 0) and np.all((indices >= 0) & (indices < size))
     assert np.array_equal(indices, sampling.sample(plan, Secret.from_debug_seed(seed), draw))
-    assert sampling.padded(indices, len(indices) + 3).tolist() == [*indices, -1, -1, -1]
+    shares = sampling.dealt(indices, lanes := spare + 1, -(-(batch + spare) // lanes))
+    assert shares[shares >= 0].tolist() == indices.tolist() and np.ptp(np.sum(shares >= 0, axis=1)) <= 1

@@ -12,7 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from tests import small
 from tests.running import damage, prepare_text, snapshot
-from vaultgemma import checkpoint, config, runs
+from vaultgemma import checkpoint, config, digests, files, runs
 from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
@@ -63,7 +63,7 @@ def test_a_run_spends_its_budget_and_records_it(run):
     assert [row["step"] for row in rows] == [0, 2, 4, 6]
     assert rows[-1]["heldout_loss"] == result.heldout_loss < rows[0]["heldout_loss"]
     assert (run.path / "loss.png").read_bytes().startswith(b"\x89PNG")
-    assert checkpoint.digest(runs.load_model(run.path).weights) == result.weights_digest
+    assert digests.sha256(runs.load_model(run.path).weights) == result.weights_digest
     assert config.load(RunConfig, run.path / "config.yaml").privacy == run.config().privacy
 
     (events,) = (path.read_bytes() for path in (run.path / "tensorboard").iterdir())
@@ -167,11 +167,20 @@ def test_steps_lost_before_any_release_cost_nothing(run, monkeypatch):
 def test_steps_lost_after_their_charge_stay_spent(run, monkeypatch, keys_used):
     run.train("train.stop_after=2")
     with monkeypatch.context() as patch, pytest.raises(OSError, match="power"):
-        patch.setattr(checkpoint, "save", crash)
+        patch.setattr(checkpoint, "Save", crash)
         run.train()
     result = run.train()
     assert (result.step, result.steps_charged, result.finished) == (4, 6, True)
     assert [draw for _, draw, _ in keys_used] == list(range(6))
+
+
+def test_a_save_that_fails_in_the_background_stops_the_run_before_another_charge(run, monkeypatch):
+    run.train("train.stop_after=2")
+    write_sealed = files.write_sealed
+    monkeypatch.setattr(files, "write_sealed", lambda p, r: (crash if "arrays" in r else write_sealed)(p, r))
+    with pytest.raises(RunError, match="00000004 could not be saved"):
+        run.train()
+    assert (run.charged(), run.saved()) == (4, [0, 2])
 
 
 def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(run, caplog):
@@ -240,8 +249,8 @@ def test_a_debug_switch_ends_the_guarantee_for_good(run, switch):
 
 
 def test_the_nan_check_saves_and_stops_at_the_first_gradient_that_is_not_finite(run, monkeypatch):
-    loss = decoder.sequence_loss
-    monkeypatch.setattr(decoder, "sequence_loss", lambda *a: loss(*a) / (a[2][0] % 2))
+    loss = decoder.unit_loss
+    monkeypatch.setattr(decoder, "unit_loss", lambda *a: loss(*a) / (a[2][0, 0] % 2))
     with pytest.raises(RunError, match=r"nan_check: step 1 left out \d+ sequences"):
         run.train("debug.nan_check=true", "debug.seed=0")
     assert (run.charged(), run.saved()) == (1, [0, 1])
@@ -298,15 +307,13 @@ def test_wrong_inputs_are_refused_before_anything_is_written(run, tmp_path, monk
         f"run.dir={tmp_path}/short.txt/run": "cannot be created",
         "model.mlp_width=1e11": "GiB on each device",
         "model.attention=cudnn": "model.attention=cudnn cannot be used",
+        "mesh.model=2": "This one fits: mesh.data=1 mesh.fsdp=1 mesh.model=1",
         "privacy.epsilon=0.01": "over privacy.epsilon",
     }
     before = sorted(tmp_path.rglob("*"))
     for override, message in cases.items():
         with pytest.raises(InputError, match=message):
             run.train(override)
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    with pytest.raises(InputError, match="several JAX processes"):
-        run.train()
     assert sorted(tmp_path.rglob("*")) == before
 
 

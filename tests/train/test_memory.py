@@ -22,24 +22,25 @@ def test_auto_takes_the_largest_microbatch_that_fits(monkeypatch):
         make_step(model, OptimizerConfig(), small.mechanism(), mesh),
         abstract_state(model, OptimizerConfig(), mesh),
     )
-    size, compiled = memory.fit(step, state, 16, 12, "auto", mesh)
+    size, compiled = memory.fit(step, state, 16, (12,), "auto", mesh)
     assert size == 16
     monkeypatch.setattr(memory, "available", lambda _: memory.peak(compiled) - 1)
-    assert memory.fit(step, state, 16, 12, "auto", mesh)[0] == 8
+    assert memory.fit(step, state, 16, (12,), "auto", mesh)[0] == 8
     with pytest.raises(memory.DoesNotFitError, match="microbatch of 16 does not fit"):
-        memory.fit(step, state, 16, 12, 16, mesh)
+        memory.fit(step, state, 16, (12,), 16, mesh)
 
 
 def test_the_loss_never_holds_all_logits():
     model = dataclasses.replace(MODEL, layers=1, vocab_size=256_000, sequence_length=1024)
-    gradient = jax.jit(jax.grad(functools.partial(decoder.sequence_loss, model)))
+    gradient = jax.jit(jax.grad(functools.partial(decoder.unit_loss, model)))
     compiled = gradient.lower(decoder.weight_shapes(model), np.zeros(1024, np.int32)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 256_000 * 1024 / 2
 
 
 def with_bookkeeping(model, method, platform):
     slots = jax.eval_shape(
-        functools.partial(clipping.slots, model, method, platform, True), decoder.weight_shapes(model)
+        functools.partial(clipping.slots, model, method, platform, True, model.sequence_length),
+        decoder.weight_shapes(model),
     )
     return {name.split(".")[-2] for name, slot in slots.items() if isinstance(slot, Factors)}
 

@@ -43,11 +43,11 @@ def test_update_is_the_clipped_sum_and_one_noise_over_the_expected_batch(realise
     np.testing.assert_allclose(update(plan, small.batch(tokens, 4, capacity=20)), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize(("devices", "microbatch"), [(1, 7), (2, 3), (8, 1)])
-def test_mesh_and_microbatch_do_not_change_the_update(devices, microbatch):
+@pytest.mark.parametrize(("devices", "rows"), [(1, 7), ((2, 1, 1), 6), (8, 8), ((2, 2, 2), 4)])
+def test_mesh_and_microbatch_do_not_change_the_update(devices, rows):
     plan, tokens = small.mechanism(batch=10, noise=0.5, clip=2.0), small.rows(19)
     expected = update(plan, small.batch(tokens, 4, capacity=20))
-    assert distance(update(plan, small.batch(tokens, devices * microbatch), devices), expected) < 1e-5
+    assert distance(update(plan, small.batch(tokens, rows), devices), expected) < 1e-5
 
 
 def test_precision_does_not_change_the_noise():

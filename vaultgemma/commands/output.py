@@ -1,11 +1,20 @@
-"""A command's answer, as JSON or in words."""
+"""A command's answer, as JSON or in words, or its error."""
 
+import contextlib
+import errno
 import json
+import os
+import sys
 import textwrap
+import traceback
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
+from vaultgemma.errors import InputError, LostHostError, RunError
+
+_WRONG_PATH = (errno.ENOENT, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.ENAMETOOLONG, errno.EROFS)
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object. Progress goes to standard error.")]
 
 
@@ -20,3 +29,28 @@ def wrap(text: str) -> str:
 
 def show(as_json: bool, values: dict[str, Any], words: str) -> None:
     print(json.dumps(values, allow_nan=False) if as_json else words)
+
+
+def explain(error: BaseException) -> int:
+    """Say what went wrong, and return the exit status."""
+    if isinstance(error, InputError | RunError | OSError):
+        print(f"error: {error}", file=sys.stderr, flush=True)
+    else:
+        traceback.print_exception(error)
+    if isinstance(error, LostHostError):
+        return os.EX_TEMPFAIL
+    return 2 if isinstance(error, InputError) or getattr(error, "errno", None) in _WRONG_PATH else 1
+
+
+@contextlib.contextmanager
+def libraries_to_standard_error() -> Iterator[None]:
+    """Native libraries greet on standard output, which must hold nothing but the answer."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)

@@ -1,7 +1,6 @@
 """The commands that state a guarantee or use a trained model."""
 
 import dataclasses
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -37,7 +36,7 @@ def epsilon(
     show(as_json, {**dataclasses.asdict(answer), "delta": delta}, f"{words} and {cap}.")
 
 
-def report(run: Annotated[Path, typer.Argument(help="A run folder.")], as_json: Json = False) -> None:
+def report(run: Annotated[str, typer.Argument(help="A run folder.")], as_json: Json = False) -> None:
     """State a run's guarantee, computed afresh from its ledger."""
     from vaultgemma import runs
     from vaultgemma.privacy.report import in_words
@@ -47,7 +46,7 @@ def report(run: Annotated[Path, typer.Argument(help="A run folder.")], as_json: 
 
 
 def generate(
-    model: Annotated[Path, typer.Argument(help="A run folder.")],
+    model: Annotated[str, typer.Argument(help="A run folder.")],
     prompt: Annotated[str, typer.Option(help="The text to continue.")],
     max_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 64,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 1.0,

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import logging
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from vaultgemma import signals
-from vaultgemma.commands.output import Json, show, wrap
+from vaultgemma.commands.output import Json, explain, libraries_to_standard_error, show, wrap
 
 if TYPE_CHECKING:
     from vaultgemma.train.loop import Result
 
+_Config = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped config such as tiny.")]
 _Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")]
 
 
@@ -32,20 +37,52 @@ def demo(
 
 
 def train(
-    config: Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped config such as tiny.")],
+    config: _Config,
     overrides: _Overrides = None,
+    distributed: Annotated[
+        bool, typer.Option("--distributed", help="Join the other hosts of a TPU slice, GKE job or Slurm job.")
+    ] = False,
+    coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Or join at host 0's address.")] = None,
+    hosts: Annotated[int | None, typer.Option(help="With --coordinator: how many hosts there are.")] = None,
+    host_index: Annotated[int | None, typer.Option(help="With --coordinator: this one's number, from 0.")] = None,
+    stopped_status: Annotated[
+        int, typer.Option(min=0, max=255, help="The exit status when a signal has stopped the run before its end.")
+    ] = 0,
     as_json: Json = False,
 ) -> None:
     """Train with DP-SGD, or resume the run in run.dir. SIGTERM and Ctrl-C save and exit."""
     with signals.stop_requests() as stop:
         from vaultgemma import config as configs
+        from vaultgemma import hosts as job
         from vaultgemma.train.settings import RunConfig
 
-        settings = configs.load(RunConfig, config, overrides or [])
-        from vaultgemma.train import loop
+        address = (coordinator, hosts, host_index)
+        with _joined(*address) if distributed or address != (None, None, None) else contextlib.nullcontext():
+            settings = job.together(lambda: configs.load(RunConfig, config, overrides or []))
+            from vaultgemma.train import loop
 
-        result = loop.train(settings, stop=stop)
-    show(as_json, dataclasses.asdict(result), _outcome(result))
+            result = loop.train(settings, stop=stop)
+    if job.is_leader():
+        show(as_json, dataclasses.asdict(result), "" if as_json else _outcome(result))
+    if not result.finished and (settings.train.stop_after is None or result.step < settings.train.stop_after):
+        raise typer.Exit(stopped_status)
+
+
+def compile(
+    config: _Config,
+    overrides: _Overrides = None,
+    topology: Annotated[str, typer.Option(help="One slice: v6e-1, v6e-4, v6e-8 and so on to v6e-256.")] = "v6e-8",
+    slices: Annotated[int, typer.Option(help="How many such slices.")] = 1,
+    as_json: Json = False,
+) -> None:
+    """Compile the training step for TPUs that are not attached: memory, collectives and an estimate of its time."""
+    os.environ["JAX_PLATFORMS"] = "cpu"  # On a TPU host, JAX would otherwise take the chips.
+    from vaultgemma import config as configs
+    from vaultgemma.pod import compilation
+    from vaultgemma.train.settings import RunConfig
+
+    compiled = compilation.compile_for(configs.load(RunConfig, config, overrides or []), topology, slices)
+    show(as_json, dataclasses.asdict(compiled), str(compiled))
 
 
 def bench(
@@ -65,6 +102,24 @@ def bench(
     overrides = [argument for argument in arguments or [] if "=" in argument]
     cases = benchmarks.bench(names, overrides, batch_size=batch_size, pairs=pairs, profile=profile)
     show(as_json, {"cases": [dataclasses.asdict(case) for case in cases]}, "\n".join(map(str, cases)))
+
+
+@contextlib.contextmanager
+def _joined(coordinator: str | None, count: int | None, index: int | None) -> Iterator[None]:
+    from vaultgemma import hosts
+
+    hosts.join(coordinator, count, index)
+    try:
+        with libraries_to_standard_error(), hosts.explaining_loss():
+            if not hosts.is_leader():
+                logging.getLogger("vaultgemma").setLevel(logging.ERROR)
+            yield
+    except BaseException as error:
+        if getattr(error, "is_on_every_host", False):
+            hosts.leave()
+            raise
+        os._exit(explain(error))  # An orderly exit would wait for hosts that are waiting for this one.
+    hosts.leave()
 
 
 def _outcome(result: Result, *more: str) -> str:

@@ -1,7 +1,6 @@
 """Sampled indices into microbatches on the devices, read ahead by Grain."""
 
 from collections.abc import Generator
-from typing import Any
 
 import grain
 import jax
@@ -17,27 +16,34 @@ from vaultgemma.privacy.randomness import Secret
 
 
 def batches(
-    sequences: Sequences, mechanism: Mechanism, secret: Secret, *, start: int, microbatch_size: int, mesh: Mesh
+    data: Sequences,
+    mechanism: Mechanism,
+    secret: Secret,
+    *,
+    start: int,
+    microbatch_size: int,
+    mesh: Mesh,
+    sequences_per_unit: int = 1,
 ) -> Generator[tuple[int, Batch], None, None]:
-    """Each draw from `start` to the end of the budget, with its number.
+    """Each draw from `start` to the end of the budget, with its number. A host reads only its own devices' rows.
 
-    Guarantee: a batch holds each sampled unit once, and padding. Microbatch size and mesh change only the padding.
-    Reading ahead spends and skips nothing, because a batch depends on its draw number alone.
+    Guarantee: a batch holds each sampled unit once, in one row, and padding. Microbatch size, mesh and hosts change
+    only the padding. Reading ahead spends and skips nothing, because a batch depends on its draw number alone.
     """
-    if len(sequences) != mechanism.dataset_size:
-        raise ValueError(f"The mechanism is for {mechanism.dataset_size} units, and the data has {len(sequences)}.")
-    microbatches, rows = sharding.batch_shape(mechanism.max_batch_size, microbatch_size, mesh)
-    placement = NamedSharding(mesh, sharding.BATCH)
+    if data.units != mechanism.dataset_size:
+        raise ValueError(f"The mechanism is for {mechanism.dataset_size} units, and the data has {data.units}.")
+    shape = sharding.batch_shape(mechanism.max_batch_size, microbatch_size, mesh)
+    placement, order = NamedSharding(mesh, sharding.BATCH), sharding.lanes_by_host(mesh)
+    parts = placement.addressable_devices_indices_map(shape)
+    own = np.unique([np.arange(shape[1])[rows] for _, rows in parts.values()])  # type: ignore[misc]
+
+    def on_devices(local: np.ndarray) -> jax.Array:
+        return jax.make_array_from_process_local_data(placement, local, (*shape, *local.shape[2:]))
 
     def load(draw: int) -> tuple[int, Batch]:
-        # One draw for all devices: sampling on each would multiply the batch, and need a cap on each.
-        indices = sampling.padded(sampling.sample(mechanism, secret, draw), microbatches * rows).reshape(-1, rows)
-
-        def read(part: Any) -> np.ndarray:
-            return sequences.read(indices[part[:2]])
-
-        tokens = jax.make_array_from_callback((*indices.shape, sequences.sequence_length), placement, read)
-        return draw, Batch(tokens, jax.device_put(indices != sampling.NO_UNIT, placement))
+        units = draw_units(mechanism, secret, draw, shape, order)[:, own]
+        tokens = read_units(data, units, sequences_per_unit, secret, draw)
+        return draw, Batch(on_devices(tokens), on_devices(units != sampling.NO_UNIT))
 
     draws = grain.MapDataset.range(start, mechanism.steps).map(load)
     # Grain's default buffer would hold 500 batches.
@@ -46,3 +52,25 @@ def batches(
         yield from iterator
     finally:
         iterator.close()
+
+
+def draw_units(
+    mechanism: Mechanism, secret: Secret, draw: int, shape: tuple[int, int], order: np.ndarray
+) -> np.ndarray:
+    """The unit in each row of each microbatch. Lanes that are neighbours in `order` get neighbouring units.
+
+    A host therefore reads about the same few shards at every step, and can keep them open.
+    """
+    microbatches, rows = shape
+    # One draw for all devices: sampling on each would multiply the batch, and need a cap on each.
+    shares = sampling.dealt(sampling.sample(mechanism, secret, draw), len(order), microbatches * rows // len(order))
+    return shares[np.argsort(order)].reshape(len(order), microbatches, -1).swapaxes(0, 1).reshape(shape)
+
+
+def read_units(data: Sequences, units: np.ndarray, most: int, secret: Secret, draw: int) -> np.ndarray:
+    """Tokens of shape [*units.shape, most, sequence_length]. Guarantee: a unit's row holds no other unit's tokens."""
+    indices, real = np.full((units.size, most), -1), np.flatnonzero(units != sampling.NO_UNIT)
+    for row, owned in zip(real, data.spans(units.flat[real]), strict=True):
+        chosen = sampling.choose(owned, most, secret, draw, int(units.flat[row]))
+        indices[row, : len(chosen)] = chosen
+    return data.read(indices.reshape(*units.shape, most))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vaultgemma import files
-from vaultgemma.data import sequences, sources
+from vaultgemma.data import packing, sources
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.errors import InputError, check_range
 
@@ -54,8 +54,8 @@ def prepare(
             raise InputError(f"There is no text in {', '.join(map(str, inputs))}. Check the files and --text-field.")
 
     with files.new_folder(out.resolve(), mode=0o700) as folder:
-        packed = sequences.pack(encoded(), sequence_length, tokenizer.eos_id)
-        manifest = sequences.write(folder, packed, sequence_length, tokenizer)
+        packed = packing.pack(encoded(), sequence_length, tokenizer.eos_id)
+        manifest = packing.write(folder, packed, sequence_length, tokenizer)
     return Prepared(
         documents_read=kept + dropped.total(),
         documents_kept=kept,

@@ -27,9 +27,9 @@ class Block(nnx.Module):
         self.mlp_norm, self.mlp = RMSNorm(config), GatedMLP(config, keys[1])
 
     def __call__(
-        self, x: Float[Array, "T D"], cache: Cache | None, start: Array | int
+        self, x: Float[Array, "T D"], cache: Cache | None, positions: Int[Array, "U T"]
     ) -> tuple[Float[Array, "T D"], Cache | None]:
-        attended, cache = self.attention(self.attention_norm(x), cache, start)
+        attended, cache = self.attention(self.attention_norm(x), cache, positions)
         x = x + attended
         return x + self.mlp(self.mlp_norm(x)), cache
 
@@ -43,17 +43,21 @@ class Decoder(nnx.Module):
         self.final_norm = RMSNorm(config)
 
     def __call__(
-        self, tokens: Int[Array, " T"], cache: Cache | None = None, start: Array | int = 0
+        self, tokens: Int[Array, "*U T"], cache: Cache | None = None, start: Array | int = 0
     ) -> tuple[Float[Array, "T D"], Cache | None]:
-        """The final hidden states of tokens that begin at position `start`, and the cache with those tokens in it."""
+        """The final hidden states of tokens that begin at position `start`, and the cache with those tokens in it.
+
+        Without a cache there may be U sequences. They go end to end, and only attention tells them apart.
+        """
+        positions = jnp.broadcast_to(start + jnp.arange(tokens.shape[-1]), jnp.atleast_2d(tokens).shape)
 
         def apply(x: Array, layer: tuple[Block, Cache | None]) -> tuple[Array, Cache | None]:
             block, layer_cache = layer
-            return block(x, layer_cache, start)
+            return block(x, layer_cache, positions)
 
         if self.config.remat:
             apply = jax.checkpoint(apply, prevent_cse=not self.config.scan_layers)
-        x = self.embedding.look_up(tokens)
+        x = self.embedding.look_up(tokens.ravel())
         if self.config.scan_layers:
             x, cache = jax.lax.scan(apply, x, (self.blocks, cache))
         else:
@@ -78,6 +82,12 @@ def count_parameters(config: ModelConfig) -> int:
     return sum(weight.size for weight in weight_shapes(config).values())
 
 
+def operations_per_token(config: ModelConfig) -> int:
+    """The matmuls of a plain forward and backward pass, without masked attention, clipping or rematerialisation."""
+    weights = sum(weight.size for name, weight in weight_shapes(config).items() if not name.endswith(".scale"))
+    return 6 * weights + 6 * config.layers * config.heads * config.head_size * config.sequence_length
+
+
 def for_compute(config: ModelConfig, weights: Weights) -> Weights:
     """The weights in the dtype of the computation, which the decoder takes from them."""
     return {name: weight.astype(config.dtype) for name, weight in weights.items()}
@@ -89,9 +99,9 @@ def by_layer(config: ModelConfig, weights: Weights) -> dict[str, Any]:
     return {name: list(weight) if split and name.startswith("blocks.") else weight for name, weight in weights.items()}
 
 
-def stacked(weights: dict[str, Any]) -> Weights:
+def stacked(weights: dict[str, Any], axis: int = 0) -> Weights:
     """The inverse of `by_layer`."""
-    return {name: jnp.stack(weight) if _is_list(weight) else weight for name, weight in weights.items()}
+    return {name: jnp.stack(weight, axis) if _is_list(weight) else weight for name, weight in weights.items()}
 
 
 def assemble(config: ModelConfig, weights: Weights) -> Decoder:
@@ -103,17 +113,19 @@ def empty_cache(config: ModelConfig) -> Cache:
     return Cache(jnp.zeros(shape, config.dtype), jnp.zeros(shape, config.dtype))
 
 
-def token_losses(config: ModelConfig, weights: Weights, tokens: Int[Array, " T"]) -> Float32[Array, " T"]:
+def token_losses(config: ModelConfig, weights: Weights, tokens: Int[Array, "*U T"]) -> Float32[Array, "*U T"]:
     """Nats for each token, given BOS and those before it. Negative ids are padding at the end, and cost zero."""
     model, targets = assemble(config, weights), jnp.maximum(tokens, 0)
-    hidden, _ = model(jnp.concatenate([jnp.array([config.bos_id]), targets[:-1]]))
-    losses = cross_entropy(hidden, model.embedding.table.get_value(), targets, config.max_logits)
-    return jnp.where(tokens >= 0, losses, 0)
+    hidden, _ = model(jnp.concatenate([jnp.full((*tokens.shape[:-1], 1), config.bos_id), targets[..., :-1]], axis=-1))
+    losses = cross_entropy(hidden, model.embedding.table.get_value(), targets.ravel(), config.max_logits)
+    return jnp.where(tokens >= 0, losses.reshape(tokens.shape), 0)
 
 
-def sequence_loss(config: ModelConfig, weights: Weights, tokens: Int[Array, " T"]) -> Float32[Array, ""]:
-    """The mean over one sequence's real tokens. It reads no other sequence, not even for a token count."""
-    return token_losses(config, weights, tokens).sum() / jnp.maximum((tokens >= 0).sum(), 1)
+def unit_loss(config: ModelConfig, weights: Weights, tokens: Int[Array, "*U T"]) -> Float32[Array, ""]:
+    """The mean over a unit's sequences of the mean over their real tokens. It reads no other unit, even for a count."""
+    counts = (tokens >= 0).sum(-1)
+    losses = token_losses(config, weights, tokens).sum(-1) / jnp.maximum(counts, 1)
+    return losses.sum() / jnp.maximum((counts > 0).sum(), 1)
 
 
 def _is_list(node: Any) -> bool:

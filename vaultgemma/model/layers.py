@@ -1,6 +1,7 @@
 """Norm, rotary embedding, attention and gated MLP, for one example.
 
-Axes: T tokens, S attended tokens, D width, H query heads, K key-value heads, E head size, V vocabulary.
+Axes: U sequences, T tokens, S attended tokens, D width, H query heads, K key-value heads, E head size,
+V vocabulary.
 """
 
 from __future__ import annotations
@@ -79,14 +80,19 @@ class Attention(nnx.Module):
         self.output = Linear(config.heads * config.head_size, config.width, keys[3])
 
     def __call__(
-        self, x: Float[Array, "T D"], cache: Cache | None, start: Array | int
+        self, x: Float[Array, "T D"], cache: Cache | None, positions: Int[Array, "U T"]
     ) -> tuple[Float[Array, "T D"], Cache | None]:
-        heads, positions = (len(x), -1, self.config.head_size), start + jnp.arange(len(x))
-        queries = rotate(self.query(x).reshape(heads), positions, self.config.rope_theta)
-        keys = rotate(self.key(x).reshape(heads), positions, self.config.rope_theta)
+        heads, start = (len(x), -1, self.config.head_size), positions[0, 0]
+        queries = rotate(self.query(x).reshape(heads), positions.ravel(), self.config.rope_theta)
+        keys = rotate(self.key(x).reshape(heads), positions.ravel(), self.config.rope_theta)
         values = self.value(x).reshape(heads)
-        if cache is None:
-            attended = attention.KERNELS[self.config.attention](queries, keys, values)
+        kernel = attention.KERNELS[self.config.attention]
+        if len(positions) > 1:
+            attended = jax.vmap(kernel)(
+                *(part.reshape(*positions.shape, *heads[1:]) for part in (queries, keys, values))
+            )
+        elif cache is None:
+            attended = kernel(queries, keys, values)
         else:
             keys = jax.lax.dynamic_update_slice_in_dim(cache.keys, keys, start, axis=0)
             values = jax.lax.dynamic_update_slice_in_dim(cache.values, values, start, axis=0)

@@ -22,6 +22,8 @@ Tree = Any
 Loss = Callable[[Tree, Any], jax.Array]  # Weights and one example in, a scalar out.
 Slots = Callable[[Tree], Tree]  # The weights, with Factors in place of those that use book-keeping.
 
+LOOP = "microbatches"  # The name of their loop in compiled programs and profiles.
+
 
 class Batch(NamedTuple):
     """M microbatches of B rows. A row is one unit, or padding."""
@@ -53,15 +55,20 @@ def clip_and_sum(grads: Tree, is_real: Bool[Array, " B"], clip_norm: float) -> t
     return jax.tree.unflatten(structure, [_scaled_sum(leaf, scales, finite) for leaf in leaves]), norms
 
 
-def clipped_sum(
-    loss: Loss, weights: Tree, batch: Batch, clip_norm: float | None, mesh: Mesh, slots: Slots = lambda weights: weights
+def clipped_sums(
+    loss: Loss,
+    weights: Tree,
+    batch: Batch,
+    clip_norm: float | None,
+    mesh: Mesh,
+    row_axes: tuple[str, ...],
+    slots: Slots = lambda weights: weights,
 ) -> tuple[Tree, RawStatistics]:
-    """The sum of a batch's clipped gradients; with no clip norm, of its plain ones.
+    """Sums of a batch's clipped gradients, or with no clip norm of its plain ones: one for each share of the rows.
 
-    Guarantee: as `clip_and_sum`, for any slots, microbatch size and mesh. Devices exchange nothing until every row is
-    clipped.
+    Guarantee: as `clip_and_sum`, for any slots, microbatch size and mesh. Devices that hold different rows exchange
+    nothing. An axis that splits the weights instead is left to GSPMD, so a norm is that of the whole gradient.
     """
-    axes = mesh.axis_names
 
     def on_each_device(weights: Tree, batch: Batch) -> tuple[Tree, RawStatistics]:
         def add_microbatch(index: Array, totals: Tree) -> Tree:
@@ -71,12 +78,16 @@ def clipped_sum(
         zeros = jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), weights)
         # Microbatches after the last real row would add zero, so they are not computed.
         used = jnp.max(batch.is_real.any(1) * jnp.arange(1, len(batch.is_real) + 1))
-        return jax.lax.psum(jax.lax.fori_loop(0, used, add_microbatch, (zeros, RawStatistics(*jnp.zeros(4)))), axes)
+        with jax.named_scope(LOOP):
+            totals = jax.lax.fori_loop(0, used, add_microbatch, (zeros, RawStatistics(*jnp.zeros(4))))
+        return jax.tree.map(lambda total: total[None], totals)
 
     # With check_vma, jax.grad of replicated weights would add up examples across devices before they are clipped.
     # Turning the check off, unlike casting the weights to varying, asks nothing of the fused attention kernels.
-    specs = (P(), P(None, axes))
-    return jax.shard_map(on_each_device, mesh=mesh, in_specs=specs, out_specs=P(), check_vma=False)(weights, batch)
+    # Those kernels also refuse any axis that is left to GSPMD, even one of a single device.
+    manual = {axis for axis, size in mesh.shape.items() if axis in row_axes or size == 1}
+    specs: dict[str, Any] = {"in_specs": (P(), P(None, row_axes)), "out_specs": P(row_axes)}
+    return jax.shard_map(on_each_device, mesh=mesh, axis_names=manual, check_vma=False, **specs)(weights, batch)
 
 
 def noisy_mean(total: Tree, mechanism: Mechanism, key: UInt32[Array, "8"], draw: Int[Array, ""]) -> Tree:

@@ -77,6 +77,8 @@ class Ledger:
         reasons = [reason for reason in not_private if reason not in self.not_private]
         if through > self.draws_spent or reasons:
             self._append(through, reasons)
+        elif _path(self.folder, len(self.digests)).exists():
+            raise self._lost_race()
 
     @property
     def head(self) -> str:
@@ -100,11 +102,14 @@ class Ledger:
         try:
             files.write_sealed(_path(self.folder, len(self.digests)), entry)
         except FileExistsError:
-            raise LostRaceError(
-                f"Another process has written to {self.folder}, so this one stops and releases nothing more. "
-                "Run one job per run folder."
-            ) from None
+            raise self._lost_race() from None
         self._advance(entry)
+
+    def _lost_race(self) -> LostRaceError:
+        return LostRaceError(
+            f"Another process has written to {self.folder}, so this one stops and releases nothing more. "
+            "Run one job per run folder."
+        )
 
     def _check_still_there(self) -> None:
         try:

@@ -7,7 +7,7 @@ import hashlib
 import hmac
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import jax
@@ -25,7 +25,7 @@ _MOST_BLOCKS_PER_CHUNK = 8192
 
 
 class Secret:
-    """256 bits from which a process derives all its samples and noise.
+    """256 bits from which a job derives all its samples and noise.
 
     Guarantee: it cannot be printed, pickled or copied, and each draw has one key for sampling and another for noise,
     from which neither the secret nor any other key can be computed.
@@ -42,6 +42,13 @@ class Secret:
         secret = cls()
         secret._bits = hashlib.sha256(f"vaultgemma debug seed {seed}".encode()).digest()
         return secret
+
+    def share(self, from_leader: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Take the leader's bits. Hosts with a secret each could sample one unit twice in a step."""
+        self._bits = from_leader(np.frombuffer(self._bits, "<u4")).astype("<u4").tobytes()
+
+    def choice_key(self, draw: int, unit: int) -> bytes:
+        return self._key(f"unit {unit:d}", draw)
 
     def sampling_key(self, draw: int) -> bytes:
         return self._key("sampling", draw)

@@ -37,9 +37,29 @@ def sample(mechanism: Mechanism, secret: Secret, draw: int) -> np.ndarray:
     return indices
 
 
-def padded(indices: np.ndarray, rows: int) -> np.ndarray:
-    """Guarantee: the same indices, followed by NO_UNIT up to `rows`. Fitting a shape never drops a unit."""
-    return np.concatenate([indices, np.full(rows - len(indices), NO_UNIT, np.int64)])
+def dealt(indices: np.ndarray, lanes: int, places: int) -> np.ndarray:
+    """A row of `places` for each lane: an even share of the indices, in order, and then NO_UNIT.
+
+    Guarantee: each index appears exactly once. Fitting a shape never drops a unit.
+    """
+    bounds = np.arange(lanes + 1) * len(indices) // lanes
+    shares = np.full((lanes, places), NO_UNIT, np.int64)
+    shares[np.arange(places) < np.diff(bounds)[:, None]] = indices
+    return shares
+
+
+def choose(owned: range, most: int, secret: Secret, draw: int, unit: int) -> list[int]:
+    """A uniformly random `most` of a unit's sequences, or all of them.
+
+    Guarantee: the choice depends on no other unit, nor on whether any other was sampled.
+    """
+    if len(owned) <= most:
+        return list(owned)
+    chosen: set[int] = set()
+    # Floyd's algorithm, which needs one word for each choice however many there are to choose from.
+    for last, word in enumerate(_KeyStream(secret.choice_key(draw, unit)).words(most).tolist(), len(owned) - most):
+        chosen.add(last if word % (last + 1) in chosen else word % (last + 1))
+    return [owned[place] for place in sorted(chosen)]
 
 
 def _poisson(stream: _KeyStream, dataset_size: int, batch_size: int) -> np.ndarray:

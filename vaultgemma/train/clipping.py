@@ -14,29 +14,34 @@ Method = Literal["auto", "vmap", "bookkeeping"]
 _OPERATIONS_PER_VALUE = {"cpu": 400, "gpu": 2000, "tpu": 3000}
 
 
-def slots(model: ModelConfig, method: Method, platform: str, clips: bool, weights: dict[str, Any]) -> dict[str, Any]:
-    """The weights, with slots in place of those that use book-keeping. Norm scales never do: they are small."""
+def slots(
+    model: ModelConfig, method: Method, platform: str, clips: bool, tokens: int, weights: dict[str, Any]
+) -> dict[str, Any]:
+    """The weights, with slots in place of those that use book-keeping. Norm scales never do: they are small.
+
+    A slot holds the `tokens` of all a unit's sequences, so its norm has the cross terms among them.
+    """
 
     def uses_factors(kind: str, shape: tuple[int, ...]) -> bool:
         if kind == "scale" or method != "auto":
             return kind != "scale" and method == "bookkeeping"
         if clips:
-            return _is_cheaper(model, shape, platform)
+            return _is_cheaper(model, shape, tokens, platform)
         # A baseline needs no norms, but XLA multiplies factors faster on a CPU than it does a batched backward pass.
-        return platform == "cpu" and (kind == "kernel" or model.sequence_length * model.vocab_size <= model.max_logits)
+        return platform == "cpu" and (kind == "kernel" or tokens * model.vocab_size <= model.max_logits)
 
     def choose(path: tuple[Any, ...], weight: Any) -> Any:
         kind = path[0].key.rpartition(".")[2]
         if not uses_factors(kind, weight.shape):
             return weight
-        return bookkeeping.slots_for(weight, model.sequence_length, is_table=kind == "table")
+        return bookkeeping.slots_for(weight, tokens, is_table=kind == "table")
 
     return jax.tree.map_with_path(choose, weights)
 
 
-def _is_cheaper(model: ModelConfig, shape: tuple[int, ...], platform: str) -> bool:
+def _is_cheaper(model: ModelConfig, shape: tuple[int, ...], tokens: int, platform: str) -> bool:
     inputs, outputs = shape[-2:]
-    tokens, values = model.sequence_length, inputs * outputs
+    values = inputs * outputs
     grams, product = 2 * tokens**2 * (inputs + outputs), 2 * tokens * values
     # The one product that a plain gradient needs too is free. An exact one takes two passes in bfloat16; in float32
     # an accelerator takes six, for the Gram matrices as well.

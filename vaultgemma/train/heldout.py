@@ -1,5 +1,6 @@
 """Losses on the held-out text, which is declared public."""
 
+import dataclasses
 import functools
 
 import jax
@@ -11,6 +12,7 @@ from vaultgemma import sharding
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
+from vaultgemma.train.step import for_mesh
 
 
 def heldout_loss(
@@ -26,13 +28,18 @@ def heldout_loss(
     count = min(limit or len(data), len(data))
     indices = np.full(sharding.batch_shape(count, microbatch_size, mesh), -1)
     indices.flat[:count] = np.arange(count) * len(data) // count
-    gathered = jax.device_put(decoder.for_compute(config, weights), NamedSharding(mesh, P()))
-    nats, tokens = 0.0, 0
-    for microbatch in indices:
-        rows = data.read(microbatch)
-        nats += float(_total_loss(config, gathered, jax.device_put(rows, NamedSharding(mesh, P(mesh.axis_names)))))
-        tokens += int(np.sum(rows >= 0))
-    return nats / tokens
+    placement = NamedSharding(mesh, P(sharding.ROWS))
+    gathered = jax.device_put(decoder.for_compute(config, weights), sharding.shardings(weights, mesh, gathered=True))
+    # GSPMD cannot split a fused attention kernel among the devices.
+    config = for_mesh(dataclasses.replace(config, attention="plain"), mesh)
+
+    def totals(microbatch: np.ndarray) -> np.ndarray:
+        shape = (len(microbatch), data.sequence_length)
+        rows = jax.make_array_from_callback(shape, placement, lambda part: data.read(microbatch[part[0]]))  # type: ignore[index]
+        return np.array(jax.device_get(_nats_and_tokens(config, gathered, rows)), float)
+
+    nats, tokens = sum(map(totals, indices), np.zeros(2))
+    return float(nats / tokens)
 
 
 def unigram_loss(data: Sequences) -> float:
@@ -44,5 +51,5 @@ def unigram_loss(data: Sequences) -> float:
 
 
 @functools.partial(jax.jit, static_argnames="config")
-def _total_loss(config: ModelConfig, weights: decoder.Weights, rows: jax.Array) -> jax.Array:
-    return jax.vmap(functools.partial(decoder.token_losses, config, weights))(rows).sum()
+def _nats_and_tokens(config: ModelConfig, weights: decoder.Weights, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jax.vmap(functools.partial(decoder.token_losses, config, weights))(rows).sum(), (rows >= 0).sum()

@@ -10,7 +10,7 @@ from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy import calibration
 from vaultgemma.privacy.ledger import Plan
 from vaultgemma.privacy.settings import PrivacyConfig
-from vaultgemma.train.settings import DataConfig
+from vaultgemma.train.settings import DataConfig, RunConfig
 
 _log = logging.getLogger(__name__)
 
@@ -42,12 +42,17 @@ def fit_model(config: ModelConfig, data: Sequences) -> ModelConfig:
     )
 
 
+def row_shape(config: DataConfig, data: Sequences) -> tuple[int, int]:
+    """The sequences and tokens that a unit has room for in a batch."""
+    return 1 if data.unit == "sequence" else config.sequences_per_unit, data.sequence_length
+
+
 def make_plan(config: PrivacyConfig, data: Sequences) -> Plan:
     if config.enabled:
-        _log.info("Calibrating for %s %ss.", f"{len(data):,}", data.unit)
-        if config.delta * len(data) > 10:
-            _log.warning("privacy.delta is far above 1/N = %.2g, which makes the guarantee weak.", 1 / len(data))
-    mechanism = calibration.plan(config, len(data), data.unit)
+        _log.info("Calibrating for %s %ss.", f"{data.units:,}", data.unit)
+        if config.delta * data.units > 10:
+            _log.warning("privacy.delta is far above 1/N = %.2g, which makes the guarantee weak.", 1 / data.units)
+    mechanism = calibration.plan(config, data.units, data.unit)
     return Plan(mechanism=mechanism, data_id=data.id, settings=_request(config))
 
 
@@ -59,6 +64,14 @@ def check_resume(plan: Plan, config: PrivacyConfig, data: Sequences) -> None:
             f"{plan.data_id}. Name that one, or choose another run.dir."
         )
     check_unchanged("privacy", plan.settings, _request(config))
+
+
+def shared_by_hosts(config: RunConfig, data: Sequences, heldout: Sequences | None) -> dict[str, Any]:
+    """What all hosts must agree on. They may mount the same folders at different paths."""
+    settings = {
+        f"{name}.{key}": value for name, part in dataclasses.asdict(config).items() for key, value in part.items()
+    }
+    return settings | {"run.dir": None, "data.train": data.id, "data.heldout": None if heldout is None else heldout.id}
 
 
 def check_unchanged(section: str, recorded: dict[str, Any], requested: dict[str, Any]) -> None:

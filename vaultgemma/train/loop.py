@@ -1,4 +1,4 @@
-"""Start or resume a run, then loop. Nothing that depends on the data leaves except through `release`."""
+"""Start or resume a run, then loop. Nothing that depends on the data leaves except through `Releases`."""
 
 import contextlib
 import dataclasses
@@ -11,25 +11,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from vaultgemma import checkpoint, files, sharding, signals
-from vaultgemma import config as configs
+from vaultgemma import digests, hosts, signals
 from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.model import attention, decoder
+from vaultgemma.model import decoder
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.runs import RunFolder
-from vaultgemma.train import inputs, memory, metrics, saving
+from vaultgemma.train import inputs, layout, memory, metrics, saving
 from vaultgemma.train.heldout import heldout_loss
 from vaultgemma.train.progress import Progress
+from vaultgemma.train.releases import Releases
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import State, abstract_state, init_state, make_step
+from vaultgemma.train.step import State, abstract_state, for_mesh, init_state, make_step
 
 _log = logging.getLogger(__name__)
 
@@ -51,27 +50,39 @@ class Result:
 def train(config: RunConfig, *, devices: Sequence[Any] | None = None, stop: threading.Event | None = None) -> Result:
     """Train until the budget is spent, `train.stop_after` is reached or `stop` is set; resume if there is a run.
 
-    Without a `stop` event, SIGTERM and Ctrl-C ask for the stop. The run is saved in each case.
+    Without a `stop` event, SIGTERM and Ctrl-C ask for the stop. The run is saved in each case. After `hosts.join`,
+    every host makes this same call, and a stop on any of them stops all.
     """
-    if not config.run.dir:
+    if not (path := config.run.dir):
         raise InputError("run.dir is not set. Pass run.dir=FOLDER.")
-    if jax.process_count() > 1:
-        # Each process would draw with a secret of its own, which is not the mechanism that is accounted for.
-        raise InputError("Training across several JAX processes is not supported. Run one process, on one host.")
-    with signals.stop_requests(stop) as stop:
-        folder, mesh = RunFolder(config.run.dir), sharding.make_mesh(devices)
-        data, heldout = inputs.open_data(config.data)
+    with signals.stop_requests(stop) as stop, hosts.explaining_loss(), contextlib.ExitStack() as held:
+        folder, (data, heldout) = hosts.together(lambda: (RunFolder(path), inputs.open_data(config.data)))
         config = dataclasses.replace(config, model=inputs.fit_model(config.model, data))
-        memory.check_state_fits(config.model, config.optimizer, mesh)
-        attention.choose(config.model, sharding.platform(mesh))
-        plan = inputs.make_plan(config.privacy, data) if folder.is_new() else None
-        with folder.claim():
-            if plan and folder.is_new():
-                Ledger.create(folder.ledger, plan, config.debug.not_private())
-            ledger = folder.open_ledger()
-            inputs.check_resume(ledger.plan, config.privacy, data)
-            with memory.explaining_exhaustion():
-                return _loop(config, folder, ledger, data, heldout, mesh, stop)
+        hosts.check_agreement(inputs.shared_by_hosts(config, data, heldout))
+        mesh = hosts.together(lambda: _fit_devices(config, devices))
+        hosts.on_leader(lambda: _claim(folder, config, data, held))
+        ledger = hosts.together(folder.open_ledger)
+        hosts.check_agreement({"the ledger": ledger.head, "the checkpoints": [path.name for path in folder.saved()]})
+        hosts.together(lambda: inputs.check_resume(ledger.plan, config.privacy, data))
+        with memory.explaining_exhaustion():
+            return _loop(config, folder, ledger, data, heldout, mesh, stop)
+
+
+def _fit_devices(config: RunConfig, devices: Sequence[Any] | None) -> Mesh:
+    mesh = layout.fit_mesh(config.mesh, config.model, config.privacy.batch_size, devices)
+    if len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
+        raise InputError("`devices` leaves out one of the job's hosts. Give every host's devices, or none.")
+    memory.check_state_fits(config.model, config.optimizer, mesh)
+    for_mesh(config.model, mesh)
+    return mesh
+
+
+def _claim(folder: RunFolder, config: RunConfig, data: Sequences, held: contextlib.ExitStack) -> None:
+    """Take the folder for this job, and begin its ledger if the run is new."""
+    plan = inputs.make_plan(config.privacy, data) if folder.is_new() else None
+    held.enter_context(folder.claim())
+    if plan and folder.is_new():
+        Ledger.create(folder.ledger, plan, [*data.not_private, *config.debug.not_private()])
 
 
 def _loop(
@@ -95,11 +106,16 @@ def _loop(
     _announce(config, ledger, int(state.step), mesh)
 
     secret = Secret() if config.debug.seed is None else Secret.from_debug_seed(config.debug.seed)
+    secret.share(hosts.from_leader)
+    row = inputs.row_shape(config.data, data)
     step: Any
-    size, step = _compile(config, mechanism, mesh) if start < end else (1, None)
-    batches = loader.batches(data, mechanism, secret, start=start, microbatch_size=size, mesh=mesh)
-    log = metrics.MetricsLog(folder.metrics)
-    rows: list[dict[str, Any]] = []  # Held back until they are paid for.
+    size, step = _compile(config, mechanism, row, mesh) if start < end else (1, None)
+    batches = loader.batches(
+        data, mechanism, secret, start=start, microbatch_size=size, mesh=mesh, sequences_per_unit=row[0]
+    )
+    releases = Releases(config, folder, ledger, data)
+    releases.begin(will_step=start < end)
+    progress = Progress(draws=start, budget=mechanism.steps, end=end, guarantee=releases.guarantee)
 
     def evaluate(state: State) -> float | None:
         if heldout is None:
@@ -107,91 +123,71 @@ def _loop(
         size = memory.largest_microbatch(settings.microbatch_size, model.sequence_length, mesh)
         return heldout_loss(model, state.weights, heldout, mesh, microbatch_size=size, limit=settings.heldout_sequences)
 
-    def release(state: State, draws: int) -> tuple[dict[str, Any], float | None]:
+    def release(state: State, draws: int) -> float | None:
         loss = evaluate(state)  # Before the charge: a crash between the charge and the save loses paid steps.
-        ledger.spend(through=draws)  # Durable on return. Nothing below may be seen before it is paid for.
-        guarantee = folder.write_report(ledger)
-        if not (math.isfinite(loss or 0) and _is_finite(state.weights)):
-            raise RunError(
-                f"Training diverged by step {int(state.step)}, and stops before it spends more. Resume from the last "
-                "checkpoint with a lower optimizer.learning_rate."
-            )
-        saving.save(folder, ledger, state, config, data)
-        row = {"step": int(state.step), "steps_charged": draws, "heldout_loss": loss}
-        log.write([*rows, row | {"epsilon": guarantee["epsilon"], "private": guarantee["private"]}], guarantee)
-        rows.clear()
-        progress.released(guarantee, loss)
-        folder.prune(settings.keep_checkpoints)
-        return guarantee, loss
+        releases.release(state, draws, loss)
+        progress.released(releases.guarantee, loss)
+        return loss
 
-    if start < end:
-        ledger.spend(through=start, not_private=config.debug.not_private())
-        files.write(folder.path / "config.yaml", configs.dump(config).encode(), replace=True)
-    data.tokenizer.save_in(folder.path)
-    guarantee, loss = folder.write_report(ledger), None
-    progress = Progress(draws=start, budget=mechanism.steps, end=end, guarantee=guarantee)
-
-    with progress, contextlib.closing(batches), contextlib.closing(log):
-        if not resumed:
-            guarantee, loss = release(state, start)  # Finds a full disk before any budget is at stake.
-        stopping = start == end or stop.is_set()
+    with progress, contextlib.closing(batches), releases:
+        loss = None if resumed else release(state, start)  # Finds a full disk before any budget is at stake.
+        stopping = start == end or hosts.anyone(stop.is_set())
         while not stopping:
             began = time.perf_counter()
             draw, batch = next(batches)
             with _profiled(folder, config.debug.profile and draw == min(start + 1, end - 1)):
                 state, statistics = jax.block_until_ready(step(state, batch, secret.noise_key(draw), np.int32(draw)))
-            progress.stepped(mechanism.phase(draw).batch_size * model.sequence_length, time.perf_counter() - began)
+            progress.stepped(mechanism.phase(draw).batch_size * math.prod(row), time.perf_counter() - began)
             if statistics is not None:
-                rows.append({"step": int(state.step), **metrics.raw(statistics)})
+                releases.hold({"step": int(state.step), **metrics.raw(statistics)})
             failed = config.debug.nan_check and bool(statistics.non_finite)
-            stopping = draw + 1 == end or stop.is_set() or failed
+            releases.check()
+            stopping = draw + 1 == end or failed or hosts.anyone(stop.is_set())
             if stopping or (draw + 1) % settings.checkpoint_every == 0:
-                guarantee, loss = release(state, draw + 1)
+                loss = release(state, draw + 1)
             if failed:
                 raise RunError(
-                    f"debug.nan_check: step {int(state.step)} left out {int(statistics.non_finite)} sequences whose "
-                    "gradients were not finite. The run is saved. Try model.dtype=float32 or a lower learning rate."
+                    f"debug.nan_check: step {int(state.step)} left out {int(statistics.non_finite)} {data.unit}s "
+                    "whose gradients were not finite. The run is saved. Try model.dtype=float32 or a lower rate."
                 )
 
+    guarantee = releases.guarantee
     return Result(
         step=int(state.step),
-        steps_charged=ledger.draws_spent,
-        finished=ledger.draws_spent == mechanism.steps,
+        steps_charged=guarantee["steps_charged"],
+        finished=guarantee["steps_charged"] == mechanism.steps,
         private=guarantee["private"],
         epsilon=guarantee["epsilon"],
         delta=mechanism.delta,
         heldout_loss=metrics.finite_or_none(evaluate(state) if loss is None else loss),
         tokens_per_second=progress.tokens_per_second,
-        weights_digest=checkpoint.digest(state.weights),
+        weights_digest=digests.sha256(state.weights),
         run_dir=str(folder.path),
     )
 
 
-def _compile(config: RunConfig, mechanism: Mechanism, mesh: Mesh) -> tuple[int, Any]:
+def _compile(config: RunConfig, mechanism: Mechanism, row: tuple[int, int], mesh: Mesh) -> tuple[int, Any]:
     """The microbatch size and the step. A compiled step refuses other shapes, so it is compiled once."""
     model, optimizer, raw = config.model, config.optimizer, config.debug.raw_metrics or config.debug.nan_check
     step = make_step(model, optimizer, mechanism, mesh, method=config.train.clipping, raw_statistics=raw)
     state, requested = abstract_state(model, optimizer, mesh), config.train.microbatch_size
+    room = hosts.on_leader(lambda: memory.available(mesh))  # Or hosts could choose different microbatch sizes.
     _log.info("Compiling the step.")
-    size, compiled = memory.fit(step, state, mechanism.max_batch_size, model.sequence_length, requested, mesh)
+    size, compiled = memory.fit(step, state, mechanism.max_batch_size, row, requested, mesh, room)
     _log.info("Microbatches of %d need %.3g GiB on each device.", size, memory.peak(compiled) / 2**30)
     return size, compiled
 
 
 def _profiled(folder: RunFolder, wanted: bool) -> contextlib.AbstractContextManager[Any]:
-    return jax.profiler.trace(folder.path / "tensorboard") if wanted else contextlib.nullcontext()
-
-
-@jax.jit
-def _is_finite(weights: decoder.Weights) -> jax.Array:
-    return jnp.all(jnp.array([jnp.isfinite(weight).all() for weight in weights.values()]))
+    return jax.profiler.trace(str(folder.path / "tensorboard")) if wanted else contextlib.nullcontext()
 
 
 def _announce(config: RunConfig, ledger: Ledger, step: int, mesh: Mesh) -> None:
     model, phase = config.model, ledger.plan.mechanism.phases[0]
+    split = f" ({layout.as_overrides(mesh.devices.shape)})" if mesh.size > 1 else ""
     _log.info(
         f"{decoder.count_parameters(model):,} parameters, vocabulary {model.vocab_size:,}, sequences of "
-        f"{model.sequence_length:,}, on {mesh.size} × {mesh.devices.flat[0].device_kind}. Expected batch "
+        f"{model.sequence_length:,}, on {mesh.size} × {mesh.devices.flat[0].device_kind}{split}. Expected batch "
         f"{phase.batch_size:,}, cap {phase.max_batch_size:,}, noise multiplier {phase.noise_multiplier}."
     )
     if ledger.draws_spent:

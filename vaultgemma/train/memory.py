@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,11 +22,15 @@ from vaultgemma.train.step import State, abstract_state
 # Tokens in a microbatch past which a device is no faster. Measured for a CPU, and an estimate for the others.
 _ENOUGH_TOKENS = {"cpu": 512, "gpu": 16_384, "tpu": 8192}
 _AUTO_SHARE = 0.85  # The rest is for batches read ahead, the held-out loss and fragmentation.
-_FIX = "Lower train.microbatch_size, set model.remat=true and model.dtype=bfloat16, or use a smaller model."
+FIX = "Lower train.microbatch_size, set model.remat=true and model.dtype=bfloat16, or raise mesh.model."
 
 
 class DoesNotFitError(InputError):
     """The settings need more memory than a device has."""
+
+    def __init__(self, message: str, microbatch_size: int = 1, needed: int | None = None) -> None:
+        super().__init__(message)
+        self.microbatch_size, self.needed = microbatch_size, needed
 
 
 def available(mesh: Mesh) -> int:
@@ -46,41 +51,50 @@ def check_state_fits(model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh)
     """Refuse, without compiling, a model whose state and one gradient sum cannot fit."""
     state = abstract_state(model, optimizer, mesh)
     values = sum(math.prod(array.sharding.shard_shape(array.shape)) for array in jax.tree.leaves(state))
-    if (needed := 4 * (values + decoder.count_parameters(model))) > available(mesh):
+    if (needed := 4 * (values + decoder.count_parameters(model) // mesh.shape[sharding.MODEL])) > available(mesh):
         raise DoesNotFitError(
             f"This model needs over {needed / 2**30:,.1f} GiB on each device, which has "
-            f"{available(mesh) / 2**30:,.1f}. Lower model.layers, model.width or model.mlp_width."
+            f"{available(mesh) / 2**30:,.1f}. Raise mesh.model, or lower model.layers, model.width or model.mlp_width."
         )
 
 
-def largest_microbatch(requested: int | str, sequence_length: int, mesh: Mesh) -> int:
+def largest_microbatch(requested: int | str, tokens_per_row: int, mesh: Mesh) -> int:
     """The size that was asked for; for "auto", the largest that is of any use."""
     if isinstance(requested, int):
         return requested
-    return max(_ENOUGH_TOKENS.get(sharding.platform(mesh), 0) // sequence_length, 1)
+    return max(_ENOUGH_TOKENS.get(sharding.platform(mesh), 0) // tokens_per_row, 1)
 
 
-def fit(step: Any, state: State, units: int, sequence_length: int, requested: int | str, mesh: Mesh) -> tuple[int, Any]:
-    """The microbatch size, and the step compiled for it. For "auto", the size is halved until the step fits."""
-    size = min(largest_microbatch(requested, sequence_length, mesh), -(-units // mesh.size))
-    limit = available(mesh) * (_AUTO_SHARE if requested == "auto" else 1)
+def fit(
+    step: Any, state: State, units: int, row: tuple[int, ...], requested: int | str, mesh: Mesh, room: int | None = None
+) -> tuple[int, Any]:
+    """The microbatch size, and the step compiled for it. For "auto", the size is halved until the step fits.
+
+    `row` is the shape of a unit's tokens, and `room` a device's bytes, if it cannot be asked.
+    """
+    size = min(largest_microbatch(requested, math.prod(row), mesh), -(-units // sharding.lanes(mesh)))
+    limit = (room or available(mesh)) * (_AUTO_SHARE if requested == "auto" else 1)
     while True:
         try:
-            if peak(compiled := compile_step(step, state, units, sequence_length, size, mesh)) <= limit:
+            needed: int | None = peak(compiled := compile_step(step, state, units, row, size, mesh))
+            if peak(compiled) <= limit:
                 return size, compiled
         except jax.errors.JaxRuntimeError as error:
             if not _is_exhaustion(error):  # A TPU's compiler refuses a program that cannot fit.
                 raise
+            used = re.search(r"(?:Used |temporaries \()([\d.]+)G", str(error))
+            needed = int(float(used[1]) * 2**30) if used else None
         if requested != "auto" or size == 1:
-            raise DoesNotFitError(f"A microbatch of {size} does not fit in a device's {limit / 2**30:.1f} GiB. {_FIX}")
+            message = f"A microbatch of {size} does not fit in a device's {limit / 2**30:.1f} GiB. {FIX}"
+            raise DoesNotFitError(message, size, needed)
         size //= 2
 
 
-def compile_step(step: Any, state: State, units: int, sequence_length: int, microbatch_size: int, mesh: Mesh) -> Any:
+def compile_step(step: Any, state: State, units: int, row: tuple[int, ...], microbatch_size: int, mesh: Mesh) -> Any:
     """The step compiled for batches of up to `units`. It needs shapes only, so the devices need not be attached."""
     shape, placement = sharding.batch_shape(units, microbatch_size, mesh), NamedSharding(mesh, sharding.BATCH)
     batch = Batch(
-        jax.ShapeDtypeStruct((*shape, sequence_length), jnp.int32, sharding=placement),
+        jax.ShapeDtypeStruct((*shape, *row), jnp.int32, sharding=placement),
         jax.ShapeDtypeStruct(shape, jnp.bool, sharding=placement),  # type: ignore[arg-type]
     )
     key, draw = jax.ShapeDtypeStruct((8,), jnp.uint32), jax.ShapeDtypeStruct((), jnp.int32)
@@ -94,7 +108,7 @@ def explaining_exhaustion() -> Iterator[None]:
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not _is_exhaustion(error):
             raise
-        raise RunError(f"The devices are out of memory. {_FIX} {str(error).splitlines()[0]}") from error
+        raise RunError(f"The devices are out of memory. {FIX} {str(error).splitlines()[0]}") from error
 
 
 def _is_exhaustion(error: Exception) -> bool:

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -38,25 +39,28 @@ class MetricsLog:
     def __init__(self, path: Path) -> None:
         self._path, self._folder = path, path.parent
         self._losses: dict[int, float] = {}
-        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
+        self._lines = path.read_bytes() if path.exists() else b""
+        self._lines = self._lines[: self._lines.rfind(b"\n") + 1]  # Or a torn line would spoil the next one too.
+        for line in self._lines.splitlines():
             try:
                 self._remember(json.loads(line))
             except (ValueError, KeyError, AttributeError):
-                continue  # A kill can tear the last line.
+                continue
         self._events: SummaryWriter | None = None
         self._opened = time.time()
 
     def write(self, rows: list[dict[str, Any]], guarantee: dict[str, Any]) -> None:
         """Append rows, each with a `step`, and redraw the plot under the run's current guarantee."""
         rows = [{name: finite_or_none(value) for name, value in row.items()} for row in rows]
-        self._append(rows)
-        self._events = self._events or SummaryWriter(str(self._folder / "tensorboard"))
+        self._lines += "".join(json.dumps(row) + "\n" for row in rows).encode()
+        files.write(self._path, self._lines, replace=True)  # An object in a bucket cannot be appended to.
         for row in rows:
             self._remember(row)
-            for name, value in row.items():
-                if name != "step" and value is not None:
-                    self._events.add_scalar(name, float(value), row["step"], walltime=self._opened)
-        self._events.flush()
+        if files.is_remote(self._folder):
+            self._upload_events(rows)
+        else:
+            self._events = self._events or SummaryWriter(str(self._folder / "tensorboard"))
+            self._add_events(self._events, rows)
         if self._losses:
             self._plot(guarantee)
 
@@ -64,11 +68,19 @@ class MetricsLog:
         if self._events:
             self._events.close()
 
-    def _append(self, rows: list[dict[str, Any]]) -> None:
-        with self._path.open("a+b") as file:
-            file.seek(0)
-            file.truncate(file.read().rfind(b"\n") + 1)  # Or a torn line would spoil the next one too.
-            file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
+    def _add_events(self, events: SummaryWriter, rows: list[dict[str, Any]]) -> None:
+        for row in rows:
+            for name, value in row.items():
+                if name != "step" and value is not None:
+                    events.add_scalar(name, float(value), row["step"], walltime=self._opened)
+        events.flush()
+
+    def _upload_events(self, rows: list[dict[str, Any]]) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            with SummaryWriter(scratch) as events:
+                self._add_events(events, rows)
+            name = f"events.out.tfevents.{self._opened:.0f}.{rows[-1]['steps_charged']:08d}"
+            files.write(self._folder / "tensorboard" / name, next(Path(scratch).iterdir()).read_bytes(), replace=True)
 
     def _remember(self, row: dict[str, Any]) -> None:
         if row.get("heldout_loss") is not None:

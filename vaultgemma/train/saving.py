@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 
-from vaultgemma import checkpoint
+from vaultgemma import checkpoint, hosts
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.runs import RunFolder
 from vaultgemma.train import inputs
 from vaultgemma.train.optimizer import OptimizerConfig
@@ -17,17 +16,17 @@ from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.step import State, abstract_state
 
 
-def save(folder: RunFolder, ledger: Ledger, state: State, config: RunConfig, data: Sequences) -> None:
-    """Save the state that the ledger's last entry paid for."""
+def save(path: Path, ledger_entry: str, state: State, config: RunConfig, data: Sequences) -> checkpoint.Save:
+    """Begin to save the state that a ledger entry paid for."""
     record = {
         "step": int(state.step),
-        "ledger_entry": ledger.head,
+        "ledger_entry": ledger_entry,
         "data_id": data.id,
         "tokenizer": data.tokenizer.identity,
         "model": dataclasses.asdict(config.model),
         "optimizer": config.optimizer.name,
     }
-    checkpoint.save(folder.checkpoint(ledger.draws_spent), _by_name(state), record)
+    return checkpoint.Save(path, _by_name(state), record)
 
 
 def restore(folder: RunFolder, model: ModelConfig, optimizer: OptimizerConfig, mesh: jax.sharding.Mesh) -> State:
@@ -42,7 +41,7 @@ def restore(folder: RunFolder, model: ModelConfig, optimizer: OptimizerConfig, m
         arrays = checkpoint.restore(path, placements)
         return jax.tree.unflatten(jax.tree.structure(abstract), [arrays[name] for name in placements])
 
-    return folder.load_newest(load, set_aside=True)
+    return folder.load_newest(load, set_aside=hosts.is_leader())
 
 
 def _by_name(state: State) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Literal
 from vaultgemma.errors import check_range
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.settings import PrivacyConfig
+from vaultgemma.sharding import MeshConfig
 from vaultgemma.train.clipping import Method
 from vaultgemma.train.optimizer import OptimizerConfig
 
@@ -19,11 +20,15 @@ class OutputConfig:
 class DataConfig:
     train: str | None = None
     heldout: str | None = None  # Naming it here declares it public.
+    sequences_per_unit: int = 4  # The most that a document or a user gives to one step.
+
+    def __post_init__(self) -> None:
+        check_range("data.sequences_per_unit", self.sequences_per_unit, at_least=1, at_most=2**16)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    microbatch_size: int | Literal["auto"] = "auto"  # Rows at a time on each device.
+    microbatch_size: int | Literal["auto"] = "auto"  # Units at a time on each device.
     clipping: Method = "auto"
     checkpoint_every: int = 100
     keep_checkpoints: int = 3
@@ -68,3 +73,4 @@ class RunConfig:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     debug: DebugConfig = field(default_factory=DebugConfig)
+    mesh: MeshConfig = field(default_factory=MeshConfig)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from vaultgemma import sharding
+from vaultgemma.errors import InputError
 from vaultgemma.model import attention, decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy import gradient
-from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.privacy.mechanism import Mechanism, Phase
 from vaultgemma.train import clipping
 from vaultgemma.train.optimizer import OptimizerConfig, learning_rate, make_optimizer
 
@@ -46,13 +48,25 @@ def clipped_sum(
     weights: decoder.Weights,
     batch: gradient.Batch,
 ) -> tuple[decoder.Weights, gradient.RawStatistics]:
-    """`gradient.clipped_sum` of the decoder's loss, with the kernels and the method that suit the devices."""
-    platform = sharding.platform(mesh)
-    model = dataclasses.replace(model, attention=attention.choose(model, platform))
-    loss = functools.partial(decoder.sequence_loss, model)
-    slots = functools.partial(clipping.slots, model, method, platform, clip_norm is not None)
-    total, statistics = gradient.clipped_sum(loss, decoder.by_layer(model, weights), batch, clip_norm, mesh, slots)
-    return decoder.stacked(total), statistics
+    """The sum of the decoder's clipped gradients, with the kernels and the method that suit the devices."""
+    model, tokens = for_mesh(model, mesh), math.prod(batch.examples.shape[2:])
+    loss = functools.partial(decoder.unit_loss, model)
+    slots = functools.partial(clipping.slots, model, method, sharding.platform(mesh), clip_norm is not None, tokens)
+    weights = jax.lax.with_sharding_constraint(weights, sharding.shardings(weights, mesh, gathered=True))
+    sums, statistics = gradient.clipped_sums(
+        loss, decoder.by_layer(model, weights), batch, clip_norm, mesh, sharding.ROWS, slots
+    )
+    return sharding.add_lanes(decoder.stacked(sums, axis=1), mesh), jax.tree.map(jnp.sum, statistics)
+
+
+def for_mesh(model: ModelConfig, mesh: Mesh) -> ModelConfig:
+    """The same model, with the attention kernel and the slices of logits that the devices can use."""
+    if mesh.shape[sharding.MODEL] == 1:
+        return dataclasses.replace(model, attention=attention.choose(model, sharding.platform(mesh)))
+    if model.attention not in ("auto", "plain"):
+        raise InputError(f"model.attention={model.attention} cannot be used with mesh.model above 1. Set it to auto.")
+    # The model axis slices the vocabulary already. Slicing it again would gather the table in every microbatch.
+    return dataclasses.replace(model, attention="plain", max_logits=2**62)
 
 
 def make_step(
@@ -78,7 +92,6 @@ def make_step(
         # Cast where the weights lie, so that the gather moves half as many bytes.
         weights = jax.lax.with_sharding_constraint(decoder.for_compute(model, state.weights), placements.weights)
         total, statistics = clipped_sum(model, method, mesh, mechanism.clip_norm, weights, batch)
-        total = jax.lax.with_sharding_constraint(total, placements.weights)
         noisy = gradient.noisy_mean(total, mechanism, noise_key, draw)
 
         updates, optimizer_state = transformation.update(noisy, state.optimizer, state.weights)
@@ -87,6 +100,13 @@ def make_step(
         return State(state.step + 1, weights, optimizer_state), statistics if raw_statistics else None
 
     return jax.jit(step, donate_argnums=0, out_shardings=(placements, None))
+
+
+def stand_in_mechanism(batch_size: int, clip_norm: float | None, cap: int | None = None) -> Mechanism:
+    """For timing or compiling a step without data. By default the cap is five deviations above the mean."""
+    cap = cap or batch_size + math.ceil(5 * math.sqrt(batch_size))
+    phase = Phase(batch_size=batch_size, max_batch_size=cap, noise_multiplier=float(bool(clip_norm)), steps=10**6)
+    return Mechanism(unit="sequence", dataset_size=2**50, clip_norm=clip_norm, delta=1e-15, phases=(phase,))
 
 
 def _initial(model: ModelConfig, optimizer: OptimizerConfig, seed: int) -> State:

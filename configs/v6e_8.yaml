@@ -1,0 +1,19 @@
+# The released architecture on the 8 chips of one v6e-8 host. The budget is ours and untuned; the noise and the cap are
+# calibrated to your data.
+base: vaultgemma_1b_released.yaml
+run:
+  dir: runs/v6e_8
+mesh:
+  fsdp: 8
+privacy:
+  delta: 1.0e-8
+  batch_size: 8192
+  steps: 10000
+  noise_multiplier: null
+  max_batch_size: null
+  dataset_size: null
+optimizer:
+  warmup_steps: 200
+train:
+  checkpoint_every: 100
+  heldout_sequences: 1024

@@ -1,0 +1,7 @@
+# The published run: the released architecture on 8 slices of v6e-256. See docs/pods.md.
+base: vaultgemma_1b_released.yaml
+run:
+  dir: null  # A gs:// folder that every host can write to.
+mesh:  # Ours. A width of 1152 splits 128 ways at most, so each slice holds two copies of the train state.
+  data: 16
+  fsdp: 128

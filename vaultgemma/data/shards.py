@@ -1,0 +1,93 @@
+"""Numbered records in ArrayRecord files of equal length, so that finding a record needs no table of files."""
+
+import collections
+import itertools
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
+
+from vaultgemma import files
+from vaultgemma.errors import InputError
+
+_MOST_OPEN = 200  # Each holds a file descriptor, of which macOS allows 256, and 8 bytes for each of its records.
+_CHECKED_AT_START = 4
+_REMOTE_THREADS = 64
+
+
+def path_of(folder: Path, name: str, shard: int) -> Path:
+    return folder / f"{name}-{shard:05d}.array_record"
+
+
+def write_shard(path: Path, records: Iterable[bytes]) -> None:
+    # With the default options, reading one record would decompress 65,536.
+    writer = ArrayRecordWriter(str(path), "group_size:1,uncompressed")
+    try:
+        for record in records:
+            writer.write(record)
+    finally:
+        writer.close()
+
+
+def write(folder: Path, name: str, records: Iterable[bytes], per_shard: int) -> None:
+    for shard, numbered in itertools.groupby(enumerate(records), lambda item: item[0] // per_shard):
+        write_shard(path_of(folder, name, shard), (record for _, record in numbered))
+
+
+class Shards:
+    """Random reads, in memory and start-up time that do not depend on the number of records."""
+
+    def __init__(self, folder: Path, name: str, records: int, per_shard: int) -> None:
+        self._folder, self._name, self._records, self._per_shard = folder, name, records, per_shard
+        self._readers: collections.OrderedDict[int, ArrayRecordReader] = collections.OrderedDict()
+        self._lock = threading.Lock()
+        # The last and a few others, which finds most unfinished copies before any budget is at stake.
+        for shard in np.unique(np.linspace(0, records - 1, _CHECKED_AT_START, dtype=np.int64) // per_shard):
+            self._read_shard(int(shard), [])
+
+    def read(self, indices: np.ndarray) -> list[bytes]:
+        if np.any((indices < 0) | (indices >= self._records)):
+            raise IndexError(f"{self._folder} has only {self._records} {self._name}.")
+        order = np.argsort(indices, kind="stable")
+        shards, offsets = np.divmod(indices[order], self._per_shard)
+        numbers, firsts = np.unique(shards, return_index=True)
+        requests = numbers.tolist(), [part.tolist() for part in np.split(offsets, firsts)[1:]]
+        if files.is_remote(self._folder):
+            with ThreadPoolExecutor(_REMOTE_THREADS) as pool:  # Each record is a request.
+                found = list(pool.map(self._read_shard, *requests))
+        else:
+            found = list(map(self._read_shard, *requests))
+        records = list(itertools.chain.from_iterable(found))
+        return [records[place] for place in np.argsort(order)]
+
+    def _read_shard(self, shard: int, offsets: list[int]) -> list[bytes]:
+        with self._lock:
+            reader = self._readers.pop(shard, None)
+        try:
+            if reader is None:
+                reader = self._open(shard)
+            records = reader.read(offsets) if offsets else []
+        except (RuntimeError, IndexError):
+            # The library's message has the record's offset, which would say that it was sampled.
+            raise self._damaged(shard) from None
+        with self._lock:
+            self._readers[shard] = reader
+            if len(self._readers) > _MOST_OPEN:
+                self._readers.popitem(last=False)
+        return records
+
+    def _open(self, shard: int) -> ArrayRecordReader:
+        path, options = path_of(self._folder, self._name, shard), "readahead_buffer_size:0,max_parallelism:0"
+        reader = ArrayRecordReader(str(path), options, file_reader_buffer_size=2**13)
+        if not reader.ok() or reader.num_records() != min(self._per_shard, self._records - shard * self._per_shard):
+            raise self._damaged(shard)
+        return reader
+
+    def _damaged(self, shard: int) -> InputError:
+        return InputError(
+            f"{path_of(self._folder, self._name, shard)} is missing, unreadable or damaged. Restore it from a copy, "
+            "or prepare the data again."
+        )

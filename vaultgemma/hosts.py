@@ -1,0 +1,150 @@
+"""Several JAX processes as one job. Every host must call these functions in the same order; alone, they cost nothing.
+
+Hosts talk through their devices' collectives, so nothing that they say passes through the coordinator or a log.
+"""
+
+import contextlib
+import json
+import re
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from vaultgemma.errors import InputError, LostHostError, RunError, check_range
+from vaultgemma.files import DamagedError
+
+_Result = TypeVar("_Result")
+_PATIENCE = 30  # Seconds. JAX ends the job when a host is silent, or is leaving alone, for this long.
+_KINDS = (DamagedError, InputError, RunError)
+_LOST = re.compile(r"[Gg]loo|NCCL|Megascale|[Cc]oordination|[Bb]arrier")
+
+
+def join(coordinator: str | None = None, count: int | None = None, index: int | None = None) -> None:
+    """Wait for the other hosts. Call it before any other use of JAX. Without arguments, JAX detects the cluster."""
+    options: dict[str, Any] = {"heartbeat_timeout_seconds": _PATIENCE, "shutdown_timeout_seconds": _PATIENCE}
+    if (coordinator, count, index) != (None, None, None):
+        if coordinator is None or count is None or index is None:
+            raise InputError("Give --coordinator, --hosts and --host-index together, or --distributed alone.")
+        check_range("--hosts", count, at_least=1)
+        check_range("--host-index", index, at_least=0, below=count)
+        _check_address(coordinator, binds=index == 0)
+        # By default the coordinator listens on every interface.
+        options |= {"coordinator_bind_address": coordinator, "cluster_detection_method": "deactivate"}
+    # That service would take SIGTERM from us, and it does not see Ctrl-C or a caller's stop event.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(coordinator, count, index, **options)
+    except ValueError as error:
+        raise InputError(f"No cluster was detected ({error}). Give --coordinator, --hosts and --host-index.") from None
+
+
+def leave() -> None:
+    """Wait until every host is done with the others."""
+    jax.distributed.shutdown()
+
+
+def is_leader() -> bool:
+    """The leader alone writes the ledger, the report and the metrics."""
+    return jax.process_index() == 0
+
+
+def anyone(flag: bool) -> bool:
+    return bool(_from_each(flag).any())
+
+
+def from_leader(array: np.ndarray) -> np.ndarray:
+    """The leader's array. The others give one of the same shape and dtype, which is ignored."""
+    return array if jax.process_count() == 1 else np.asarray(multihost_utils.broadcast_one_to_all(array))
+
+
+def together(work: Callable[[], _Result]) -> _Result:
+    """This host's `work()`, which must use no collective.
+
+    Guarantee: it returns on no host until the work has succeeded on all. Otherwise all raise the first host's error.
+    """
+    if jax.process_count() == 1:
+        return work()
+    failure: Exception | None = None
+    try:
+        result = work()
+    except (InputError, RunError, OSError) as error:
+        failure = error
+    failed = np.flatnonzero(_from_each(failure is not None))
+    if not len(failed):
+        return result
+    kind = next((index for index, kind in enumerate(_KINDS) if isinstance(failure, kind)), -1)
+    kind, message = _told_by(int(failed[0]), [kind, str(failure)])
+    if failure is None or failed[0] != jax.process_index():
+        failure = _KINDS[kind](f"{message} (On host {failed[0]}.)")
+    failure.is_on_every_host = True  # type: ignore[union-attr]
+    raise failure
+
+
+def on_leader(work: Callable[[], _Result]) -> _Result:
+    """The leader's `work()`, which must be a JSON value. Guarantee: as `together`."""
+    result = together(work if is_leader() else lambda: None)
+    return result if jax.process_count() == 1 else _told_by(0, result)
+
+
+def check_agreement(values: dict[str, Any]) -> None:
+    """Guarantee: raises on every host unless all hold the same JSON values."""
+    if jax.process_count() == 1:
+        return
+    leaders, values = _told_by(0, values), json.loads(json.dumps(values))
+
+    def compare() -> None:
+        if differing := [name for name in values if values[name] != leaders.get(name)]:
+            raise InputError(
+                f"The hosts disagree about {', '.join(differing)}. Give them all one command and the same folders."
+            )
+
+    together(compare)
+
+
+def is_lost(error: Exception) -> bool:
+    """Whether this is how a collective or a barrier fails when another host is gone."""
+    ours = isinstance(error, InputError | RunError)
+    return jax.process_count() > 1 and not ours and bool(_LOST.search(str(error)))
+
+
+@contextlib.contextmanager
+def explaining_loss() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_lost(error):
+            raise
+        raise LostHostError(
+            "Another host has failed or cannot be reached; its own output says why. Steps since the last checkpoint "
+            "are lost. Run the same command on every host to resume."
+        ) from error
+
+
+def _from_each(flag: bool) -> np.ndarray:
+    return np.array([flag]) if jax.process_count() == 1 else multihost_utils.process_allgather(np.int32(flag))
+
+
+def _told_by(host: int, value: Any) -> Any:
+    text, speaks = json.dumps(value).encode(), jax.process_index() == host
+    length = int(multihost_utils.broadcast_one_to_all(np.int32(len(text)), speaks))
+    size = 1 << max(length.bit_length(), 13)  # Each size is compiled once.
+    words = np.frombuffer(text[:size].ljust(size), np.uint32)
+    return json.loads(np.asarray(multihost_utils.broadcast_one_to_all(words, speaks)).tobytes())
+
+
+def _check_address(address: str, *, binds: bool) -> None:
+    name, _, port = address.rpartition(":")
+    if not name or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise InputError(f"--coordinator is {address!r}; write the first host's address and a port, as HOST:PORT.")
+    if binds:  # JAX would crash without saying why.
+        try:
+            family, _, _, _, place = socket.getaddrinfo(name.strip("[]"), int(port), type=socket.SOCK_STREAM)[0]
+            socket.create_server(place, family=family).close()
+        except OSError as error:
+            raise InputError(
+                f"Host 0 cannot listen on {address}: {error.strerror}. Give --coordinator its address and a free port."
+            ) from None

@@ -1,0 +1,1 @@
+"""The step compiled for TPUs that are not attached."""

@@ -1,0 +1,141 @@
+"""Compile a config's real training step for a topology, and say what it would need and about how long it would take."""
+
+import collections
+import dataclasses
+import logging
+import math
+from dataclasses import dataclass
+
+from jax.sharding import Mesh
+
+from vaultgemma import sharding
+from vaultgemma.data.sequences import Sequences
+from vaultgemma.model import decoder
+from vaultgemma.model.settings import ModelConfig
+from vaultgemma.pod import collectives, topology
+from vaultgemma.privacy import calibration
+from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.train import inputs, layout, memory
+from vaultgemma.train.settings import RunConfig
+from vaultgemma.train.step import abstract_state, for_mesh, make_step, stand_in_mechanism
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compiled:
+    """The fields after `fits` are None for a step that does not fit, which the compiler does not finish."""
+
+    chips: int
+    mesh: dict[str, int]
+    parameters: int
+    attention: str
+    max_batch_size: int
+    microbatch_size: int
+    microbatches: int
+    hbm_gib_per_chip: float | None
+    fits: bool
+    collectives_in_microbatch_loop: int | None = None
+    collectives_per_step: dict[str, int] | None = None
+    ici_bytes_per_step: int | None = None  # Sent by one chip within its slice.
+    dcn_bytes_per_step: int | None = None  # And to other slices.
+    estimated_seconds: dict[str, float] | None = None  # Of a step, were this resource its only cost.
+    estimated_step_seconds: float | None = None
+    estimated_run_seconds: float | None = None
+
+    def __str__(self) -> str:
+        needed = "more than" if self.hbm_gib_per_chip is None else f"{self.hbm_gib_per_chip:.1f} GiB of"
+        lines = [
+            f"{self.parameters:,} parameters on {self.chips:,} chips: {layout.as_overrides((*self.mesh.values(),))}",
+            f"  batch        up to {self.max_batch_size:,}, as {self.microbatches:,} microbatches of "
+            f"{self.microbatch_size} on each chip; {self.attention} attention",
+            f"  memory       {needed} a chip's {topology.HBM_BYTES / 2**30} GiB: "
+            + ("it fits" if self.fits else f"it DOES NOT FIT. {memory.FIX}"),
+        ]
+        if self.estimated_seconds and self.collectives_per_step is not None:
+            kinds = ", ".join(f"{count:,} {kind}" for kind, count in self.collectives_per_step.items()) or "none"
+            parts = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in self.estimated_seconds.items())
+            lines += [
+                f"  collectives  {self.collectives_in_microbatch_loop} in the microbatch loop; in a step: {kinds}",
+                f"  bytes sent   {(self.ici_bytes_per_step or 0) / 1e9:.3g} GB within a slice and "
+                f"{(self.dcn_bytes_per_step or 0) / 1e9:.3g} GB between slices, by each chip in a step",
+                f"  ESTIMATE     {self.estimated_step_seconds:.3g} s a step at best ({parts}), and "
+                f"{(self.estimated_run_seconds or 0) / 3600:,.1f} hours for the run",
+                "               That is a roofline from the chip's peak rates. Nothing was run.",
+            ]
+        return "\n".join(lines)
+
+
+def compile_for(config: RunConfig, topology_name: str, slices: int = 1) -> Compiled:
+    """With `data.train` set, its manifest gives the shapes; no text is read. Otherwise the config's stand-ins do."""
+    data = inputs.open_data(config.data)[0] if config.data.train else None
+    model = config.model if data is None else inputs.fit_model(config.model, data)
+    row = (1, model.sequence_length) if data is None else inputs.row_shape(config.data, data)
+    mesh = layout.fit_mesh(config.mesh, model, config.privacy.batch_size, topology.devices(topology_name, slices))
+    attention, mechanism = for_mesh(model, mesh).attention, _mechanism(config, data)
+
+    _log.info("Compiling for %d × %s. A large model takes minutes.", slices, topology_name)
+    raw, cap = config.debug.raw_metrics or config.debug.nan_check, mechanism.max_batch_size
+    step = make_step(model, config.optimizer, mechanism, mesh, method=config.train.clipping, raw_statistics=raw)
+    state = abstract_state(model, config.optimizer, mesh)
+    compiled, needed = None, None
+    try:
+        size, compiled = memory.fit(step, state, cap, row, config.train.microbatch_size, mesh, topology.HBM_BYTES)
+        needed = memory.peak(compiled)
+    except memory.DoesNotFitError as refusal:
+        size, needed = refusal.microbatch_size, refusal.needed
+    microbatches, _ = sharding.batch_shape(cap, size, mesh)
+    result = Compiled(
+        chips=mesh.size,
+        mesh=dict(mesh.shape),
+        parameters=decoder.count_parameters(model),
+        attention=attention,
+        max_batch_size=cap,
+        microbatch_size=size,
+        microbatches=microbatches,
+        hbm_gib_per_chip=needed and needed / 2**30,
+        fits=compiled is not None,
+    )
+    if compiled is None:
+        return result
+    # Microbatches of only padding are skipped, so a typical step runs those of the expected batch.
+    used, _ = sharding.batch_shape(config.privacy.batch_size, size, mesh)
+    found = collectives.find(compiled.as_text(), used, mesh.size // slices, slices)
+    counts: collections.Counter[str] = collections.Counter()
+    for each in found:
+        counts[each.kind + " across slices" * each.across_slices] += each.runs
+    ici, dcn = (sum(each.runs * each.bytes_sent for each in found if each.across_slices == far) for far in (0, 1))
+    matmuls, hbm = (used * seconds for seconds in _microbatch_seconds(model, size, math.prod(row), mesh))
+    network = {"ici": ici / topology.ICI_BYTES_PER_SECOND, "dcn": dcn / topology.DCN_BYTES_PER_SECOND}
+    seconds = max(matmuls, hbm) + sum(network.values())
+    return dataclasses.replace(
+        result,
+        collectives_in_microbatch_loop=sum(each.in_microbatch_loop for each in found),
+        collectives_per_step=dict(counts),
+        ici_bytes_per_step=ici,
+        dcn_bytes_per_step=dcn,
+        estimated_seconds={"matmuls": matmuls, "hbm": hbm, **network},
+        estimated_step_seconds=seconds,
+        estimated_run_seconds=seconds * config.privacy.steps,
+    )
+
+
+def _mechanism(config: RunConfig, data: Sequences | None) -> Mechanism:
+    """Only the cap, and whether there is noise, shape the step, so calibration is needed only to find a cap."""
+    privacy = config.privacy
+    units = privacy.dataset_size if data is None else data.units
+    if units and not privacy.max_batch_size:
+        return calibration.plan(privacy, units)
+    return stand_in_mechanism(
+        privacy.batch_size, privacy.clip_norm if privacy.enabled else None, privacy.max_batch_size
+    )
+
+
+def _microbatch_seconds(model: ModelConfig, rows: int, tokens_per_row: int, mesh: Mesh) -> tuple[float, float]:
+    """The time of one chip's matmuls, and of moving weights and gradients to and from its memory."""
+    parts, passes, width = mesh.shape[sharding.MODEL], 4 if model.remat else 3, 2 if model.dtype == "bfloat16" else 4
+    operations = rows * tokens_per_row * decoder.operations_per_token(model) * passes / 3
+    # All passes but the one that forms gradients read the weights. Each row's gradient is written, then read for its
+    # norm and for the sum, which is read and written in float32.
+    moved = decoder.count_parameters(model) * (width * (passes - 1) + 3 * width * rows + 8)
+    return operations / parts / topology.OPERATIONS_PER_SECOND, moved / parts / topology.HBM_BYTES_PER_SECOND

@@ -1,0 +1,86 @@
+"""The mesh for a run: the sizes that `mesh` leaves open, or a refusal that names a mesh that fits."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from vaultgemma import sharding
+from vaultgemma.errors import InputError
+from vaultgemma.model.settings import ModelConfig
+from vaultgemma.sharding import MeshConfig
+
+Shape = tuple[int, int, int]  # Data, FSDP and model.
+
+
+def fit_mesh(config: MeshConfig, model: ModelConfig, batch_size: int, devices: Sequence[Any] | None = None) -> Mesh:
+    devices = list(devices or jax.devices())
+    if config == MeshConfig() and len({device.process_index for device in devices}) == 1:
+        batch_size = max(batch_size, len(devices))  # One host's devices are the user's to leave idle.
+    return sharding.make_mesh(devices, fit_shape(config, model, batch_size, len(devices), sharding.slice_size(devices)))
+
+
+def fit_shape(config: MeshConfig, model: ModelConfig, batch_size: int, devices: int, per_slice: int) -> Shape:
+    shape = _filled(config, model, devices, per_slice)
+    if not (obstacle := _obstacle(shape, model, batch_size, devices, per_slice)):
+        return shape
+    options = fitting_shapes(model, batch_size, devices, per_slice)
+    if options:
+        nearest = min(options, key=lambda option: abs(math.log(option[2] / config.model)))
+        fix = f"This one fits: {as_overrides(nearest)}."
+    else:
+        fewer = next(count for count in reversed(_divisors(devices)) if count <= batch_size and not per_slice % count)
+        fix = (
+            f"Raise privacy.batch_size to {devices:,}, or use {fewer:,} devices with "
+            f"{as_overrides(_filled(MeshConfig(), model, fewer, fewer))}."
+        )
+    raise InputError(f"The mesh does not fit: {obstacle}. {fix}")
+
+
+def fitting_shapes(model: ModelConfig, batch_size: int, devices: int, per_slice: int) -> list[Shape]:
+    """The best mesh for each size of the model axis that can be used, smallest first."""
+    shapes = (_filled(MeshConfig(model=size), model, devices, per_slice) for size in _divisors(per_slice))
+    return [shape for shape in shapes if not _obstacle(shape, model, batch_size, devices, per_slice)]
+
+
+def as_overrides(shape: tuple[int, ...]) -> str:
+    return "mesh.data={} mesh.fsdp={} mesh.model={}".format(*shape)
+
+
+def _filled(config: MeshConfig, model: ModelConfig, devices: int, per_slice: int) -> Shape:
+    """By default FSDP is as large as a slice and the matrices allow, and the data axis takes the rest."""
+    lanes = max(devices // config.model, 1)
+    if config.fsdp != "auto":
+        fsdp = config.fsdp
+    elif config.data != "auto":
+        fsdp = max(lanes // config.data, 1)
+    else:
+        fsdp = math.gcd(max(per_slice // config.model, 1), _shared_rows(model, config.model))
+    return max(lanes // fsdp, 1) if config.data == "auto" else config.data, fsdp, config.model
+
+
+def _shared_rows(model: ModelConfig, parts: int) -> int:
+    """The most shards into which the rows of every block's matrices divide, beside a model axis of `parts`."""
+    return math.gcd(model.width, model.heads * model.head_size // parts, model.mlp_width // parts)
+
+
+def _obstacle(shape: Shape, model: ModelConfig, batch_size: int, devices: int, per_slice: int) -> str:
+    data, fsdp, parts = shape
+    if math.prod(shape) != devices:
+        return f"{as_overrides(shape)} takes {math.prod(shape):,} devices, and there are {devices:,}"
+    if per_slice % parts:
+        return f"mesh.model={parts} does not divide the {per_slice:,} devices that share a fast interconnect"
+    for name in ("heads", "mlp_width", "vocab_size"):
+        if getattr(model, name) % parts:
+            return f"mesh.model={parts} does not divide model.{name}, which is {getattr(model, name):,}"
+    if _shared_rows(model, parts) % fsdp:
+        return f"mesh.fsdp={fsdp} does not divide the rows of the matrices, which share {_shared_rows(model, parts):,}"
+    if data * fsdp > batch_size:
+        return f"it splits a batch {data * fsdp:,} ways, and privacy.batch_size is only {batch_size:,}"
+    return ""
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if not number % divisor]

@@ -1,0 +1,104 @@
+"""The one way out of a run for anything that depends on its data: charge the ledger, then write."""
+
+import logging
+import math
+from types import TracebackType
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from vaultgemma import checkpoint, files, hosts
+from vaultgemma import config as configs
+from vaultgemma.data.sequences import Sequences
+from vaultgemma.errors import RunError
+from vaultgemma.model import decoder
+from vaultgemma.privacy.ledger import Ledger
+from vaultgemma.runs import RunFolder
+from vaultgemma.train import metrics, saving
+from vaultgemma.train.settings import RunConfig
+from vaultgemma.train.step import State
+
+_log = logging.getLogger(__name__)
+
+
+class Releases:
+    """A context that ends only when the last checkpoint is whole. Every host makes the same calls.
+
+    Guarantee: the leader alone charges the ledger, and no host writes anything until that charge is durable.
+    """
+
+    def __init__(self, config: RunConfig, folder: RunFolder, ledger: Ledger, data: Sequences) -> None:
+        self._config, self._folder, self._ledger, self._data = config, folder, ledger, data
+        self._log = metrics.MetricsLog(folder.metrics)
+        self._rows: list[dict[str, Any]] = []
+        self._save: checkpoint.Save | None = None
+        self.guarantee: dict[str, Any] = {}  # The report, as of the last charge.
+
+    def begin(self, *, will_step: bool) -> None:
+        """Record what this start is about to do. One that makes no step uses none of its debug switches."""
+
+        def record() -> dict[str, Any]:
+            reasons = self._config.debug.not_private() if will_step else []
+            self._ledger.spend(through=self._ledger.draws_spent, not_private=reasons)
+            if will_step:
+                files.write(self._folder.path / "config.yaml", configs.dump(self._config).encode(), replace=True)
+            self._data.tokenizer.save_in(self._folder.path)
+            return self._folder.write_report(self._ledger)
+
+        self.guarantee = hosts.on_leader(record)
+
+    def hold(self, row: dict[str, Any]) -> None:
+        """Keep a row of metrics until it is paid for."""
+        self._rows.append(row)
+
+    def release(self, state: State, draws: int, heldout_loss: float | None) -> None:
+        """Pay for every draw before number `draws`, and save the state that they led to."""
+
+        def charge() -> tuple[dict[str, Any], str]:
+            self._ledger.spend(through=draws)
+            return self._folder.write_report(self._ledger), self._ledger.head
+
+        hosts.together(self._finish_save)  # Or a full disk would cost the charge of a second checkpoint.
+        self.guarantee, entry = hosts.on_leader(charge)  # Nothing below may be seen before it is paid for.
+        if not (_is_finite(state.weights) and math.isfinite(heldout_loss or 0)):
+            raise RunError(
+                f"Training diverged by step {int(state.step)}, and stops before it spends more. Resume from the last "
+                "checkpoint with a lower optimizer.learning_rate."
+            )
+        self._save = saving.save(self._folder.checkpoint(draws), entry, state, self._config, self._data)
+        row = {"step": int(state.step), "steps_charged": draws, "heldout_loss": heldout_loss}
+        rows, self._rows = [*self._rows, row | {key: self.guarantee[key] for key in ("epsilon", "private")}], []
+        hosts.on_leader(lambda: self._log.write(rows, self.guarantee))
+
+    def check(self) -> None:
+        """Raise now if the save in the background has failed, instead of training on until the next one."""
+        if self._save and self._save.done():
+            self._finish_save()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
+        try:
+            if error is None:
+                hosts.together(self._finish_save)
+            elif isinstance(error, Exception) and not hosts.is_lost(error):
+                try:
+                    self._finish_save()  # Its steps are paid for, whatever went wrong since.
+                except RunError as second:
+                    _log.warning("%s", second)
+        finally:
+            self._log.close()
+
+    def _finish_save(self) -> None:
+        save, self._save = self._save, None
+        if save:
+            save.wait()
+            if hosts.is_leader():
+                self._folder.prune(self._config.train.keep_checkpoints)
+
+
+@jax.jit
+def _is_finite(weights: decoder.Weights) -> jax.Array:
+    return jnp.all(jnp.array([jnp.isfinite(weight).all() for weight in weights.values()]))
