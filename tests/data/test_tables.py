@@ -1,0 +1,84 @@
+import pytest
+
+from tests.data.inputs import read, refused, short, texts
+from vaultgemma.data.sources import tables
+from vaultgemma.data.sources.record import Broken, Record
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id,text\n1,"a, b; c"\n2,d',
+        'id;text\n1;"a, b; c"\n2;d\n',
+        "id\ttext\n1\ta, b; c\n2\td\n",
+        "sep=~\nid~text\n1~a, b; c\n2~d\n",
+        '"text"|"id"\n"a, b; c"|"1"\n"d"|"2"\n',
+        'id, text\n1, "a, b; c"\n2, d\n',
+        'Clinic notes,\n,\n# Exported: May 1, 2024\nid,text\n1,"a, b; c"\n2,d\n',
+        'Text\n\nid,text\n1,"a, b; c"\n2,d\n',
+        'Notes, May 2024\nid;text\n1;"a, b; c"\n2;d\n',
+        '\nid,text\n\n1,"a, b; c"\n   \n2,d\n,\n,\n',
+        'id,text,\n1,"a, b; c",\n2,d,\n',
+        'id,text\n1,"a, b; c",\n2,d,\n',
+        'id,text,\n1,"a, b; c"\n2,d\n',
+        ',id,"wrapped\nname",text\n0,1,,"a, b; c"\n1,2,,d\n',
+        'id,text\r\r\n1,"a, b; c"\r\r\n2,d\r\r\n',
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, content):
+    assert read(tmp_path / "a.csv", content, user_field="id") == [Record("a, b; c", "1"), Record("d", "2")]
+
+
+def test_cells_are_kept_as_they_are(tmp_path):
+    content = f'id,text\n1, a 5" cut \n2,\n3,007\n4,"x\n\n# y"\n5,{"z" * 200_000}\n6,text'
+    assert texts(tmp_path / "a.csv", content) == [' a 5" cut ', "", "007", "x\n\n# y", "z" * 200_000, "text"]
+    assert texts(tmp_path / "a.csv", 'Title\n\ntext\na; b\n"c, d"\n') == ["a; b", "c, d"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "fix"),
+    [
+        ("SECRET,SECRET\nid,text\n1,a", "line 2.*--header-line 2", {"header_line": 2}),
+        ("SECRET\n" * 60 + "id,text\n1,a", "--header-line", {"header_line": 61}),
+        ("id:text\nSECRET:a", "--delimiter", {"delimiter": ":"}),
+        ('id\ttext\n"SECRET" one\ta', "line 2.*--no-quotes", {"quotes": False}),
+        ("id,kind,body\nSECRET,text,a", "--text-field", {"text_field": "body"}),
+    ],
+    ids=short,
+)
+def test_an_ambiguous_table_names_the_flag_that_settles_it(tmp_path, content, message, fix):
+    refused(tmp_path / "a.csv", content, message)
+    assert texts(tmp_path / "a.csv", content, **fix) == ["a"]
+
+
+def test_a_row_may_span_only_so_many_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "_MAX_ROW_LINES", 3)
+    assert texts(tmp_path / "a.csv", 'text\n"a\nb\nc"\nd') == ["a\nb\nc", "d"]
+    refused(tmp_path / "a.csv", 'text\n"a\nb\nc\nd"', "line 2: .*limit of 3 lines")
+
+
+def test_a_missing_or_repeated_header_is_refused(tmp_path):
+    refused(tmp_path / "a.csv", "1,SECRET\n2,SECRET\n", "no column 'text'.*add a header")
+    refused(tmp_path / "a.csv", "text,text\nSECRET,SECRET\n", "several fields")
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        (b"2,SECRET, more,x", "cell_count"),
+        (b"2,SECRET, more,", "cell_count"),
+        (b"2,SECRET", "cell_count"),
+        (b'2,"SECRET" more,x', "syntax"),
+        (b"2,SECRET\xb5,x", "encoding"),
+        (b"2,SECRET\0,x", "encoding"),
+    ],
+)
+def test_a_broken_row_stops_the_job_or_is_skipped(tmp_path, row, reason):
+    content = b'Title\nid,text,note\n1,"a\nb",x\n' + row + b"\n3,c,x\n"
+    refused(tmp_path / "a.csv", content, "line 5: .*--skip-broken")
+    assert read(tmp_path / "a.csv", content, skip_broken=True) == [Record("a\nb"), Broken(reason), Record("c")]
+
+
+@pytest.mark.parametrize("rows", ['1,"SECRET\n2,b\n', '1,"SECRET "said" so\nSECRET, too"\n', '1,"SECRET\n2,"b"\n'])
+def test_a_row_whose_end_is_unknown_cannot_be_skipped(tmp_path, rows):
+    refused(tmp_path / "a.csv", "id,text\n" + rows, "line 2: a quoted cell", user_field="id", skip_broken=True)

@@ -1,0 +1,171 @@
+"""JSON Lines, JSON arrays, and indented objects one after another."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from vaultgemma.data.sources import fields, streams
+from vaultgemma.data.sources.inputs import Source
+from vaultgemma.data.sources.record import ABSENT, Cells, Fault, ReadConfig, too_long
+
+MAX_DEPTH = 200
+_DECODER = json.JSONDecoder()
+_SPACE = re.compile(r"[ \t\n]*")
+_SPANS_LINES = re.compile(r'\s*(\[\s*\{|\{\s*\n\s+")')
+# The decoder blames the start of a token that is cut short, and `-Infinity` or an escaped pair is shorter than this.
+_LONGEST_TOKEN = 16
+_STRAYS = {
+    ("```",): "a Markdown code fence",
+    ("//", "/*", "#"): "a comment",
+    ("'",): "single quotes",
+    ("]", "}"): "a comma before a closing bracket, or a bracket out of place",
+}
+
+
+def read(source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
+    """The content decides between the layouts, because both .json and .jsonl are used for each."""
+    spans_lines = streams.inner_suffix(source.path) == ".json"
+    if source.path.is_file():  # A pipe cannot be read twice.
+        with streams.open_text(source.path, source.name, config) as file:
+            start = file.read(streams.CHUNK)
+        spans_lines = bool(_SPANS_LINES.match(start)) or (spans_lines and not start.lstrip().startswith("{"))
+    with streams.open_text(source.path, source.name, config) as file:
+        yield from (_values if spans_lines else _lines)(file, source, config)
+
+
+def _lines(file: TextIO, source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
+    for number, line in enumerate(streams.lines(file, source.name, config), 1):
+        place = f"line {number}"
+        if line is None:
+            yield too_long(place, config)
+        elif fault := streams.encoding_fault(line, number, config):
+            yield fault
+        elif (line := line.lstrip("\ufeff")).strip():  # Files that were joined keep their byte-order marks.
+            try:
+                record = _DECODER.decode(line)
+            except (ValueError, RecursionError) as error:
+                yield _invalid(place, error, "Write one JSON object on each line.")
+            else:
+                yield _cells(record, line, place, config)
+
+
+def _values(file: TextIO, source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
+    window = _Window(file, source, config)
+    in_array = window.take("[")
+    number = 0
+    while not (window.take("]") if in_array else window.at_end()):
+        if in_array and number and not window.take(","):
+            raise window.refusal("a comma or the array's closing bracket is missing")
+        number += 1
+        record, text, line = window.value(number)
+        place = f"line {line}, record {number}"
+        if fault := streams.encoding_fault(text, line, config):
+            yield fault
+        elif in_array and isinstance(record, str):
+            yield Cells(place, record, ABSENT)
+        else:
+            yield _cells(record, text, place, config)
+    if not window.at_end():
+        raise window.refusal("there is more after the array's closing bracket")
+
+
+class _Window:
+    """The part of a file that holds the next value. After a syntax error, nothing says where a record begins."""
+
+    def __init__(self, file: TextIO, source: Source, config: ReadConfig) -> None:
+        self._file, self._source, self._config = file, source, config
+        self._text, self._position, self._line = "", 0, 1
+
+    def at_end(self) -> bool:
+        """Pass over blank space, and say whether the file ends there."""
+        line, skipped = self._line, 0
+        while skipped <= self._config.max_record_chars:
+            space = _SPACE.match(self._text, self._position)
+            skipped += len(self._advance(space.end() if space else self._position))
+            if self._position < len(self._text):
+                return False
+            if not self._grow():
+                return True
+        raise streams.too_blank(self._source.name, line)
+
+    def take(self, mark: str) -> bool:
+        if found := not self.at_end() and self._text[self._position] == mark:
+            self._position += 1
+        return found
+
+    def value(self, number: int) -> tuple[Any, str, int]:
+        """The next value, its text and its first line."""
+        self.at_end()
+        line, limit = self._line, self._config.max_record_chars
+        while True:
+            failure: Exception | None = None
+            try:
+                record, end = _DECODER.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                failure, end = error, len(self._text) if error.msg.startswith("Unterminated") else error.pos
+            except (ValueError, RecursionError) as error:
+                raise _invalid(f"line {line}, record {number}", error, "Correct it.").error(self._source) from None
+            if end - self._position > limit:
+                raise too_long(f"line {line}, record {number}", self._config).error(self._source)
+            if end + _LONGEST_TOKEN < len(self._text) or not self._grow():
+                break
+        if isinstance(failure, json.JSONDecodeError):
+            self._advance(failure.pos)
+            raise self.refusal(_cause(failure))
+        return record, self._advance(end), line
+
+    def refusal(self, cause: str) -> Exception:
+        nearby = self._text[self._position : self._position + _LONGEST_TOKEN]
+        words = f"not valid JSON ({cause}). Correct it: the records after this point cannot be told apart."
+        fault = streams.encoding_fault(nearby, self._line, self._config) or Fault(f"line {self._line}", "syntax", words)
+        return fault.error(self._source)
+
+    def _advance(self, end: int) -> str:
+        passed, self._position = self._text[self._position : end], end
+        self._line += passed.count("\n")
+        return passed
+
+    def _grow(self) -> bool:
+        # By a multiple of what is held, or decoding a long record again and again would take quadratic time.
+        held = len(self._text) - self._position
+        if more := self._file.read(max(streams.CHUNK, min(3 * held, self._config.max_record_chars + 1 - held))):
+            self._text, self._position = self._text[self._position :] + more, 0
+        return bool(more)
+
+
+def _cells(record: Any, text: str, place: str, config: ReadConfig) -> Cells | Fault:
+    if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(record):
+        return _too_deep(place)
+    if not isinstance(record, dict):
+        return Fault(place, "not_an_object", f'not an object. Write each record as {{"{config.text_field}": "..."}}.')
+    return fields.cells(record, place, config)
+
+
+def _is_too_deep(record: Any) -> bool:
+    """Where the decoder's own limit lies depends on the Python version and on the caller's stack."""
+    level = [record]
+    for _ in range(MAX_DEPTH):
+        inner = (part.values() if isinstance(part, dict) else part for part in level if isinstance(part, dict | list))
+        level = [value for values in inner for value in values if isinstance(value, dict | list)]
+    return bool(level)
+
+
+def _too_deep(place: str) -> Fault:
+    return Fault(place, "too_deep", f"the JSON is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+
+
+def _invalid(place: str, error: Exception, fix: str) -> Fault:
+    if isinstance(error, RecursionError):
+        return _too_deep(place)
+    return Fault(place, "syntax", f"not valid JSON ({_cause(error)}). {fix}")
+
+
+def _cause(error: Exception) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return "a number is too long"
+    if error.msg.startswith("Expecting"):
+        for starts, cause in _STRAYS.items():
+            if error.doc.startswith(starts, error.pos):
+                return cause
+    return error.msg.removesuffix(" at").removesuffix(" starting")

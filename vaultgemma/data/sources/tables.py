@@ -1,0 +1,172 @@
+"""CSV and TSV. The header is the row that names the text field, and its delimiter is the file's."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from vaultgemma.data.sources import fields, streams
+from vaultgemma.data.sources.inputs import Source
+from vaultgemma.data.sources.record import ABSENT, Cells, Fault, ReadConfig, too_long
+from vaultgemma.errors import InputError
+
+_HEADER_LINES = 50
+_HEADER_CHARS = 2**20
+_MAX_ROW_LINES = 500_000  # Short lines would take minutes and gigabytes to reach the limit on characters.
+_BAD_QUOTES = (
+    "a quoted cell does not end where it should. Close it and double each quote inside it, "
+    "or pass --no-quotes if this file does not quote its cells."
+)
+
+
+class _Header(NamedTuple):
+    names: list[str]
+    line: int
+    last_line: int
+    delimiter: str
+    padded: bool  # With a space after each delimiter, which is then no part of a cell.
+    follows_data: bool
+
+
+def read(source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
+    # The module's own limit is global and small. `_Rows` applies ours.
+    csv.field_size_limit(2**31 - 1)
+    with streams.open_text(source.path, source.name, config) as file:
+        lines = streams.lines(file, source.name, config)
+        skipped = sum(1 for _ in itertools.islice(lines, (config.header_line or 1) - 1))
+        top = _top(lines, skipped, source, config)
+        if not skipped and all(line and line.isspace() for line in itertools.chain(top, lines)):
+            return
+        header = _header(top, skipped, source, config)
+        rest = itertools.chain(top[header.last_line - skipped :], lines)
+        yield from _cells(_Rows(rest, header, source, config), header, source, config)
+
+
+def _top(lines: Iterator[str | None], skipped: int, source: Source, config: ReadConfig) -> list[str]:
+    top: list[str] = []
+    while len(top) < _HEADER_LINES and sum(map(len, top)) < _HEADER_CHARS and (line := next(lines, "")) != "":
+        if line is None:
+            raise too_long(f"line {skipped + len(top) + 1}", config).error(source)
+        top.append(line)
+    return top
+
+
+def _header(top: list[str], skipped: int, source: Source, config: ReadConfig) -> _Header:
+    usual = ",;\t|" if streams.inner_suffix(source.path) == ".csv" else "\t,;|"
+    announced = re.findall(r'\Asep=([^"\n])$', "".join(top[:1]))
+    delimiters = config.delimiter or [*announced, *usual]
+    found = [header for delimiter in delimiters for header in _candidates(top, skipped, delimiter, config)]
+    if not found:
+        if fault := streams.encoding_fault("".join(top), skipped + 1, config):
+            raise fault.error(source)
+        where = "that line" if config.header_line else f"its first {_HEADER_LINES} lines"
+        raise InputError(
+            f"{source}, line {skipped + 1}: there is no column {config.text_field!r} in {where}. Name the right one "
+            "with --text-field, add a header if there is none, or pass --delimiter or --header-line."
+        )
+    # A row with only the one name may be a title, such as "Notes" above "id,notes".
+    header = min(found, key=lambda header: (header.follows_data, _filled(header.names) == 1, header.line))
+    if header.follows_data:
+        raise InputError(
+            f"{source}, line {header.line}: this row holds {config.text_field!r}, but a row above it is too full "
+            f"for a title. If this is the header, pass --header-line {header.line}; if not, correct --text-field."
+        )
+    return header
+
+
+def _candidates(top: list[str], skipped: int, delimiter: str, config: ReadConfig) -> Iterator[_Header]:
+    rows = _reader(top, delimiter, config, skipinitialspace=True)
+    line, fullest = skipped + 1, 0
+    for row in itertools.islice(rows, 1 if config.header_line else None):
+        if fields.matches(row, config.text_field):
+            written = top[line - skipped - 1].rstrip().rstrip(delimiter)
+            padded = 0 < written.count(delimiter) == written.count(delimiter + " ")
+            yield _Header(row, line, skipped + rows.line_num, delimiter, padded, fullest >= max(_filled(row), 2))
+        if row and not row[0].startswith("# "):
+            fullest = max(fullest, _filled(row))
+        line = skipped + rows.line_num + 1
+
+
+def _cells(rows: "_Rows", header: _Header, source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
+    names = [name.strip() for name in header.names]
+    text, user = (_column(header, wanted, source, config) for wanted in (config.text_field, config.user_field))
+    named = max(index for index, name in enumerate(names, 1) if name)
+    widths: set[int] = set()
+    for line, row in rows:
+        place = f"line {line}"
+        if isinstance(row, Fault):
+            yield row
+        elif _filled(row) and [cell.strip().strip('\ufeff"') for cell in row] != names:  # Joined files repeat it.
+            # Some programs end each row but the header with a delimiter, or the reverse.
+            widths = widths or {len(names), max(len(row), named)}
+            if len(row) in widths and not _filled(row[len(names) :]):
+                yield Cells(place, ABSENT if text is None else row[text], ABSENT if user is None else row[user])
+            elif user is not None and len(row) <= user:
+                yield Cells(place, ABSENT, None)  # A missing id, which may not be skipped.
+            else:
+                words = (
+                    f"the header has {len(names)} cells and this row has {len(row)}. Remove it if it is not data; "
+                    "otherwise quote each cell that holds the delimiter or a line break, or pass --delimiter."
+                )
+                yield Fault(place, "cell_count", words)
+
+
+def _column(header: _Header, wanted: str | None, source: Source, config: ReadConfig) -> int | None:
+    if wanted is None:
+        return None
+    if (index := fields.position(header.names, wanted)) is None:
+        fault = streams.encoding_fault("".join(header.names), header.line, config)
+        raise (fault or Fault(f"line {header.line}", "no_field", fields.missing(wanted, config))).error(source)
+    return index
+
+
+class _Rows:
+    """The rows below a header, each with its first line."""
+
+    def __init__(self, lines: Iterable[str | None], header: _Header, source: Source, config: ReadConfig) -> None:
+        self._lines, self._header, self._source, self._config = lines, header, source, config
+        self._line = header.last_line + 1
+        self._taken: list[str] = []
+        self._chars = 0
+
+    def __iter__(self) -> Iterator[tuple[int, list[str] | Fault]]:
+        rows = _reader(
+            self._feed(), self._header.delimiter, self._config, strict=True, skipinitialspace=self._header.padded
+        )
+        while True:
+            row: list[str] | Fault | None
+            try:
+                if (row := next(rows, None)) is None:
+                    return
+            except csv.Error:
+                row = Fault(f"line {self._line}", "syntax", _BAD_QUOTES)
+                # Going on from inside a cell could take a piece of one person's text for another's id.
+                if len(self._taken) > 1 or self._taken[0].count('"') % 2:
+                    raise row.error(self._source) from None
+            yield self._line, streams.encoding_fault("".join(self._taken), self._line, self._config) or row
+            self._line += len(self._taken)
+            self._taken, self._chars = [], 0
+
+    def _feed(self) -> Iterator[str]:
+        for line in self._lines:
+            if line is None or self._chars + len(line) > self._config.max_record_chars + 1:
+                fault = too_long(f"line {self._line}", self._config)
+                hint = " A quote that is never closed has the same effect." if self._taken else ""
+                raise fault._replace(words=fault.words + hint).error(self._source)
+            if len(self._taken) == _MAX_ROW_LINES:
+                words = f"the row is longer than the limit of {_MAX_ROW_LINES:,} lines. Close its quote, or split it."
+                raise Fault(f"line {self._line}", "too_long", words).error(self._source)
+            self._taken.append(line)
+            self._chars += len(line)
+            yield line
+
+
+def _reader(lines: Iterable[str], delimiter: str, config: ReadConfig, **options: Any) -> Any:
+    options["skipinitialspace"] &= delimiter != " "
+    quoting: Any = csv.QUOTE_MINIMAL if config.quotes else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, **options)
+
+
+def _filled(row: list[str]) -> int:
+    return sum(1 for cell in row if cell and not cell.isspace())

@@ -1,0 +1,77 @@
+"""TFDS data sets, without TensorFlow and without TFDS's own bucket."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vaultgemma import files
+from vaultgemma.data.sources import fields
+from vaultgemma.data.sources.record import Cells, ReadConfig
+from vaultgemma.errors import InputError
+
+_log = logging.getLogger(__name__)
+
+
+def locate(name: str) -> Path:
+    """The folder of `name[/config][:version]` under TFDS_DATA_DIR, where it is built first if need be."""
+    label = f"tfds:{name}"
+    tfds = _library(label)
+    try:
+        parsed, options = tfds.core.naming.parse_builder_name_kwargs(name)
+    except ValueError:
+        parsed = None
+    # TFDS looks a namespace up in an index that it keeps in its bucket.
+    if parsed is None or parsed.namespace or options.keys() - {"config", "version"}:
+        raise InputError(f"{label} is not the name of a data set. Write tfds:NAME[/CONFIG][:VERSION].")
+    root = files.local_path(tfds.core.constants.get_default_data_dir())
+    try:
+        # Not `tfds.builder`, which reads that index to suggest names when it does not know one.
+        with contextlib.suppress(tfds.core.registered.DatasetNotFoundError):
+            return Path(tfds.core.read_only_builder.builder_from_files(name, data_dir=root).data_dir)
+        builder_class = tfds.core.registered.imported_builder_cls(parsed.name)
+        builder = builder_class(data_dir=root, file_format="array_record", **options)
+        _log.info("Building %s in %s.", label, builder.data_dir)
+        with contextlib.redirect_stdout(sys.stderr):  # TFDS prints its progress, which would spoil --json.
+            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+        return Path(builder.data_dir)
+    except tfds.core.registered.DatasetNotFoundError:
+        raise InputError(
+            f"{label} is not in {root}, and TFDS has no data set of that name. Check the name and TFDS_DATA_DIR."
+        ) from None
+    except Exception as error:  # TFDS has no error type of its own, and its messages can quote a record.
+        raise InputError(
+            f"{label} cannot be built ({type(error).__name__}). Check its config and version, or build it with "
+            f"`tfds build {name} --file_format array_record`, which says more."
+        ) from None
+
+
+def read(folder: Path, label: str, config: ReadConfig) -> Iterator[Cells]:
+    tfds = _library(label)
+    try:
+        records = tfds.builder_from_directory(folder).as_data_source(split=config.split)
+    except Exception as error:
+        raise InputError(
+            f"{label} cannot be read ({type(error).__name__}). Build it with TFDS in array_record format, "
+            f"and check that it has the split {config.split!r}, or name another with --split."
+        ) from None
+    for index in range(len(records)):
+        place = f"record {index + 1}"
+        try:
+            record = records[index]
+        except Exception:
+            raise InputError(f"{label}, {place}: it is damaged or cannot be decoded. Build it again.") from None
+        yield fields.cells(record, place, config)
+
+
+def _library(label: str) -> Any:
+    try:
+        import tensorflow_datasets as tfds
+        import tensorflow_datasets.core.read_only_builder
+    except ImportError:
+        raise InputError(f"{label} is a TFDS data set. Install the `tfds` extra to read it.") from None
+    # A builder asks the bucket for metadata as it is made, before `try_download_gcs` has any say.
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    return tfds
