@@ -1,7 +1,4 @@
-import io
-
 import pytest
-import sentencepiece
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -55,12 +52,4 @@ def test_a_wrong_file_is_refused(tmp_path, content):
     if content is not None:
         (tmp_path / "t.model").write_bytes(content)
     with pytest.raises(InputError, match=r"t\.model"):
-        tokenizers.load(tmp_path / "t.model")
-
-
-def test_a_tokenizer_that_loses_text_is_refused(tmp_path):
-    model, lines = io.BytesIO(), speeches().public[0].read_text(encoding="utf-8").splitlines()
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(lines), model_writer=model, vocab_size=200)
-    (tmp_path / "t.model").write_bytes(model.getvalue())
-    with pytest.raises(InputError, match="changes the text"):
         tokenizers.load(tmp_path / "t.model")

@@ -1,23 +1,33 @@
-"""Lossless tokenizers: plain bytes, or SentencePiece trained on text that is declared public."""
+"""Tokenizers: plain bytes, SentencePiece trained here on text that is declared public, or an existing file."""
 
+import functools
 import hashlib
 import io
+import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
+from sentencepiece import sentencepiece_model_pb2
 
 from vaultgemma import files
-from vaultgemma.data import sources
+from vaultgemma.data import provenance, tokenizer_json
+from vaultgemma.data.sources.inputs import find
+from vaultgemma.data.sources.reading import documents
+from vaultgemma.data.sources.record import ReadConfig
+from vaultgemma.data.tokenizer_json import JsonTokenizer
 from vaultgemma.errors import InputError, check_range
 
+_log = logging.getLogger(__name__)
 BYTES = "bytes"
 _FILE_NAME = "tokenizer.model"
 _SPACE_MARK = "▁"
 # The trainer silently skips a line over 4,192 bytes, and a character takes up to 4.
 _TRAINING_LINE = re.compile(r"[^\n]{1,1000}(?=[ \n]|\Z)|[^\n]{1,1000}")
-_PROBE = "  BP:  120/80\t5 µg ½ ▁\n\n<eos> \U0001f9ea "
+_PROBE = "  BP:  120/80\t5 µg ½ ▁\n\n<eos> \U0001f9ea 表 e\u0301\r\n" + "".join(map(chr, range(1, 128))) + " "
+_JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 
 
 class ByteTokenizer:
@@ -32,6 +42,9 @@ class ByteTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(token - 4 for token in ids if token >= 4).decode(errors="replace")
 
+    def was_trained_on(self, text: str) -> bool:
+        return False
+
     def save_in(self, folder: Path) -> None:
         """There is nothing to save."""
 
@@ -41,59 +54,100 @@ class PieceTokenizer:
         if not model:
             raise ValueError("SentencePiece would take an empty model for none.")
         self._model = model
-        self._pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
-        self._space_mark = [self._pieces.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_MARK.encode()]
+        self._pieces = pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self._space_mark = [pieces.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_MARK.encode()]
+        self._has_bytes = all(map(pieces.is_byte, self._space_mark))
         self.identity = hashlib.sha256(model).hexdigest()
-        self.eos_id: int = self._pieces.eos_id()
-        self.bos_id: int = self._pieces.bos_id()
-        self.vocab_size: int = self._pieces.vocab_size()
+        self.eos_id: int = pieces.eos_id() if pieces.eos_id() >= 0 else len(pieces)
+        self.bos_id: int = pieces.bos_id() if pieces.bos_id() >= 0 else self.eos_id
+        self.vocab_size: int = max(len(pieces), self.eos_id + 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PieceTokenizer, (self._model,)
 
     def encode(self, text: str) -> list[int]:
         # SentencePiece writes a space as U+2581, so a real U+2581 would come back as a space.
-        first, *rest = text.split(_SPACE_MARK)
+        first, *rest = text.split(_SPACE_MARK) if self._has_bytes else [text]
         ids: list[int] = self._pieces.encode(first)
         for part in rest:
-            ids += self._space_mark + self._pieces.encode(part)
+            ids += self._space_mark + self._without_prefix.encode(part)
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._pieces.decode(list(ids))
+        return self._pieces.decode([token for token in ids if token != self.eos_id])
+
+    def was_trained_on(self, text: str) -> bool:
+        """Whether `train` noted this document. Of a large corpus it notes a sample."""
+        return text in self._provenance
 
     def save_in(self, folder: Path) -> None:
         files.write(folder / _FILE_NAME, self._model, replace=True)
 
+    @functools.cached_property
+    def _provenance(self) -> provenance.Provenance:
+        return provenance.Provenance(_parsed(self._model).trainer_spec.input)
 
-Tokenizer = ByteTokenizer | PieceTokenizer
+    @functools.cached_property
+    def _without_prefix(self) -> sentencepiece.SentencePieceProcessor:
+        """Many models put a space before what they encode, which must not happen in the middle of a text."""
+        model = _parsed(self._model)
+        if not model.normalizer_spec.add_dummy_prefix:
+            return self._pieces
+        model.normalizer_spec.add_dummy_prefix = False
+        return sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
+
+
+Tokenizer = ByteTokenizer | PieceTokenizer | JsonTokenizer
 
 
 def load(name: str | Path) -> Tokenizer:
-    """A SentencePiece model file, or "bytes"."""
+    """A SentencePiece model, a Hugging Face `tokenizer.json`, or "bytes". One that loses text gets a warning."""
     if name == BYTES:
         return ByteTokenizer()
-    fix = "Give a file made by `vaultgemma tokenizer`, or the word bytes."
+    fix = "Give a SentencePiece .model file, a tokenizer.json, or the word bytes."
     try:
-        tokenizer = PieceTokenizer(Path(name).expanduser().read_bytes())
-        lossless = tokenizer.decode(tokenizer.encode(_PROBE)) == _PROBE
+        tokenizer = _of_content(Path(name).expanduser().read_bytes())
+        lossless = is_lossless(tokenizer)
     except OSError as error:
         raise InputError(f"The tokenizer {name} cannot be read: {error.strerror}. {fix}") from None
     except (RuntimeError, ValueError):
-        raise InputError(f"{name} is not a SentencePiece model. {fix}") from None
-    if not lossless or min(tokenizer.bos_id, tokenizer.eos_id) < 0:
-        raise InputError(f"The tokenizer {name} changes the text that it encodes, or lacks BOS or EOS. {fix}")
+        raise InputError(f"{name} is not a tokenizer that can encode any text. {fix}") from None
+    if not lossless:
+        _log.warning(
+            "The tokenizer %s changes some text, such as spacing or rare characters, and the model will learn the "
+            "changed text. One from `vaultgemma tokenizer` changes none.",
+            name,
+        )
     return tokenizer
+
+
+def is_lossless(tokenizer: Tokenizer) -> bool:
+    """Whether a probe of spacing, control characters and several scripts comes back exactly."""
+    return tokenizer.decode(tokenizer.encode(_PROBE)) == _PROBE
 
 
 def load_saved(folder: Path, identity: str) -> Tokenizer:
     """The tokenizer that `save_in` left in a folder, which must be the one that `identity` names."""
     if identity == BYTES:
         return ByteTokenizer()
-    path = folder / _FILE_NAME
-    if not path.is_file() or hashlib.sha256(model := path.read_bytes()).hexdigest() != identity:
-        raise InputError(f"{path} is missing or has changed. Copy the tokenizer that prepared the data to that path.")
-    return PieceTokenizer(model)
+    paths = [folder / _FILE_NAME, folder / tokenizer_json.FILE_NAME]
+    for path in paths:
+        if path.is_file() and hashlib.sha256(content := path.read_bytes()).hexdigest() == identity:
+            return _of_content(content)
+    raise InputError(
+        f"{paths[0]} (or {tokenizer_json.FILE_NAME}) is missing or has changed. "
+        "Copy the tokenizer that prepared the data to that path."
+    )
 
 
-def train(public_inputs: Sequence[str | Path], out: str | Path, vocab_size: int, text_field: str = "text") -> Tokenizer:
+def train(
+    public_inputs: Sequence[str | Path],
+    out: str | Path,
+    vocab_size: int,
+    text_field: str = "text",
+    *,
+    reading: ReadConfig | None = None,
+) -> Tokenizer:
     """Train byte-pair encoding and save it as `out`. Its pieces quote the inputs, so they must be public."""
     out = files.local_path(out)
     check_range("--vocab-size", vocab_size, above=ByteTokenizer.vocab_size, at_most=2**20)
@@ -101,7 +155,7 @@ def train(public_inputs: Sequence[str | Path], out: str | Path, vocab_size: int,
         raise InputError(f"{out} already exists. Choose another --out, or remove it.")
     files.check_can_create(out, "--out")
     # Read here: an error raised inside the trainer's own iteration would lose its type.
-    lines = list(_training_lines(sources.documents(sources.find(public_inputs), text_field)))
+    lines, note = _training_text(public_inputs, text_field, reading)
     if not any(line.strip() for line in lines):
         raise InputError("The inputs hold no text. Give the tokenizer some public text to learn from.")
     model = io.BytesIO()
@@ -132,10 +186,26 @@ def train(public_inputs: Sequence[str | Path], out: str | Path, vocab_size: int,
         if least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
             raise InputError(f"This text's alphabet needs {least[1]} pieces. Raise --vocab-size.") from None
         raise
-    files.write(out, model.getvalue(), replace=False)
+    noted = _parsed(model.getvalue())
+    noted.trainer_spec.input.append(note)
+    files.write(out, noted.SerializeToString(), replace=False)
     return load(out)
 
 
-def _training_lines(documents: Iterable[str]) -> Iterator[str]:
-    for document in documents:
-        yield from _TRAINING_LINE.findall(document)
+def _training_text(inputs: Sequence[str | Path], text_field: str, reading: ReadConfig | None) -> tuple[list[str], str]:
+    """The trainer's lines, and the note of the documents that they came from."""
+    lines: list[str] = []
+    recorder = provenance.Recorder()
+    for source in find(inputs):
+        texts = list(documents([source], text_field, reading))
+        recorder.add_source(texts)
+        lines += (line for text in texts for line in _TRAINING_LINE.findall(text))
+    return lines, recorder.note()
+
+
+def _of_content(content: bytes) -> Tokenizer:
+    return JsonTokenizer(content) if _JSON_START.match(content) else PieceTokenizer(content)
+
+
+def _parsed(model: bytes) -> Any:
+    return sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]

@@ -1,0 +1,78 @@
+"""A Hugging Face `tokenizer.json`, set up so that it encodes text and nothing else."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from vaultgemma import files
+from vaultgemma.errors import InputError
+
+FILE_NAME = "tokenizer.json"
+# The file does not say which of its special tokens plays which part.
+_EOS = ("<eos>", "</s>", "<|end_of_text|>", "<|endoftext|>", "<｜end▁of▁sentence｜>", "<|eos|>", "[EOS]", "[SEP]")
+_BOS = ("<bos>", "<s>", "<|begin_of_text|>", "<|startoftext|>", "<｜begin▁of▁sentence｜>", "<|bos|>", "[BOS]", "[CLS]")
+
+
+class JsonTokenizer:
+    def __init__(self, content: bytes) -> None:
+        import tokenizers  # Late, so that other tokenizers do not load it.
+
+        self._content = content
+        self.identity = hashlib.sha256(content).hexdigest()
+        try:
+            text = content.decode("utf-8-sig")
+            self._inner = inner = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # The library raises plain Exceptions.
+            raise ValueError("This is not a tokenizer.json.") from error
+        # The file can ask for each of these, which would cut, pad or randomise the documents.
+        inner.no_truncation()
+        inner.no_padding()
+        if isinstance(inner.model, tokenizers.models.BPE):
+            inner.model.dropout = None
+
+        added = {token.content: (index, token.special) for index, token in inner.get_added_tokens_decoder().items()}
+        eos, bos = (next((name for name in names if name in added), None) for names in (_EOS, _BOS))
+        inner.add_special_tokens([name for name in (eos, bos) if name and not added[name][1]])
+        inner.encode_special_tokens = True
+        size = max(inner.get_vocab().values(), default=-1) + 1
+        self.eos_id: int = added[eos][0] if eos else size
+        self.bos_id: int = added[bos][0] if bos else self.eos_id
+        self.vocab_size: int = max(size, self.eos_id + 1)
+
+        # A Unigram model also holds the special tokens as ordinary pieces, and would pick them for their literals.
+        model = json.loads(text)["model"]
+        unknown = model.get("unk_id", added.get(model.get("unk_token"), (None,))[0])
+        special = {index: name for name, (index, flag) in added.items() if flag and index != unknown}
+        self._special = special | {added[name][0]: name for name in (eos, bos) if name}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The library's own pickle forgets `encode_special_tokens`.
+        return JsonTokenizer, (self._content,)
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            ids: list[int] = self._inner.encode(text, add_special_tokens=False).ids
+            if self._special.keys().isdisjoint(ids):
+                return ids
+            return [part for token in ids for part in (self._spell(token) if token in self._special else [token])]
+        except MemoryError:
+            raise
+        except Exception:  # Its message could quote the text.
+            raise InputError(
+                "The tokenizer cannot encode the text, most likely for want of an unknown token. Use another."
+            ) from None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._inner.decode(list(ids), skip_special_tokens=True)
+
+    def was_trained_on(self, text: str) -> bool:
+        return False
+
+    def save_in(self, folder: Path) -> None:
+        files.write(folder / FILE_NAME, self._content, replace=True)
+
+    def _spell(self, token: int) -> list[int]:
+        parts = (part.id for char in self._special[token] for part in self._inner.model.tokenize(char))
+        return [part for part in parts if part not in self._special]
