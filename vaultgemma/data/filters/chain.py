@@ -1,0 +1,54 @@
+"""Every filter that looks at one document alone, in order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vaultgemma.data.filters import benchmarks as benchmark_files
+from vaultgemma.data.filters import contamination, personal, quality, unsafe, words
+from vaultgemma.data.filters.settings import FilterConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    text: str  # Redacted. Empty if the document is dropped.
+    dropped: str | None = None
+    redactions: dict[str, int] = field(default_factory=dict)
+
+
+class Filters:
+    def __init__(self, config: FilterConfig, benchmarks: Sequence[Path] = ()) -> None:
+        self._config = config
+        self._unsafe_words = None if config.unsafe_words is None else unsafe.WordList(config.unsafe_words)
+        self._classifier = None if config.classifier is None else unsafe.Classifier(config.classifier)
+        self._benchmarks = contamination.Index(benchmark_files.read(benchmarks), config) if benchmarks else None
+        self._redactor = personal.Redactor(config)
+
+    def apply(self, text: str) -> Verdict:
+        """Depends on this text and the settings alone, so that no unit can change what another contributes."""
+        if reason := self._reason_to_drop(text):
+            return Verdict(text="", dropped=reason)
+        text, redactions = self._redactor.redact(text)
+        if self._classifier and self._classifier.score(text) >= self._config.classifier_threshold:
+            return Verdict(text="", dropped="classifier")
+        return Verdict(text=text, redactions=redactions)
+
+    def _reason_to_drop(self, text: str) -> str | None:
+        config = self._config
+        if config.empty and not text.strip():
+            return "empty"
+        if config.min_characters is not None and len(text) < config.min_characters:
+            return "too_short"
+        if config.max_characters is not None and len(text) > config.max_characters:
+            return "too_long"
+        if config.quality and (reason := quality.flaw(text, config)):
+            return reason
+        if config.repetition or self._benchmarks:
+            hashes = words.hashes(words.fold(text))
+            if config.repetition and (reason := quality.repetition(text, hashes, config)):
+                return reason
+            if self._benchmarks and self._benchmarks.found_in(text, hashes):
+                return "benchmark"
+        if self._unsafe_words and self._unsafe_words.matches(text) >= config.unsafe_matches:
+            return "unsafe_words"
+        return None

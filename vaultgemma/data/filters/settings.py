@@ -1,0 +1,78 @@
+"""The settings of the filters. docs/filters.md lists every key."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from vaultgemma.errors import InputError, check_range
+
+_SHARES = (
+    "max_garbled",
+    "max_symbols",
+    "max_unbroken",
+    "max_repeated_lines",
+    "max_repeated_phrases",
+    "benchmark_overlap",
+    "names_threshold",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterConfig:
+    empty: bool = True
+    min_characters: int | None = None
+    max_characters: int | None = None
+
+    quality: bool = True
+    max_garbled: float = 0.1
+    max_symbols: float = 0.75
+    max_unbroken: float = 0.5
+
+    repetition: bool = True
+    max_repeated_lines: float = 0.7
+    max_repeated_phrases: float = 0.7
+
+    unsafe_words: str | None = None  # The path of a list.
+    unsafe_matches: int = 1
+    classifier: str | None = None  # module:function
+    classifier_threshold: float = 0.5
+
+    emails: bool = True
+    phones: bool = True
+    phone_regions: str | None = "GB,DE,FR,AU,JP,IN,BR"
+    cards: bool = True
+    ibans: bool = True
+    ip_addresses: bool = True
+    national_ids: bool = True
+    record_numbers: bool = True
+    secrets: bool = True
+    names: bool = False
+    names_model: str = "dslim/bert-base-NER"
+    names_threshold: float = 0.5
+
+    exact_duplicates: bool = True
+    near_duplicates: bool = True
+    near_similarity: float = 0.9
+
+    benchmark_ngram: int = 8
+    benchmark_overlap: float = 0.5
+
+    def __post_init__(self) -> None:
+        for name in _SHARES:
+            check_range(name, getattr(self, name), at_least=0, at_most=1)
+        check_range("min_characters", self.min_characters, at_least=0)
+        check_range("max_characters", self.max_characters, at_least=self.min_characters or 1)
+        check_range("unsafe_matches", self.unsafe_matches, at_least=1)
+        check_range("classifier_threshold", self.classifier_threshold)
+        # Pairs that are less alike seldom share a band, so a lower setting would promise more than it finds.
+        check_range("near_similarity", self.near_similarity, at_least=0.7, at_most=1)
+        check_range("benchmark_ngram", self.benchmark_ngram, at_least=4, at_most=32)
+        if self.classifier is not None:
+            module, _, function = self.classifier.partition(":")
+            if not all(part.isidentifier() for part in (*module.split("."), *function.split("."))):
+                raise InputError(f"classifier is {self.classifier!r}; write it as module:function.")
+
+    @classmethod
+    def none(cls) -> Self:
+        """Keep every document as it is, blank ones too."""
+        switches: dict[str, Any] = {field.name: False for field in fields(cls) if field.type is bool}
+        return cls(**switches)

@@ -1,0 +1,70 @@
+"""A text as words, whatever its case, accents, punctuation and spacing; and hashes of their n-grams."""
+
+import itertools
+import re
+import unicodedata
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from vaultgemma.data.filters.characters import Table
+
+# Thai, Lao, Tibetan, Burmese, Khmer, kana and Han are written without spaces, so each character counts as a word.
+_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
+_ACCENT = re.compile("[\u0300-\u036f\ufe00-\ufe0f]")
+_PIECE = re.compile(rb".{1,262144}[^ ]*", re.DOTALL)
+_STEP = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _fold_character(character: str) -> str:
+    folded = ""
+    for part in unicodedata.normalize("NFKD", character).casefold():
+        category = unicodedata.category(part)
+        if category == "Cf" or _ACCENT.match(part):
+            continue
+        if category[0] not in "LMN":
+            folded += " "
+        else:
+            folded += f" {part} " if _UNSPACED.match(part) else part
+    return folded
+
+
+_FOLD = Table(_fold_character)
+
+
+def fold(text: str) -> bytes:
+    """The words in lower case, with one or more spaces between them."""
+    return text.translate(_FOLD).encode()
+
+
+def split(folded: bytes) -> Iterator[bytes]:
+    """In pieces, because a list of all the words of a huge document takes many times its memory."""
+    return itertools.chain.from_iterable(piece[0].split() for piece in _PIECE.finditer(folded))
+
+
+def phrase(text: str) -> bytes:
+    """The words with exactly one space around each, so that `in` matches whole words."""
+    return b" %b " % b" ".join(split(fold(text)))
+
+
+def hashes(folded: bytes) -> np.ndarray:
+    """One uint64 for each word, the same in every process."""
+    return mix(np.fromiter(map(zlib.crc32, split(folded)), np.uint64))
+
+
+def ngrams(words: np.ndarray, n: int) -> np.ndarray:
+    """One uint64 for each run of n words."""
+    count = max(len(words) - n + 1, 0)
+    grams = words[:count].copy()
+    for offset in range(1, n):
+        grams *= _STEP
+        grams += words[offset : offset + count]
+    return grams
+
+
+def mix(values: np.ndarray) -> np.ndarray:
+    """A one-to-one scramble of uint64 values."""
+    for _ in range(2):
+        values = (values ^ (values >> np.uint64(31))) * _STEP
+    return values ^ (values >> np.uint64(31))
