@@ -123,6 +123,7 @@ NOTES = [
     "\uf0b7 Afebrile",
     "T 98.6 HR 72 RR 16 BP 120/80 SpO2 98% Wt 81.5 kg",
     "WBC 4500 5200 6100 4800\nPlt 250 310 275\nNa 139 141 138 140 137",
+    "CK 450 620 1345; lipase 250 310 1204 U/L",
     "Intake 240 360 1200 mL; output 250 300 1150; balance +350 200",
     "Given at 0800 1200 1600 2000. Checks 08 12 16 20 24. 0800 120 80",
     "Metformin 500-1000 mg; titrate 250-500-1000 mg; vitamin D 50000 IU; penicillin 2400000 units",

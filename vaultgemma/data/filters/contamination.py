@@ -56,9 +56,13 @@ class _Lookup:
         self._maybe = np.zeros(2**bits, bool)
         self._maybe[keys >> self._shift] = True
 
+    def candidates(self, hashes: np.ndarray) -> np.ndarray:
+        """Those that the list holds, and a few more."""
+        return hashes[self._maybe[hashes >> self._shift]]
+
     def places(self, hashes: np.ndarray) -> np.ndarray:
         """Where the list holds any of these, in order."""
-        hashes = np.unique(hashes[self._maybe[hashes >> self._shift]])
+        hashes = np.unique(self.candidates(hashes))
         starts, ends = self._keys.searchsorted(hashes), self._keys.searchsorted(hashes, "right")
         found = [self._order[starts[hit] : ends[hit]] for hit in np.flatnonzero(ends > starts)]
         return np.sort(np.concatenate(found)) if found else self._order[:0]
@@ -91,14 +95,16 @@ class _ShortQuestions:
     """Found when one is asked in full, or is followed by enough of its answers."""
 
     def __init__(self, answers: dict[bytes, set[bytes]], n: int) -> None:
-        self._n, self._answers, self._questions = n, answers, list(answers)
+        self._n, self._questions = n, list(answers)
+        self._answers = {key: sorted(some, key=lambda text: (-len(text), text)) for key, some in answers.items()}
         self._lengths = {_length(question) for question in answers}
         keys = [words.ngrams(words.hashes(question), _length(question))[0] for question in answers]
         self._keys = _Lookup(np.array(keys, np.uint64))
 
     def found_in(self, text: str, hashes: np.ndarray) -> bool:
-        places = [place for length in self._lengths for place in self._keys.places(words.ngrams(hashes, length))]
-        if not places:
+        candidates = (self._keys.candidates(words.ngrams(hashes, length)) for length in self._lengths)
+        places = self._keys.places(np.concatenate([hashes[:0], *candidates]))
+        if not len(places):
             return False
         questions = [self._questions[place] for place in places]
         whole = words.phrase(text)
@@ -109,7 +115,7 @@ class _ShortQuestions:
         while start >= 0:
             after = whole[start + len(question) - 1 : start + 2 * _ANSWER_REACH]
             evidence = _length(question)
-            for answer in sorted(self._answers[question], key=lambda answer: (-len(answer), answer)):
+            for answer in self._answers[question]:
                 if answer in after:
                     evidence += _length(answer)
                     after = after.replace(answer, b" | ")  # Or an answer inside a longer one would count again.

@@ -11,10 +11,10 @@ SKETCH_BYTES = 256
 BANDS = SKETCH_BYTES // 8
 SHINGLE_WORDS = 3
 _MIN_WORDS = 20
-_BLOCK = 512
+_BLOCK = 120  # Shingles at a time. A larger product leaves the cache, and malloc maps fresh pages for it.
 _CONSTANTS = np.frombuffer(hashlib.shake_128(b"vaultgemma sketch").digest(4 * SKETCH_BYTES), "<u4")
 _MULTIPLIERS = _CONSTANTS | np.uint32(1)
-_BAND_SALTS = words.mix(np.arange(1, BANDS + 1, dtype=np.uint64))
+_BAND_SALTS = _CONSTANTS.view("<u8")[:BANDS]
 
 
 def exact_key(text: str) -> bytes:
@@ -39,7 +39,7 @@ def sketch(text: str) -> np.ndarray:
 def band_keys(sketches: np.ndarray) -> np.ndarray:
     """[documents, BANDS] uint64. Near copies very likely share a key. Bands are salted, so they can share one sort."""
     bands = np.ascontiguousarray(sketches, np.uint8).reshape(-1, SKETCH_BYTES).view("<u8")
-    return words.mix(bands ^ _BAND_SALTS)
+    return bands ^ _BAND_SALTS
 
 
 def are_near(first: np.ndarray, second: np.ndarray, config: FilterConfig) -> np.ndarray:

@@ -10,13 +10,17 @@ from vaultgemma.errors import InputError
 
 _START = r"(?=[\d(+])(?<![\w+])(?<!\d[.-])"
 _END = r"(?:,? ?(?:x|ext\.? ?|extension )\d{1,6})?(?!\w|[.-]\d)"
-_UNIT = r"(?! ?(?:mg|mcg|ml|mL|cc|g|kg|IU|units|kcal)\b)"
+_UNIT = r"(?! ?(?:mg|mcg|ml|mL|cc|g|kg|IU|units|kcal|[pnm]?(?:U|g|mol)/[dm]?[lL])\b)"
 _NORTH_AMERICAN = re.compile(
     rf"{_START}(?:(?:\+?1|001)[ .-]?)?"
     rf"(?:\(\d{{3}}\)[ -]?\d{{3}}[ .-]?|\d{{3}}(?:[ ./-]\d{{3}}-|\.\d{{3}}\.))\d{{4}}{_END}{_UNIT}",
     re.ASCII,
 )
-_SPACED = re.compile(rf"{_START}(?<!\d )(?:1 )?[2-9]\d\d [2-9]\d\d \d{{3}}[1-9]{_END}(?! \d){_UNIT}", re.ASCII)
+# A row of results can have this shape too, as in "CK 450 620 1345".
+_SPACED = re.compile(
+    rf"{_START}(?<!\d )(?<![A-Z]{{2}} )(?<![A-Z]{{2}}: )(?:1 )?[2-9]\d\d [2-9]\d\d \d{{3}}[1-9]{_END}(?! \d){_UNIT}",
+    re.ASCII,
+)
 # "+2.25 -1.50 180" is the power of a lens.
 _INTERNATIONAL = re.compile(
     r"(?=[(+0])(?<![\w+])(?<!\d[.-])(?:\(?\+ ?|(?<!\d )00(?=[1-9]\d{0,2}[ -]))(?!\d{1,2}\.\d\d?[ /])"

@@ -15,7 +15,8 @@ _MIN_LINES = 20
 _MIN_WORDS = 100
 _PHRASE_WORDS = 10
 _RULING = re.compile("[-_=.*|+:\u2010-\u2015\u2026\u2500-\u257f]")  # Draws tables and the blanks of forms.
-_UNBROKEN = re.compile("(?<![!-~])[!-~]{500,}")
+_RUN = 500
+_UNBROKEN = re.compile(f"(?<![!-~])[!-~]{{{_RUN},}}")
 
 
 def _kind(character: str) -> str:
@@ -42,9 +43,16 @@ def flaw(text: str, config: FilterConfig) -> str | None:
     letters, symbols = kinds.count("w"), kinds.count("s")
     if (symbols / (letters + symbols) if letters else 1) > config.max_symbols:
         return "symbols"
-    if sum(map(len, _UNBROKEN.findall(text))) > config.max_unbroken * len(text):
+    if _unbroken(text) > config.max_unbroken * len(text):
         return "unbroken"
     return None
+
+
+def _unbroken(text: str) -> int:
+    step = _RUN // 2
+    if all(" " in text[start : start + step] for start in range(0, len(text) - step + 1, step)):
+        return 0
+    return sum(map(len, _UNBROKEN.findall(text)))
 
 
 def repetition(text: str, hashes: np.ndarray, config: FilterConfig) -> str | None:

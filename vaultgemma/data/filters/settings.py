@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+from vaultgemma.data.filters.words import MAX_NGRAM
 from vaultgemma.errors import InputError, check_range
 
 _SHARES = (
@@ -65,7 +66,7 @@ class FilterConfig:
         check_range("classifier_threshold", self.classifier_threshold)
         # Pairs that are less alike seldom share a band, so a lower setting would promise more than it finds.
         check_range("near_similarity", self.near_similarity, at_least=0.7, at_most=1)
-        check_range("benchmark_ngram", self.benchmark_ngram, at_least=4, at_most=32)
+        check_range("benchmark_ngram", self.benchmark_ngram, at_least=4, at_most=MAX_NGRAM)
         if self.classifier is not None:
             module, _, function = self.classifier.partition(":")
             if not all(part.isidentifier() for part in (*module.split("."), *function.split("."))):

@@ -1,5 +1,6 @@
 """A text as words, whatever its case, accents, punctuation and spacing; and hashes of their n-grams."""
 
+import hashlib
 import itertools
 import re
 import unicodedata
@@ -14,7 +15,8 @@ from vaultgemma.data.filters.characters import Table
 _UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
 _ACCENT = re.compile("[\u0300-\u036f\ufe00-\ufe0f]")
 _PIECE = re.compile(rb".{1,262144}[^ ]*", re.DOTALL)
-_STEP = np.uint64(0x9E3779B97F4A7C15)
+MAX_NGRAM = 32
+_WEIGHTS = np.frombuffer(hashlib.shake_128(b"vaultgemma n-grams").digest(8 * MAX_NGRAM), "<u8")
 
 
 def _fold_character(character: str) -> str:
@@ -50,21 +52,10 @@ def phrase(text: str) -> bytes:
 
 def hashes(folded: bytes) -> np.ndarray:
     """One uint64 for each word, the same in every process."""
-    return mix(np.fromiter(map(zlib.crc32, split(folded)), np.uint64))
+    return np.fromiter(map(zlib.crc32, split(folded)), np.uint64)
 
 
 def ngrams(words: np.ndarray, n: int) -> np.ndarray:
     """One uint64 for each run of n words."""
-    count = max(len(words) - n + 1, 0)
-    grams = words[:count].copy()
-    for offset in range(1, n):
-        grams *= _STEP
-        grams += words[offset : offset + count]
-    return grams
-
-
-def mix(values: np.ndarray) -> np.ndarray:
-    """A one-to-one scramble of uint64 values."""
-    for _ in range(2):
-        values = (values ^ (values >> np.uint64(31))) * _STEP
-    return values ^ (values >> np.uint64(31))
+    # Given fewer words than weights, np.correlate would swap its arguments.
+    return np.correlate(words, _WEIGHTS[:n]) if len(words) >= n else words[:0]
