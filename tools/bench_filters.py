@@ -29,13 +29,13 @@ from vaultgemma.data.filters.settings import FilterConfig
 
 CONFIG = FilterConfig()
 LOCALES = "en_US en_GB en_CA en_IN de_DE fr_FR es_ES it_IT nl_NL pl_PL sv_SE pt_BR ru_RU zh_CN ko_KR"
-# The rules are not adjusted to these sentences, nor to Faker's values: doing so would spoil the held-out figures.
-UNLABELLED = ["It was {} at the time.", "Lee, Ann | {} | active", "Sent ({}) yesterday"]
+# No rule was adjusted to these sentences. Whoever does that must replace them, or the figures are not held out.
+UNLABELLED = ["They gave us {} and left.", "Okafor\t{}\tdischarged", "Updated: {}; see above"]
 LABELLED = {
-    "phone": ["Daytime telephone - {}", "Please ring {} after six.", "Emergency contact: spouse, {}", "Mob: {}"],
-    "national_id": ["National ID no.: {}", "Soc. Sec. # {}", "Identity number {} was checked.", "tax_id={}"],
-    "record_number": ["Pt. ID: {}", "Chart {} was pulled.", "MRN/CSN: {}", "<mrn>{}</mrn>", "Insurance policy # {}"],
-    "secret": ["export SERVICE_TOKEN={}", "login ann, pw {}", "client_secret: '{}'", "Temporary password - {}"],
+    "phone": ["Home phone no: {}", "You can text me on {}!", "Pharmacy line {}", "Mobile (preferred) {}", "T: {}"],
+    "national_id": ["SSN on file: {}", "ID card no {}", "Citizen ID = {}", "His national identity number, {}, is new."],
+    "record_number": ["Med Rec #: {}", "Patient No. {}", "Encounter ID\t{}", "Her MRN is {}.", "Lab ref {}"],
+    "secret": ["api-key: {}", "The wifi password is {}", "--password {}", 'authToken = "{}";', "Passcode:{}"],
 }
 
 
@@ -73,7 +73,7 @@ def held_out() -> Iterator[tuple[str, str, str]]:
     from faker import Faker
 
     rng = random.Random(0)
-    Faker.seed(0)
+    Faker.seed(1)
     for locale in LOCALES.split():
         fake = Faker(locale)
         for _ in range(40):

@@ -45,6 +45,8 @@ FORMS = {
         ("娘は{}です。", "090-1234-5678"),
         ("Try {} 3 times", "+33 1 99 00 45 67"),
         ("Call {} 24 hours a day.", "617-555-0142"),
+        ("Emergency contact: spouse, {}", "6175550142"),
+        ("Please ring {} after six.", "07700900123"),
         ("Phone: {}", "6175550142"),
         ("Call her back at {}.", "555-0142"),
         ("Tel. (home): {}", "612 34 56 78"),
@@ -75,6 +77,7 @@ FORMS = {
     ],
     "national_id": [
         ("Ann Lee, {}, agreed.", "123-45-6789"),
+        ("Soc. Sec. # {}", "123456789"),
         ("SSN: {}", "123456789"),
         ("Her social security number is {}.", "123 45 6789"),
         ("NHS No. {}", "943 476 5919"),
@@ -87,6 +90,7 @@ FORMS = {
         ("王某，{}，同意。", "11010519491231002X"),
     ],
     "record_number": [
+        ("MRN/CSN: {}", "448-291-330"),
         ("MRN: {}", "00482913"),
         ("(MRN{})", "4482913"),
         ("Medical record number {}, seen today.", "44-82-913"),
@@ -108,6 +112,7 @@ FORMS = {
         ("postgres://app:{}/x", key(12) + "@db.example.com"),
         ("Authorization: Bearer {}", key(32)),
         ("DB_PASSWORD={}", key(10)),
+        ("Temporary password - {}", key(10)),
         ("Password: {}", "swordfish"),
         ("My password is {}.", "Tulip42!"),
         ('{{"api_key": "{}"}}', key(32)),

@@ -42,7 +42,8 @@ _KEYS = (
     "accountkey",
 )
 _VALUE = (
-    r"""["']?[ \t]{0,8}+(=>|:=|[:=]|(?<= )is:? )[ \t]{0,8}+(?:"([^"\n]{4,256}+)"|'([^'\n]{4,256}+)'|([^\s"']{4,}+))"""
+    r"""["']?[ \t]{0,8}+(=>|:=|[:=]|(?<= )(?:is:?|was|-) )[ \t]{0,8}+"""
+    r"""(?:"([^"\n]{4,256}+)"|'([^'\n]{4,256}+)'|([^\s"']{4,}+))"""
 )
 _ASSIGNED = [(label, re.compile(label + _VALUE)) for label in (*_PASSWORDS, *_KEYS)]
 _NOT_A_WORD = re.compile(r"[0-9_!@#$%^&*+=]|[a-z][A-Z]")
@@ -68,7 +69,7 @@ def _assigned(text: str, matches: Iterator[re.Match[str]], *, is_password: bool)
         start, end = match.span(match.lastindex or 0)
         quoted = match[4] is None
         value = text[start:end] if quoted else text[start:end].rstrip(".,;)")
-        if is_password and (quoted or not match[1].startswith("is")):
+        if is_password and (quoted or not match[1].endswith(" ")):
             found = bool(value)
         else:
             # "The password is required" and "the secret: exercise" are prose.

@@ -8,19 +8,20 @@ from vaultgemma.data.filters.spans import Span
 _NUMBER = r"\.?[ _-]?(?:number|num|nbr|no|nr|id|identifier|#)"
 _LABELS = {
     "phone": (
-        r"(?:tele|cell ?)?phone|ph(?=[.:# ]{1,3}\(?\d{3})|fax|mobile?|cell|pager|whatsapp|call(?:ed|back)?|dial"
-        r"|contact|reach(?:ed|able)?|t[eé]l[eé]?(?:phone|fono|fone|fon|foon)?|handy|m[oó]vil|celular|portable"
-        r"|тел(?:ефон)?|电话|電話|手机|手機|携帯|전화|휴대폰"
+        r"(?:tele|cell ?)?phone|ph(?=[.:# ]{1,3}\(?\d{3})|fax|mob(?:ile?)?|cell|pager|whatsapp|call(?:ed|back)?|dial"
+        r"|ring|text|sms|tty|contact|reach(?:ed|able)?|t[eé]l[eé]?(?:phone|fono|fone|fon|foon)?|handy"
+        r"|m[oó]vil|celular|portable|тел(?:ефон)?|电话|電話|手机|手機|携帯|전화|휴대폰"
     ),
     "card": rf"(?:credit|debit|payment|bank) card|card{_NUMBER}|visa|master ?card|amex|信用卡|卡号",
     "national_id": (
-        r"ssn|ss ?#|social security|social insurance|national insurance|nino|nhs|itin|id(?:entity)? card|passport"
-        rf"|(?:national|tax|taxpayer|personal|state|government|citizen|sin|tin|ein){_NUMBER}"
+        r"ssn|ss ?#|soc(?:ial|\.)? sec(?:urity)?|social insurance|national insurance|nino|nhs|itin"
+        r"|id(?:entity)? card|passport"
+        rf"|(?:national|tax|taxpayer|personal|state|government|citizen|identity|identification|sin|tin|ein){_NUMBER}"
         r"|driv(?:er'?s?|ing) licen[cs]e|aadhaa?r|pan card|bsn|cpf|dni|nif|curp|pesel|personnummer|codice fiscale"
         r"|steuer-?id|s[eé]curit[eé] sociale|снилс|инн|паспорт|身份证|身分證|护照|マイナンバー|주민등록"
     ),
     "record_number": (
-        r"mrn|medical record|health record|npi|dea|mbi|medicare|medicaid|acct|accession|uhid"
+        r"mrn|csn|chart|medical record|health record|npi|dea|mbi|medicare|medicaid|acct|accession|uhid"
         r"|(?:patient|pt|record|chart|hospital|unit|account|member(?:ship)?|subscriber|policy|group|insurance|claim"
         r"|case|encounter|visit|admission|specimen|employee|student|customer|licen[cs]e|beneficiary|health plan|file"
         rf"|routing|serial|mr|rx|prescription){_NUMBER}"
@@ -32,7 +33,7 @@ _LABEL = re.compile(
 )
 
 _FILLER = r"number|num|no|nr|id|is|was|n[°º]|n[uú]m[eé]ro|号码|号|番号|번호|是|为|は|는"
-_PHONE_FILLER = rf"{_FILLER}|at|on|me|us|her|him|them|back|home|work|office"
+_PHONE_FILLER = rf"{_FILLER}|at|on|me|us|her|him|them|back|home|work|office|[a-z]{{3,12}}(?=,)"
 _GAP = r"""[\s:#.=*_|"'>,-]{0,12}+"""
 _CODE = r"(?:[a-z]{1,4}[-/]?){0,2}\d[a-z0-9]{0,24}+(?:[-./][a-z]{0,4}\d[a-z0-9]{0,24}+){0,5}+"
 _GROUP_END = r"(?![\w/:]|[.-]\d)"

@@ -9,6 +9,7 @@ from vaultgemma.errors import InputError
 
 _PERSON = re.compile("PER|PERSON|PATIENT|DOCTOR|STAFF|(?:FIRST|LAST|GIVEN|SUR)?_?NAME", re.IGNORECASE)
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_CAPITALS = re.compile(r"\b[A-ZÀ-Þ]{2,30}(?:,? [A-ZÀ-Þ]{2,30})+\b")
 _PIECE, _OVERLAP = 4000, 200  # In characters. Whole, a huge document would need memory for all its scores at once.
 
 
@@ -20,6 +21,8 @@ class Names:
         except ImportError:
             raise InputError("names=true needs the ner extra. Run: pip install 'vaultgemma[ner]'") from None
         torch.set_num_threads(1)  # Sums depend on the number of threads, and each worker has one core.
+        transformers.logging.set_verbosity_error()  # Or every worker writes over the progress bar.
+        transformers.logging.disable_progress_bar()
         source = str(files.local_path(model)) if model.startswith("~") else model
         try:
             self._model = transformers.pipeline(
@@ -42,6 +45,7 @@ class Names:
     def find(self, text: str) -> Iterator[Span]:
         for start in range(0, max(len(text) - _OVERLAP, 1), _PIECE - _OVERLAP):
             piece = _SURROGATE.sub("?", text[start : start + _PIECE])
+            piece = _CAPITALS.sub(lambda match: match[0].title(), piece)  # A cased model misses most names in capitals.
             for entity in self._model(piece, stride=self._stride) if piece.strip() else ():
                 if _PERSON.fullmatch(entity["entity_group"]) and entity["score"] >= self._threshold:
                     yield Span(start + int(entity["start"]), start + int(entity["end"]), "name")
