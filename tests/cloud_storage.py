@@ -24,6 +24,7 @@ class CloudStorage(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.objects, self.uploads, self.lock, self.generations = {}, {}, threading.Lock(), itertools.count(1)
         self.lose_reply_to = None  # The next upload of this name is stored, and answered with an error.
+        self.forbidden = None  # A name that cannot be read.
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -92,6 +93,8 @@ class Handler(BaseHTTPRequestHandler):
         if not found[3]:
             return (200, self.listing()) if found[2] else (200, {"kind": "storage#bucket", "name": BUCKET})
         name = unquote(found[3])
+        if name == self.server.forbidden:
+            return 403, "forbidden"
         if name not in objects:
             return 404, "no such object"
         if self.query.get("ifGenerationMatch", str(objects[name][1])) != str(objects[name][1]):

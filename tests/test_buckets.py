@@ -9,7 +9,7 @@ from tests.cloud_storage import CloudStorage
 from tests.privacy.test_ledger import PLAN
 from tests.running import Run
 from vaultgemma import files, runs
-from vaultgemma.errors import InputError
+from vaultgemma.errors import InputError, RunError
 from vaultgemma.privacy.ledger import Ledger, LostRaceError
 
 
@@ -75,6 +75,11 @@ def test_a_run_in_a_bucket_equals_a_local_one_through_a_stop_and_a_damaged_check
     assert [row["step"] for row in remote.metrics()] == [0, 2, 3, 4, 6]
     assert files.all_entries(remote.folder.checkpoints) == ["00000004", "00000006"]
     assert files.entries(remote.folder.path) == files.entries(run.path)
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="cannot be read now"):
+        patch.setattr(cloud, "forbidden", "run/checkpoints/00000006/arrays/_METADATA")
+        remote.train(*settings)
+    assert remote.saved() == [4, 6]
 
     cloud.put("run/checkpoints/00000006/checkpoint.json", b"{}")
     assert remote.train(*settings).step == 4

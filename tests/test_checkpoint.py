@@ -52,11 +52,22 @@ def test_a_save_goes_on_in_the_background_and_counts_only_once_it_is_whole(tmp_p
     array = jnp.arange(10.0**5)
     save = checkpoint.Save(tmp_path / "1", {"step": array}, {})
     jax.jit(jnp.negative, donate_argnums=0)(array).block_until_ready()
-    assert not save.done() and checkpoint.names(tmp_path) == ([], ["1"])
+    assert not save.done() and not checkpoint.finished(tmp_path)
     go.set()
     save.wait()
-    assert checkpoint.names(tmp_path) == (["1"], [])
+    assert checkpoint.finished(tmp_path) == files.all_entries(tmp_path) == ["1"]
     assert checkpoint.restore(tmp_path / "1", {"step": PLACES["step"]})["step"][-1] == 10**5 - 1
+
+
+def test_pruning_clears_what_kills_left_and_keeps_what_is_whole_or_another_jobs(tmp_path):
+    """Killed in a deletion (1), in a save (3) and just after one (5); 4 came back from a backup; 6 is being written."""
+    for name in ("1/a", "2/checkpoint.json", "3/a", "4/checkpoint.json", "4.damaged/a", "5/checkpoint.json", "6/a"):
+        files.write(tmp_path / name, b"", replace=False)
+    for name in ("1", "3", "5", "6", "abc/a"):
+        files.write(tmp_path / f".partial-{name}", b"", replace=False)
+    assert checkpoint.finished(tmp_path) == ["2", "4", "5"]
+    checkpoint.prune(tmp_path, keep=2)
+    assert files.all_entries(tmp_path) == [".partial-6", "4", "4.damaged", "5", "6"]
 
 
 @pytest.mark.parametrize("harm", [flip_bit, lambda path: path.write_bytes(b""), lambda path: path.unlink()])

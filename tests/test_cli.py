@@ -42,7 +42,7 @@ def test_from_text_to_a_sample(call, ask):
     public, private, heldout = (paths[0] for paths in speeches())
     assert ask("tokenizer --vocab-size 400 --out t.model", public)["vocab_size"] == 400
     prepared = ask("prepare --out train --seq-len 16 --tokenizer t.model --unit sequence", private)
-    assert set(prepared) == {"documents_read", "documents_kept", "dropped", "sequences", "tokens", "fingerprint"}
+    assert set(prepared) >= {"documents_read", "documents_kept", "dropped", "sequences", "tokens", "fingerprint"}
     ask("prepare --out heldout --seq-len 16 --tokenizer t.model --no-filters", heldout)
     train = ["train tiny run.dir=run data.train=train data.heldout=heldout train.heldout_sequences=64", *SMALL]
     trained = ask(*train)
@@ -96,6 +96,9 @@ def test_privacy_is_not_silently_off(run, ask):
         ("prepare a.txt --out o --seq-len 0 --tokenizer bytes", "--seq-len is 0"),
         ("prepare a.txt --out o --seq-len 8 --tokenizer t.model", "t.model cannot be read"),
         ("prepare a.txt --out o --seq-len 8 --tokenizer bytes --unit page", "--unit page"),
+        ("prepare a.txt --out o --seq-len 8 --tokenizer bytes --unit user", "--user-field"),
+        ("prepare a.txt --out o --seq-len 8 --tokenizer bytes --user-field u", "would not protect the user"),
+        ("prepare a.txt --out o --seq-len 8 --tokenizer bytes --filter email=no", "Did you mean emails?"),
         ("tokenizer a.txt --out o --vocab-size 400", "a.txt does not exist"),
         ("epsilon --dataset-size 9 --batch-size 1 --steps 1 --delta 0.01", "exactly one"),
         ("epsilon --dataset-size 9 --batch-size 10 --steps 1 --delta 0.01 --epsilon 1", "only 9"),

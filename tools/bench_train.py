@@ -33,7 +33,7 @@ def main(folder: Path, name: str = "tiny", *overrides: str) -> None:
     length = run.model.sequence_length
     letters = np.random.default_rng(0).integers(97, 123, 100 * run.privacy.batch_size * length, np.uint8)
     (folder / "text.txt").write_bytes(letters.tobytes())
-    prepare([folder / "text.txt"], folder / "data", sequence_length=length, tokenizer=ByteTokenizer())
+    prepare([folder / "text.txt"], folder / "data", sequence_length=length, tokenizer=ByteTokenizer(), filters=False)
     data, mesh, secret = Sequences(folder / "data"), sharding.make_mesh(), Secret.from_debug_seed(0)
     model = inputs.fit_model(run.model, data)
 

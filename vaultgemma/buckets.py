@@ -1,5 +1,6 @@
 """Cloud Storage, where an object appears whole or not at all and nothing can be appended, renamed or locked."""
 
+import contextlib
 import functools
 from pathlib import Path
 from typing import Any, cast
@@ -46,8 +47,8 @@ def write(path: Path, content: bytes, *, replace: bool) -> None:
 
 def remove(path: Path) -> None:
     """An object, or all those under a name."""
-    for name in _client().find(str(path)):
-        _client().rm_file(name)
+    with contextlib.suppress(FileNotFoundError):
+        _client().rm(str(path), recursive=True)
 
 
 @functools.cache

@@ -1,10 +1,11 @@
 """Save and restore a flat dict of arrays with a JSON record, checking every value against a digest.
 
-All the hosts that hold the arrays call `Save` and `restore`. Saving renames nothing: a marker beside a
-checkpoint's folder says that it is unfinished, from before its first byte is written until after its last.
+All the hosts that hold the arrays call `Save` and `restore`. Saving renames nothing. The record is written last, and
+until then a marker beside the folder tells an unfinished checkpoint from one that has lost its record.
 """
 
 import contextlib
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ import orbax.checkpoint as ocp
 from vaultgemma import digests, files, hosts
 from vaultgemma.errors import RunError
 
+_log = logging.getLogger(__name__)
 _VERSION = 2
 _RECORD = "checkpoint.json"
 _ARRAYS = "arrays"
@@ -49,7 +51,7 @@ class Save:
 
     def _begin(self) -> None:
         with self._explained():
-            if _marker(self._folder).exists():
+            if _is_unfinished(self._folder):
                 files.remove(self._folder)
             elif files.all_entries(self._folder):
                 raise FileExistsError("it exists already")
@@ -76,28 +78,40 @@ class Save:
             ) from error
 
 
-def names(parent: Path) -> tuple[list[str], list[str]]:
-    """The names of the finished checkpoints in a folder, and of what interrupted saves and deletions left."""
+def finished(parent: Path) -> list[str]:
+    """The names of the checkpoints in a folder, oldest first."""
     found = files.all_entries(parent)
-    unfinished = [name.removeprefix(files.PARTIAL) for name in found if name.startswith(files.PARTIAL)]
-    unusable = {*unfinished, *(name.removesuffix(DAMAGED) for name in found if name.endswith(DAMAGED))}
-    return [name for name in found if name.isdecimal() and name not in unusable], unfinished
+
+    def counts(name: str) -> bool:
+        if files.is_remote(parent) and name + DAMAGED in found:
+            return False
+        return files.PARTIAL + name not in found or not _is_unfinished(parent / name)
+
+    return [name for name in found if name.isdecimal() and counts(name)]
+
+
+def prune(parent: Path, keep: int) -> None:
+    """Delete all but the newest checkpoints, and whatever an interrupted save or deletion left."""
+    names = finished(parent)
+    for name in names[:-keep]:
+        # In this order, a kill at any moment leaves a whole checkpoint or an unfinished one.
+        files.write(_marker(parent / name), b"", replace=True)
+        files.remove(parent / name / _RECORD)
+    for name in [name.removeprefix(files.PARTIAL) for name in files.all_entries(parent) if files.PARTIAL in name]:
+        # A later one can only be another job's, which has won the ledger and is still writing.
+        if not name.isdecimal() or name <= max(names, default=""):
+            if _is_unfinished(parent / name):
+                files.remove(parent / name)
+            files.remove(_marker(parent / name))
 
 
 def set_aside(folder: Path) -> None:
     """Keep a damaged checkpoint, but never read it again."""
     if files.is_remote(folder):
         files.write(folder.with_suffix(DAMAGED), b"", replace=True)  # Renaming would copy every object.
+        _log.warning("If you repair it, delete the object %s.", folder.with_suffix(DAMAGED))
     else:
         folder.rename(folder.with_suffix(DAMAGED))
-
-
-def delete(folder: Path) -> None:
-    """Marked first, so that a kill during the deletion leaves nothing that looks like a checkpoint."""
-    if not _marker(folder).exists():
-        files.write(_marker(folder), b"", replace=True)
-    files.remove(folder)
-    files.remove(_marker(folder))
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -136,12 +150,26 @@ def _read(folder: Path, placements: Mapping[str, jax.sharding.Sharding]) -> tupl
     except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
         raise  # The machine's trouble must not get a good checkpoint set aside.
     except Exception as error:
-        if _NOT_DAMAGE.search(f"{error} {error.__cause__}"):
+        if _may_pass(error):
             raise RunError(f"The checkpoint {folder} cannot be read now: {_first_line(error)}. Try again.") from error
         raise files.DamagedError(f"its arrays cannot be read ({_first_line(error)})") from error
     if missing := [name for name in placements if not isinstance(arrays[name], jax.Array)]:
         raise files.DamagedError(f"{missing[0]} is missing")
     return record, arrays
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """Whether the network, the service or a permission is at fault, and not the checkpoint."""
+    if error is None:
+        return False
+    is_absence = isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError)
+    is_client = type(error).__module__.startswith(("gcsfs", "aiohttp", "google", "requests"))
+    is_passing = is_client or isinstance(error, OSError) or _NOT_DAMAGE.search(str(error))
+    return bool(is_passing and not is_absence) or _may_pass(error.__cause__ or error.__context__)
+
+
+def _is_unfinished(folder: Path) -> bool:
+    return _marker(folder).exists() and not (folder / _RECORD).exists()
 
 
 def _absolute(folder: Path) -> Path:

@@ -1,7 +1,6 @@
 """The command line's entry point: its commands, its log and its exit status."""
 
 import logging
-import os
 import sys
 import traceback
 import warnings
@@ -10,7 +9,7 @@ from typing import Any
 
 import typer
 
-from vaultgemma.commands import data, output, results, training
+from vaultgemma.commands import cache, data, output, results, training
 from vaultgemma.errors import InputError, RunError
 
 # Typer's own tracebacks can print local variables, which hold private text and noise keys.
@@ -35,9 +34,7 @@ for command in (
 
 
 def main() -> None:
-    # Keys are arguments of the step, so a compiled program holds nothing secret. An empty value turns the cache off.
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(caches / "vaultgemma" / "jax"))
+    cache.use_default()
     _log_to_standard_error()
     _hide_abandoned_io()
     try:

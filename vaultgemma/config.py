@@ -36,8 +36,21 @@ def shipped() -> dict[str, Path]:
 def load(cls: type[_Config], path: str | Path, overrides: Sequence[str] = ()) -> _Config:
     """Read a YAML file, or a shipped config by name, and apply `key=value` overrides."""
     settings = _read(_find(Path(path), Path()), ()) | dict(_parse_override(override) for override in overrides)
-    kinds = dict(_keys(cls, ""))
-    values = {}
+    return _build(cls, "", _values(cls, settings))
+
+
+def changed(config: _Config, overrides: Sequence[str]) -> _Config:
+    """A config that has no sections, with `key=value` overrides."""
+    return _build(type(config), "", vars(config) | _values(type(config), dict(map(_parse_override, overrides))))
+
+
+def dump(config: Any) -> str:
+    """YAML that `load` reads back to an equal config."""
+    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+
+
+def _values(cls: type, settings: dict[str, _Setting]) -> dict[str, Any]:
+    kinds, values = dict(_keys(cls, "")), {}
     for key, setting in settings.items():
         if key in kinds:
             values[key] = _coerce(key, setting, kinds[key])
@@ -46,12 +59,7 @@ def load(cls: type[_Config], path: str | Path, overrides: Sequence[str] = ()) ->
                 raise InputError(f"{setting.origin}: {key} is a section. Set a key in it, such as {inside[0]}.")
         else:
             raise InputError(f"{setting.origin}: unknown key {key}. Did you mean {_nearest(key, list(kinds))}?")
-    return _build(cls, "", values)
-
-
-def dump(config: Any) -> str:
-    """YAML that `load` reads back to an equal config."""
-    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+    return values
 
 
 def _find(path: Path, relative_to: Path) -> Path:

@@ -61,8 +61,8 @@ def demo(out: str | Path, overrides: Sequence[str] = (), *, stop: threading.Even
     for paths_of_text, folder in ((text.train, train), (text.heldout, held)):
         if not folder.exists():
             _log.info("Preparing %d speeches in %s.", len(paths_of_text), folder)
-            length = config.model.sequence_length
-            prepare(paths_of_text, folder, sequence_length=length, tokenizer=tokenizers.load(tokenizer))
+            length, pieces = config.model.sequence_length, tokenizers.load(tokenizer)
+            prepare(paths_of_text, folder, sequence_length=length, tokenizer=pieces, filters=False)
 
     result = loop.train(config, stop=stop)
     sample = _PROMPT + generate(runs.load_model(result.run_dir), _PROMPT, max_tokens=60, temperature=0.7)

@@ -6,8 +6,6 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -101,22 +99,6 @@ def remove(path: Path) -> None:
     elif path.exists():
         shutil.rmtree(path) if path.is_dir() else path.unlink()
         sync(path.parent)
-
-
-@contextmanager
-def new_folder(folder: Path, mode: int = 0o777) -> Iterator[Path]:
-    """A folder to fill, that gets its name only when the block succeeds."""
-    make_folder(folder.parent)
-    partial = partial_name(folder)
-    partial.mkdir(mode)
-    try:
-        yield partial
-        for path in [*partial.iterdir(), partial]:
-            sync(path)
-        partial.rename(folder)
-        sync(folder.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def digest(record: dict[str, Any]) -> str:

@@ -6,20 +6,23 @@ Hosts talk through their devices' collectives, so nothing that they say passes t
 import contextlib
 import json
 import re
+import resource
+import secrets
 import socket
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from vaultgemma import files
 from vaultgemma.errors import InputError, LostHostError, RunError, check_range
-from vaultgemma.files import DamagedError
 
 _Result = TypeVar("_Result")
 _PATIENCE = 30  # Seconds. JAX ends the job when a host is silent, or is leaving alone, for this long.
-_KINDS = (DamagedError, InputError, RunError)
+_KINDS = (files.DamagedError, InputError, RunError)
 _LOST = re.compile(r"[Gg]loo|NCCL|Megascale|[Cc]oordination|[Bb]arrier")
 
 
@@ -34,6 +37,10 @@ def join(coordinator: str | None = None, count: int | None = None, index: int | 
         _check_address(coordinator, binds=index == 0)
         # By default the coordinator listens on every interface.
         options |= {"coordinator_bind_address": coordinator, "cluster_detection_method": "deactivate"}
+    # JAX aborts a host whose leader has died, and a core dump would hold the secret. Linux ignores a limit of 0 where
+    # dumps are piped to a handler, but not one of 1.
+    most = resource.getrlimit(resource.RLIMIT_CORE)[1]
+    resource.setrlimit(resource.RLIMIT_CORE, (int(most != 0), most))
     # That service would take SIGTERM from us, and it does not see Ctrl-C or a caller's stop event.
     jax.config.update("jax_enable_preemption_service", False)
     try:
@@ -105,9 +112,27 @@ def check_agreement(values: dict[str, Any]) -> None:
     together(compare)
 
 
+def check_shared(folder: Path) -> None:
+    """Refuse a folder of which each host has a copy: a checkpoint would be charged for, and never be whole."""
+    if jax.process_count() == 1:
+        return
+    probe = folder / on_leader(lambda: f"{files.PARTIAL}{secrets.token_hex(8)}")
+    on_leader(lambda: files.write(probe, b"", replace=True))
+
+    def look() -> None:
+        if not probe.exists():
+            raise InputError(f"The hosts do not share {folder}. Put run.dir in a bucket or on a shared file system.")
+
+    try:
+        together(look)
+    finally:
+        if is_leader():
+            files.remove(probe)
+
+
 def is_lost(error: Exception) -> bool:
     """Whether this is how a collective or a barrier fails when another host is gone."""
-    ours = isinstance(error, InputError | RunError)
+    ours = isinstance(error, InputError | RunError) or getattr(error, "filename", None)
     return jax.process_count() > 1 and not ours and bool(_LOST.search(str(error)))
 
 
@@ -119,8 +144,8 @@ def explaining_loss() -> Iterator[None]:
         if not is_lost(error):
             raise
         raise LostHostError(
-            "Another host has failed or cannot be reached; its own output says why. Steps since the last checkpoint "
-            "are lost. Run the same command on every host to resume."
+            "The hosts cannot reach each other. If one has failed, its own output says why. Run the same command on "
+            f"every host to resume from the last checkpoint. JAX says: {str(error).strip().splitlines()[0][:300]}"
         ) from error
 
 

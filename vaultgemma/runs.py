@@ -99,8 +99,14 @@ class RunFolder:
                 yield from map(int, re.findall(rb'"steps_charged": (\d+)', path.read_bytes()))
 
     def write_report(self, ledger: ledgers.Ledger) -> dict[str, Any]:
+        """Guarantee: raises, and leaves the newer report, if another job has charged since `ledger` was read."""
         content = report.build(ledger)
         files.write(self.report, (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(), replace=True)
+        try:
+            ledger.check_current()
+        except ledgers.LostRaceError:
+            self.write_report(ledgers.Ledger.open(self.ledger))
+            raise
         return content
 
     def checkpoint(self, draws: int) -> Path:
@@ -109,7 +115,7 @@ class RunFolder:
 
     def saved(self) -> list[Path]:
         """The checkpoints, newest first."""
-        return [self.checkpoints / name for name in reversed(checkpoint.names(self.checkpoints)[0])]
+        return [self.checkpoints / name for name in reversed(checkpoint.finished(self.checkpoints))]
 
     def load_newest(self, load: Callable[[Path], _Loaded], *, set_aside: bool = False) -> _Loaded:
         """`load` of the newest checkpoint that is whole. With `set_aside`, newer ones get the suffix .damaged."""
@@ -128,14 +134,6 @@ class RunFolder:
             f"{self.checkpoints} holds no usable checkpoint. Restore one from a backup, or move that folder away and "
             "train from the initial weights with the budget that is left."
         )
-
-    def prune(self, keep: int) -> None:
-        """Delete all but the newest checkpoints, and whatever an interrupted save or deletion left."""
-        finished, unfinished = checkpoint.names(self.checkpoints)
-        # A later one can only be another job's, which has won the ledger and is still writing.
-        abandoned = [name for name in unfinished if not name.isdecimal() or name < max(finished, default="")]
-        for name in [*finished[:-keep], *abandoned]:
-            checkpoint.delete(self.checkpoints / name)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests.running import flip_bit, prepare_text, snapshot
-from vaultgemma.data import packing
 from vaultgemma.data.prepare import prepare
+from vaultgemma.data.preparing import writing
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
@@ -17,7 +17,7 @@ def prepare_lines(tmp_path, lines, **options):
 
 
 def test_each_token_is_in_exactly_one_sequence_across_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "_RECORDS_PER_SHARD", 2)
+    monkeypatch.setattr(writing, "_RECORDS_PER_SHARD", 2)
     prepared = prepare_lines(tmp_path, '{"text": "abcde"}\n{"text": " "}\n{"text": "fgh"}')
     assert (prepared.documents_read, prepared.documents_kept, prepared.dropped) == (3, 2, {"empty": 1})
     assert (prepared.sequences, prepared.tokens) == (3, 10)
@@ -36,9 +36,10 @@ def test_without_filters_every_document_is_kept(tmp_path):
 
 def test_large_vocabularies_keep_their_ids(tmp_path):
     tokenizer = ByteTokenizer()
-    tokenizer.vocab_size = 256_000
-    packing.write(tmp_path, [[255_999, 65_536]], 2, tokenizer)
-    assert Sequences(tmp_path).read(np.array([0])).tolist() == [[255_999, 65_536]]
+    tokenizer.vocab_size, tokenizer.encode = 256_000, lambda _: [255_999, 65_536]
+    (tmp_path / "a.txt").write_text("a")
+    prepare([tmp_path / "a.txt"], tmp_path / "out", sequence_length=2, tokenizer=tokenizer)
+    assert Sequences(tmp_path / "out").read(np.array([0])).tolist() == [[255_999, 65_536]]
 
 
 def test_fingerprint_follows_the_tokens_and_the_id_does_not(tmp_path):

@@ -30,7 +30,8 @@ def test_start_up_neither_opens_every_shard_nor_grows_with_the_data(tmp_path, op
     assert len(opened) == 8 and peaks[1] < 1.1 * peaks[0]
 
 
-def test_reads_keep_their_order_and_few_files_open(tmp_path):
+def test_reads_keep_their_order_and_few_files_open(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "_MOST_OPEN", 50)
     data = Sequences(virtual_folder(tmp_path / "data", 1000, 16, 2))
     indices = np.random.default_rng(0).integers(16_000, size=3000)
     assert data.read(indices)[:, 0].tolist() == (indices % 16).tolist()

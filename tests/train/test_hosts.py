@@ -103,20 +103,21 @@ def test_no_host_writes_when_the_leader_loses_the_ledger_and_all_fall_back_from_
     ]
 
 
-def test_hosts_with_different_settings_are_refused(run):
-    with hosts(run, each=((), ("debug.seed=1",))) as job:
+@pytest.mark.parametrize(("own", "message"), [("debug.seed=1", "about debug.seed"), ("run.dir={}", "do not share")])
+def test_hosts_with_different_settings_or_folders_are_refused(run, tmp_path, own, message):
+    with hosts(run, each=((), (own.format(tmp_path / "copy"),))) as job:
         statuses, _, errors = ended(job)
-    assert statuses == [2, 2] and all("disagree about debug.seed" in text for text in errors), errors
-    assert not run.path.exists()
+    assert statuses == [2, 2] and all(message in text for text in errors), errors
+    assert not run.saved()
 
 
-def test_a_host_that_fails_alone_ends_the_job(run, tmp_path):
-    """Its copy of the data is damaged, which it learns only while the other waits for it in a step."""
-    (copy := tmp_path / "copy").mkdir()
-    for path in (run.corpus / "train").iterdir():
-        (copy / path.name).write_bytes(path.read_bytes().replace("iii".encode("utf-16-le")[:4], b"\0" * 4))
-    with hosts(run, *SEEDED, *LONG, each=((), (f"data.train={copy}",))) as job:
+def test_a_host_whose_save_fails_ends_the_job_within_a_minute(run, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import resource, sys\n"
+        "if '--host-index=1' in sys.orig_argv: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))\n"
+    )
+    with hosts(run, "train.stop_after=0", PYTHONPATH=f"{tmp_path}:.") as job:
         statuses, _, errors = ended(job[1:])
-        assert statuses == [2] and "damaged" in errors[0], errors
+        assert statuses == [1] and "could not be saved" in errors[0], errors
         statuses, _, errors = ended(job[:1], timeout=60)
-    assert statuses[0] not in (0, 2), errors
+    assert statuses[0] not in (0, 2) and not run.saved(), errors

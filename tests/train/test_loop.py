@@ -151,6 +151,15 @@ def test_the_loser_of_a_race_releases_nothing(run, monkeypatch):
     assert (run.saved(), run.metrics()[-1]["step"], run.charged()) == ([0, 2], 2, 3)
 
 
+def test_a_job_that_is_behind_does_not_leave_its_smaller_epsilon_in_the_report(run):
+    run.train("train.stop_after=0")
+    behind = run.folder.open_ledger()
+    run.folder.open_ledger().spend(4)
+    with pytest.raises(LostRaceError):
+        run.folder.write_report(behind)
+    assert json.loads(run.folder.report.read_text())["steps_charged"] == 4
+
+
 def test_a_second_job_is_turned_away(run):
     with run.folder.claim(), pytest.raises(InputError, match="Another job"):
         run.train()

@@ -2,57 +2,122 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from vaultgemma.commands.output import Json, show
-from vaultgemma.errors import InputError
+from vaultgemma.data.sources.record import ReadConfig
 
-_TextField = Annotated[str, typer.Option(help="The field of each record that holds its text.")]
+
+def _reading(*names: str, **options: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Reading", **options)
+
+
+_TextField = Annotated[str, _reading(help="The field of each record that holds its text.")]
+_Encoding = Annotated[str | None, _reading(help="Of files without a byte-order mark, if not UTF-8.")]
+_SkipBroken = Annotated[bool, _reading("--skip-broken", help="Skip and count broken records instead of stopping.")]
+_Delimiter = Annotated[str | None, _reading(help="Of a table, if its header does not show it: a character, or tab.")]
+_HeaderLine = Annotated[int | None, _reading(help="The line of a table's header, if it cannot be found.")]
+_NoQuotes = Annotated[bool, _reading("--no-quotes", help="In a table, quotes are ordinary characters.")]
+_Split = Annotated[str, _reading(help="Of a TFDS data set.")]
+_MaxRecordChars = Annotated[int, _reading(help="Longer records and text files are refused.")]
 
 
 def tokenizer(
-    public_inputs: Annotated[list[Path], typer.Argument(help="Files or folders of text that you declare public.")],
+    public_inputs: Annotated[list[str], typer.Argument(help="Files or folders of text that you declare public.")],
     vocab_size: Annotated[int, typer.Option(help="Pieces, with 256 bytes and 4 special ones.")],
     out: Annotated[Path, typer.Option(help="The model file to create.")],
     text_field: _TextField = "text",
+    encoding: _Encoding = None,
+    skip_broken: _SkipBroken = False,
+    delimiter: _Delimiter = None,
+    header_line: _HeaderLine = None,
+    no_quotes: _NoQuotes = False,
+    split: _Split = ReadConfig.split,
+    max_record_chars: _MaxRecordChars = ReadConfig.max_record_chars,
     as_json: Json = False,
 ) -> None:
     """Train a lossless SentencePiece tokenizer. Its pieces quote the inputs, so never give it private text."""
     from vaultgemma.data import tokenizer as tokenizers
 
-    size = tokenizers.train(public_inputs, out, vocab_size, text_field).vocab_size
+    reading = _read_config(encoding, skip_broken, delimiter, header_line, no_quotes, split, max_record_chars)
+    size = tokenizers.train(public_inputs, out, vocab_size, text_field, reading=reading).vocab_size
     show(as_json, {"vocab_size": size, "path": str(out)}, f"Wrote a tokenizer of {size:,} pieces to {out}.")
 
 
 def prepare(
-    inputs: Annotated[list[Path], typer.Argument(help="Text or JSON Lines files, or folders of them.")],
-    out: Annotated[Path, typer.Option(help="The folder to create.")],
+    inputs: Annotated[list[str], typer.Argument(help="Text, JSON, CSV or Parquet files, folders, or tfds:NAME.")],
+    out: Annotated[str, typer.Option(help="The folder to create.")],
     seq_len: Annotated[int, typer.Option(help="Tokens in a sequence.")],
-    tokenizer: Annotated[str, typer.Option(metavar="FILE|bytes", help="From `vaultgemma tokenizer`, or plain bytes.")],
+    tokenizer: Annotated[str, typer.Option(metavar="FILE|bytes", help="A .model or tokenizer.json, or plain bytes.")],
+    unit: Annotated[str, typer.Option(metavar="sequence|document|user", help="The unit of privacy.")] = "sequence",
+    user_field: Annotated[str | None, typer.Option(help="With --unit user: the field that holds a user's id.")] = None,
+    filter: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Change a filter's setting.")] = None,
+    no_filters: Annotated[bool, typer.Option("--no-filters", help="Keep every document as it is.")] = False,
+    decontaminate: Annotated[list[Path] | None, typer.Option(help="Drop text from this benchmark file.")] = None,
+    weight: Annotated[list[float] | None, typer.Option(help="Once for each input: its share of the mix.")] = None,
+    allow_private_tokenizer: Annotated[
+        bool, typer.Option("--allow-private-tokenizer", help="Accept one that was trained on the inputs. NOT PRIVATE.")
+    ] = False,
+    workers: Annotated[int | None, typer.Option(help="Processes to use. By default, one for each core.")] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS|auto", help="Run on this Ray cluster instead.")] = None,
     text_field: _TextField = "text",
-    no_filters: Annotated[bool, typer.Option("--no-filters", help="Keep every document, blank ones too.")] = False,
-    unit: Annotated[str, typer.Option(help="The unit of privacy.")] = "sequence",
+    encoding: _Encoding = None,
+    skip_broken: _SkipBroken = False,
+    delimiter: _Delimiter = None,
+    header_line: _HeaderLine = None,
+    no_quotes: _NoQuotes = False,
+    split: _Split = ReadConfig.split,
+    max_record_chars: _MaxRecordChars = ReadConfig.max_record_chars,
     as_json: Json = False,
 ) -> None:
-    """Tokenize text and pack it into the sequences that `train` samples."""
+    """Filter, redact and tokenize text, and pack it into the units that `train` samples."""
+    from vaultgemma import config as configs
     from vaultgemma.data import prepare as preparation
     from vaultgemma.data import tokenizer as tokenizers
+    from vaultgemma.data.filters.settings import FilterConfig
+    from vaultgemma.data.preparing import card
 
-    if unit != "sequence":
-        raise InputError(f"--unit {unit} is not supported. The unit of privacy is the sequence: use --unit sequence.")
     prepared = preparation.prepare(
         inputs,
         out,
         sequence_length=seq_len,
         tokenizer=tokenizers.load(tokenizer),
         text_field=text_field,
-        filters=not no_filters,
+        filters=configs.changed(FilterConfig.none() if no_filters else FilterConfig(), filter or []),
+        unit=unit,
+        user_field=user_field,
+        reading=_read_config(encoding, skip_broken, delimiter, header_line, no_quotes, split, max_record_chars),
+        decontaminate=decontaminate or (),
+        weights=weight or None,
+        allow_private_tokenizer=allow_private_tokenizer,
+        workers=workers,
+        ray_address=ray,
     )
-    dropped = "".join(f" Dropped as {reason}: {count:,}." for reason, count in prepared.dropped.items())
-    words = (
-        f"Wrote {prepared.sequences:,} sequences ({prepared.tokens:,} tokens) to {out}, from "
-        f"{prepared.documents_kept:,} of {prepared.documents_read:,} documents.{dropped}"
+    owners = "" if unit == "sequence" else f" of {prepared.units:,} {unit}s"
+    lines = [
+        f"Wrote {prepared.sequences:,} sequences ({prepared.tokens:,} tokens){owners} to {out}, from "
+        f"{prepared.documents_kept:,} of {prepared.documents_read:,} documents.",
+        *(
+            f"{title}: {', '.join(f'{name} {count:,}' for name, count in counts.items())}."
+            for title, counts in (("Dropped", prepared.dropped), ("Redacted", prepared.redactions))
+            if counts
+        ),
+        f"The data card is {Path(out, card.NAME)}.",
+    ]
+    show(as_json, dataclasses.asdict(prepared), "\n".join(lines))
+
+
+def _read_config(
+    encoding: str | None, skip: bool, delimiter: str | None, header: int | None, no_quotes: bool, split: str, limit: int
+) -> ReadConfig:
+    return ReadConfig(
+        encoding=encoding,
+        skip_broken=skip,
+        delimiter=delimiter,
+        header_line=header,
+        quotes=not no_quotes,
+        split=split,
+        max_record_chars=limit,
     )
-    show(as_json, dataclasses.asdict(prepared), words)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vaultgemma import signals
+from vaultgemma.commands import cache
 from vaultgemma.commands.output import Json, explain, libraries_to_standard_error, show, wrap
 
 if TYPE_CHECKING:
@@ -51,13 +52,15 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train with DP-SGD, or resume the run in run.dir. SIGTERM and Ctrl-C save and exit."""
+    address = (coordinator, hosts, host_index)
+    if has_peers := distributed or address != (None, None, None):
+        cache.drop_default()
     with signals.stop_requests() as stop:
         from vaultgemma import config as configs
         from vaultgemma import hosts as job
         from vaultgemma.train.settings import RunConfig
 
-        address = (coordinator, hosts, host_index)
-        with _joined(*address) if distributed or address != (None, None, None) else contextlib.nullcontext():
+        with _joined(*address) if has_peers else contextlib.nullcontext():
             settings = job.together(lambda: configs.load(RunConfig, config, overrides or []))
             from vaultgemma.train import loop
 

@@ -1,19 +1,32 @@
-"""From files of text to a prepared folder."""
+"""From files of text to a prepared folder. The stages are in `preparing`, and docs/preparing.md describes them."""
 
 import collections
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from vaultgemma import files
-from vaultgemma.data import packing, sources
+from vaultgemma.data.filters.settings import FilterConfig
+from vaultgemma.data.preparing import card, cleaning, deduplication, grouping, intake, mixing, writing
+from vaultgemma.data.preparing.job import Job, working
+from vaultgemma.data.preparing.workers import Workers
+from vaultgemma.data.sources.inputs import find_by_input
+from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.errors import InputError, check_range
+
+_log = logging.getLogger(__name__)
+_UNITS = ("sequence", "document", "user")
+_PRIVATE_TOKENIZER = "The tokenizer was trained on the training text (--allow-private-tokenizer), which it quotes."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """As private as the text: only the number of sequences is ever disclosed."""
+    """As private as the text: only the number of units is ever disclosed."""
 
     documents_read: int
     documents_kept: int
@@ -21,6 +34,10 @@ class Prepared:
     sequences: int
     tokens: int
     fingerprint: str
+    unit: str = "sequence"
+    units: int = 0
+    empty_units: int = 0  # They are counted among the units.
+    redactions: dict[str, int] = field(default_factory=dict)
 
 
 def prepare(
@@ -30,37 +47,103 @@ def prepare(
     sequence_length: int,
     tokenizer: Tokenizer,
     text_field: str = "text",
-    filters: bool = True,
+    filters: bool | FilterConfig = True,
+    unit: str = "sequence",
+    user_field: str | None = None,
+    reading: ReadConfig | None = None,
+    decontaminate: Sequence[str | Path] = (),
+    weights: Sequence[float] | None = None,
+    allow_private_tokenizer: bool = False,
+    workers: int | None = None,
+    ray_address: str | None = None,
 ) -> Prepared:
-    """Tokenize and pack the inputs. `out` appears whole or not at all. The one filter drops blank documents."""
+    """Filter, tokenize and pack the inputs. `out` appears whole or not at all, and an interrupted call resumes.
+
+    `reading` gives the settings other than the two fields.
+    """
     out = files.local_path(out)
+    _check(out, len(inputs), sequence_length, unit, user_field, weights, workers)
+    if isinstance(filters, bool):
+        filters = FilterConfig() if filters else FilterConfig.none()
+    if filters.unsafe_words:  # A worker may have another working folder.
+        filters = dataclasses.replace(filters, unsafe_words=str(files.local_path(filters.unsafe_words).absolute()))
+    found = find_by_input(inputs)
+    job = Job(
+        work=out.resolve().with_name(f".{out.resolve().name}.preparing"),
+        sources=tuple(source for sources in found for source in sources),
+        input_of=tuple(index for index, sources in enumerate(found) for _ in sources),
+        weights=None if weights is None else tuple(weights),
+        reading=dataclasses.replace(reading or ReadConfig(), text_field=text_field, user_field=user_field),
+        filters=filters,
+        benchmarks=tuple(files.local_path(path).absolute() for path in decontaminate),
+        tokenizer=tokenizer,
+        allow_private_tokenizer=allow_private_tokenizer,
+        unit=unit,
+        sequence_length=sequence_length,
+    )
+    job.chain  # noqa: B018 (Refuses a bad list, benchmark or hook before any work is done.)
+    with working(job) as resumed, contextlib.closing(Workers(job, workers, ray_address)) as pool:
+        if resumed:
+            _log.info("Resuming from the work in %s.", job.work)
+        prepared = _run_stages(pool, list(map(str, inputs)))
+        writing.folder_of(job).rename(out.resolve())
+    return prepared
+
+
+def _run_stages(workers: Workers, inputs: list[str]) -> Prepared:
+    pieces = intake.read_all(workers)
+    shares = mixing.shares(workers, pieces, len(inputs))
+    cleaned = workers.run("Filtering", cleaning.clean, [(piece.name, shares[piece.input]) for piece in pieces])
+    documents, tokens, keys = (sum(part[name] for part in cleaned) for name in ("documents", "tokens", "keys"))
+    copies = deduplication.find_all(workers, len(pieces), keys)
+    dropped = _total([*(part["dropped"] for part in cleaned), *copies])
+    if not tokens:
+        reasons = ", ".join(f"{count:,} as {reason}" for reason, count in dropped.items())
+        raise InputError(
+            f"There is no text in {', '.join(inputs)}. "
+            + (f"Dropped: {reasons}. Check --text-field and the filters." if dropped else "Check the files.")
+        )
+    runs = grouping.group_all(workers, len(pieces), documents, tokens)
+    manifest = writing.write_all(workers, runs, [_PRIVATE_TOKENIZER] * any(piece.in_tokenizer for piece in pieces))
+    read = sum(piece.documents for piece in pieces)
+    prepared = Prepared(
+        documents_read=read,
+        documents_kept=read - sum(dropped.values()),
+        dropped=dropped,
+        redactions=_total([part["redactions"] for part in cleaned]),
+        empty_units=sum(run.empty_units for run in runs),
+        **{name: manifest[name] for name in ("unit", "units", "sequences", "tokens", "fingerprint")},
+    )
+    words = card.text(workers.job, inputs, shares, dataclasses.asdict(prepared), manifest)
+    files.write(writing.folder_of(workers.job) / card.NAME, words.encode(errors="replace"), replace=True)
+    return prepared
+
+
+def _total(counts: list[dict[str, int]]) -> dict[str, Any]:
+    return dict(sorted(sum(map(collections.Counter, counts), collections.Counter[str]()).items()))
+
+
+def _check(
+    out: Path,
+    inputs: int,
+    sequence_length: int,
+    unit: str,
+    user_field: str | None,
+    weights: Sequence[float] | None,
+    workers: int | None,
+) -> None:
     check_range("--seq-len", sequence_length, at_least=2, at_most=2**20)
+    check_range("--workers", workers, at_least=1)
+    if unit not in _UNITS:
+        raise InputError(f"--unit {unit} is not a unit of privacy. Choose one of {', '.join(_UNITS)}.")
+    if unit == "user" and user_field is None:
+        raise InputError("--unit user needs the field that says whose each record is. Name it with --user-field.")
+    if unit != "user" and user_field is not None:
+        raise InputError(f"With --user-field, --unit {unit} would not protect the user. Pass --unit user.")
+    if weights is not None and len(weights) != inputs:
+        raise InputError(f"There are {inputs} inputs and {len(weights)} weights. Give --weight once for each input.")
+    for weight in weights or ():
+        check_range("--weight", weight, above=0)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
     files.check_can_create(out, "--out")
-    found = sources.find(inputs)
-    kept = 0
-    dropped: collections.Counter[str] = collections.Counter()
-
-    def encoded() -> Iterator[list[int]]:
-        nonlocal kept
-        for document in sources.documents(found, text_field):
-            if filters and not document.strip():
-                dropped["empty"] += 1
-            else:
-                kept += 1
-                yield tokenizer.encode(document)
-        if not kept:
-            raise InputError(f"There is no text in {', '.join(map(str, inputs))}. Check the files and --text-field.")
-
-    with files.new_folder(out.resolve(), mode=0o700) as folder:
-        packed = packing.pack(encoded(), sequence_length, tokenizer.eos_id)
-        manifest = packing.write(folder, packed, sequence_length, tokenizer)
-    return Prepared(
-        documents_read=kept + dropped.total(),
-        documents_kept=kept,
-        dropped=dict(dropped),
-        sequences=manifest["sequences"],
-        tokens=manifest["tokens"],
-        fingerprint=manifest["fingerprint"],
-    )

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import resource
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +12,9 @@ import numpy as np
 from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
 
 from vaultgemma import files
-from vaultgemma.errors import InputError
+from vaultgemma.errors import InputError, RunError
 
-_MOST_OPEN = 200  # Each holds a file descriptor, of which macOS allows 256, and 8 bytes for each of its records.
+_MOST_OPEN = 4096  # Each holds a file descriptor, and 8 bytes for each of its records.
 _CHECKED_AT_START = 4
 _REMOTE_THREADS = 64
 
@@ -32,11 +33,6 @@ def write_shard(path: Path, records: Iterable[bytes]) -> None:
         writer.close()
 
 
-def write(folder: Path, name: str, records: Iterable[bytes], per_shard: int) -> None:
-    for shard, numbered in itertools.groupby(enumerate(records), lambda item: item[0] // per_shard):
-        write_shard(path_of(folder, name, shard), (record for _, record in numbered))
-
-
 class Shards:
     """Random reads, in memory and start-up time that do not depend on the number of records."""
 
@@ -44,6 +40,8 @@ class Shards:
         self._folder, self._name, self._records, self._per_shard = folder, name, records, per_shard
         self._readers: collections.OrderedDict[int, ArrayRecordReader] = collections.OrderedDict()
         self._lock = threading.Lock()
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most_open = min(_MOST_OPEN, descriptors * 3 // 4) if descriptors > 0 else _MOST_OPEN
         # The last and a few others, which finds most unfinished copies before any budget is at stake.
         for shard in np.unique(np.linspace(0, records - 1, _CHECKED_AT_START, dtype=np.int64) // per_shard):
             self._read_shard(int(shard), [])
@@ -56,8 +54,11 @@ class Shards:
         numbers, firsts = np.unique(shards, return_index=True)
         requests = numbers.tolist(), [part.tolist() for part in np.split(offsets, firsts)[1:]]
         if files.is_remote(self._folder):
-            with ThreadPoolExecutor(_REMOTE_THREADS) as pool:  # Each record is a request.
-                found = list(pool.map(self._read_shard, *requests))
+            try:
+                with ThreadPoolExecutor(_REMOTE_THREADS) as pool:  # Each record is a request.
+                    found = list(pool.map(self._read_shard, *requests))
+            except InputError as error:  # ArrayRecord fails in the same way during an outage, which a restart cures.
+                raise RunError(f"Cloud Storage may be unavailable: run the command again. If not, {error}") from None
         else:
             found = list(map(self._read_shard, *requests))
         records = list(itertools.chain.from_iterable(found))
@@ -75,7 +76,7 @@ class Shards:
             raise self._damaged(shard) from None
         with self._lock:
             self._readers[shard] = reader
-            if len(self._readers) > _MOST_OPEN:
+            if len(self._readers) > self._most_open:
                 self._readers.popitem(last=False)
         return records
 

@@ -31,9 +31,7 @@ def devices(topology: str, slices: int) -> list[Any]:
         raise InputError(f"--topology is {topology!r}; choose one of {', '.join(_GRIDS)}.")
     check_range("--slices", slices, at_least=1, at_most=256)
     if not importlib.util.find_spec("libtpu"):
-        raise InputError(
-            "The TPU compiler is not installed. Install the `tpu` extra (x86-64 Linux), as `tools/run --extra tpu` does."
-        )
+        raise InputError("The TPU compiler is not installed. Install the `tpu` extra: `tools/run --extra tpu` does.")
     os.environ.update({name: value for name, value in _ENVIRONMENT.items() if name not in os.environ})
     return topologies.get_topology_desc(
         platform="tpu",

@@ -77,7 +77,11 @@ class Ledger:
         reasons = [reason for reason in not_private if reason not in self.not_private]
         if through > self.draws_spent or reasons:
             self._append(through, reasons)
-        elif _path(self.folder, len(self.digests)).exists():
+        else:
+            self.check_current()
+
+    def check_current(self) -> None:
+        if _path(self.folder, len(self.digests)).exists():
             raise self._lost_race()
 
     @property

@@ -8,9 +8,13 @@ from vaultgemma.privacy import accounting
 from vaultgemma.privacy.ledger import Ledger
 
 _VERSION = 1
+_PREPARATION = {
+    "sequence": "Preparation that works across units, such as deduplication and packing: the guarantee is about the "
+    "prepared units, and a document that spans several has a weaker one.",
+    "document": "People: one who appears in several documents has the weaker guarantee of that many together.",
+    "user": "What one user's text says about another, and a person who has several ids.",
+}
 _OUTSIDE = (
-    "Preparation that works across units, such as deduplication and packing: the guarantee is about the prepared "
-    "units, and a document that spans several has a weaker one.",
     "Repeated text: what appears in several units has the weaker guarantee of that many units together.",
     "Tuning runs, other runs on the same text, and training continued from a copy of the run folder: each spends "
     "privacy that this ledger does not see.",
@@ -50,7 +54,7 @@ def build(ledger: Ledger) -> dict[str, Any]:
         "accountant": "privacy loss distributions (dp-accounting)",
         "data_id": ledger.plan.data_id,
         "stopping": _STOPPING,
-        "outside_the_guarantee": list(_OUTSIDE),
+        "outside_the_guarantee": [_PREPARATION.get(mechanism.unit, _PREPARATION["sequence"]), *_OUTSIDE],
     }
 
 

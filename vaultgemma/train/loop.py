@@ -61,6 +61,7 @@ def train(config: RunConfig, *, devices: Sequence[Any] | None = None, stop: thre
         hosts.check_agreement(inputs.shared_by_hosts(config, data, heldout))
         mesh = hosts.together(lambda: _fit_devices(config, devices))
         hosts.on_leader(lambda: _claim(folder, config, data, held))
+        hosts.check_shared(folder.path)
         ledger = hosts.together(folder.open_ledger)
         hosts.check_agreement({"the ledger": ledger.head, "the checkpoints": [path.name for path in folder.saved()]})
         hosts.together(lambda: inputs.check_resume(ledger.plan, config.privacy, data))

@@ -37,17 +37,22 @@ class Source:
 
 def find(inputs: Sequence[str | Path]) -> list[Source]:
     """Every source that the inputs name, in order; a folder's files go by name, without hidden ones."""
-    sources: dict[Path, Source] = {}
+    return [source for sources in find_by_input(inputs) for source in sources]
+
+
+def find_by_input(inputs: Sequence[str | Path]) -> list[list[Source]]:
     try:
-        for source in (source for name in inputs for source in _named(str(name))):
-            if (target := source.path.resolve()) in sources:
-                raise InputError(f"{source} is named twice, and repeated text weakens the guarantee. Name it once.")
-            sources[target] = source
+        found = [list(_named(str(name))) for name in inputs]
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}. Repair it or leave it out.") from None
-    if not sources:
+    seen: set[Path] = set()
+    for source in (source for sources in found for source in sources):
+        if (target := source.path.resolve()) in seen:
+            raise InputError(f"{source} is named twice, and repeated text weakens the guarantee. Name it once.")
+        seen.add(target)
+    if not seen:
         raise InputError("There are no inputs. Name at least one file or folder.")
-    return list(sources.values())
+    return found
 
 
 def _named(name: str) -> Iterator[Source]:

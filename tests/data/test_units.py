@@ -1,0 +1,133 @@
+"""Documents and users as the unit: grouping, deduplication and mixing."""
+
+import collections
+import hashlib
+
+import numpy as np
+import pytest
+
+from tests.data.corpus import note, prepared, shards_of, units_of, write_notes
+from vaultgemma.data import tokenizer as tokenizers
+from vaultgemma.data.filters.settings import FilterConfig
+from vaultgemma.data.preparing import intake, job, writing
+from vaultgemma.data.sequences import Sequences
+from vaultgemma.data.sources.record import ReadConfig
+from vaultgemma.errors import InputError
+
+
+@pytest.fixture
+def many_parts(monkeypatch):
+    """Several pieces, partitions and shards from a few notes."""
+    monkeypatch.setattr(intake, "_LEAST_PIECE", 4000)
+    monkeypatch.setattr(job, "_ROWS_PER_PARTITION", 60)
+    monkeypatch.setattr(writing, "_RECORDS_PER_SHARD", 7)
+    monkeypatch.setattr(writing, "_TOKENS_AT_A_TIME", 100)
+
+
+def test_a_user_is_one_unit_across_sources_and_spellings(tmp_path, many_parts):
+    notes = [(seed % 9, note(seed, 3 + seed % 11)) for seed in range(150)]
+    first = write_notes(tmp_path / "a.jsonl", notes[:70])
+    (second := tmp_path / "b.csv").write_text("User;Text\n" + "".join(f" 00{u}.0;{text}\n" for u, text in notes[70:]))
+    result = prepared([first, second], tmp_path / "out", "user")
+    assert (result.units, result.documents_kept, Sequences(tmp_path / "out").unit) == (9, 150, "user")
+    assert sorted(units_of(tmp_path / "out")) == sorted([text for u, text in notes if u == user] for user in range(9))
+
+
+@pytest.mark.parametrize("unit", ["document", "user"])
+def test_units_are_counted_before_filtering_and_an_emptied_one_stays(tmp_path, many_parts, unit):
+    texts = [" ", note(0), None, "\ufffd" * 50, note(1, 2), " "]
+    source = write_notes(tmp_path / "a.jsonl", enumerate(texts))
+    result = prepared([source], tmp_path / "out", unit, reading=ReadConfig(skip_broken=True))
+    assert (result.units, result.empty_units) == (6, 4)
+    assert result.dropped == {"broken_not_a_string": 1, "empty": 2, "garbled": 1}
+    assert sorted(units_of(tmp_path / "out")) == sorted([[], [], [], [], [note(0)], [note(1, 2)]])
+
+
+@pytest.mark.parametrize(
+    ("unit", "dropped"),
+    [
+        ("sequence", {"exact_duplicate": 2, "near_duplicate": 2}),
+        ("user", {"exact_duplicate": 1, "near_duplicate": 1}),
+        ("document", {}),
+    ],
+)
+def test_duplicates_are_found_across_pieces_and_only_within_a_unit(tmp_path, many_parts, unit, dropped):
+    text = note(1000, 200)
+    copies = [("a", text + "\n"), ("a", text + " signed"), ("b", text), ("c", "copied " + text)]
+    source = write_notes(tmp_path / "a.jsonl", [("a", text), *(("z", note(seed)) for seed in range(20)), *copies])
+    assert prepared([source], tmp_path / "out", unit).dropped == dropped
+    off = FilterConfig(exact_duplicates=False, near_duplicates=False)
+    assert not prepared([source], tmp_path / "all", unit, filters=off).dropped
+
+
+@pytest.mark.parametrize("unit", ["document", "user"])
+def test_blanking_a_unit_changes_no_other(tmp_path, many_parts, unit):
+    """Not its text, its place or its choice by the mix, though the blanked one held the first copy of everything."""
+    others = [(seed % 20 + 1, note(seed % 7)) for seed in range(40)]
+    units = []
+    for name, own in (("with", " ".join(map(note, range(7)))), ("without", "")):
+        first = write_notes(tmp_path / f"{name}.jsonl", [(0, own), *[(0, own and note(0))] * (unit == "user"), *others])
+        second = write_notes(tmp_path / "second.jsonl", [(seed, note(seed)) for seed in range(10, 90)])
+        prepared([first, second], tmp_path / name, unit, weights=[1, 1])
+        units.append(units_of(tmp_path / name))
+    assert [blanked for whole, blanked in zip(*units, strict=True) if whole != blanked] == [[]]
+
+
+@pytest.mark.parametrize("unit", ["sequence", "document", "user"])
+def test_mixing_has_the_weights_proportions_and_repeats_nothing(tmp_path, unit):
+    small = write_notes(tmp_path / "a.jsonl", [(f"a{seed // 2}", "a" + note(seed, 2)) for seed in range(1200)])
+    large = write_notes(tmp_path / "b.jsonl", [(f"b{seed // 2}", "b" + note(seed, 2)) for seed in range(3000)])
+    result = prepared([small, large], tmp_path / "out", unit, weights=[3, 1], filters=False, sequence_length=2**15)
+    units = units_of(tmp_path / "out")
+    texts = [text for documents in units for text in documents]
+    counts = collections.Counter(text[0] for text in texts)
+    assert len(set(texts)) == len(texts) and counts["a"] == 1200 and counts["b"] == pytest.approx(400, rel=0.2)
+    assert result.dropped == {"mixing": 3000 - counts["b"]}
+    assert unit != "user" or {len(documents) for documents in units} == {2}
+
+
+@pytest.mark.parametrize("unit", ["sequence", "user"])
+def test_the_result_does_not_depend_on_how_the_work_is_cut_up(tmp_path, request, unit):
+    source = write_notes(tmp_path / "a.jsonl", [(seed % 9, note(seed % 50)) for seed in range(80)])
+    whole = prepared([source], tmp_path / "whole", unit)
+    request.getfixturevalue("many_parts")
+    assert prepared([source], tmp_path / "parts", unit) == whole and len(shards_of(tmp_path / "parts")) > 20
+    rows = Sequences(tmp_path / "parts").read(np.arange(whole.sequences))
+    described = [np.array([np.sum(row >= 0), *row[row >= 0]], "<u4").tobytes() for row in rows]
+    assert whole.fingerprint == hashlib.sha256(b"".join(described)).hexdigest()
+
+
+def test_the_folder_holds_no_id_and_its_card_no_text(tmp_path):
+    source = write_notes(tmp_path / "a.jsonl", [("patient4711", f"{note(0)} write to x.y@example.org")])
+    assert prepared([source], tmp_path / "out", "user").redactions == {"email": 1}
+    assert units_of(tmp_path / "out") == [[f"{note(0)} write to [EMAIL]"]]
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "out").iterdir())
+    assert b"| email | 1 |" in stored and not any(word in stored for word in (b"patient4711", note(0, 1).encode()))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.jsonl", "out"]
+
+
+def test_a_tokenizer_that_was_trained_on_the_inputs_is_refused_or_ends_the_guarantee(tmp_path, run):
+    source = write_notes(tmp_path / "a.jsonl", [(0, note(seed)) for seed in range(30)])
+    tokenizer = tokenizers.train([source], tmp_path / "t.model", 300)
+    with pytest.raises(InputError, match=r"trained on text in .*a\.jsonl"):
+        prepared([source], tmp_path / "out", tokenizer=tokenizer)
+    prepared([source], tmp_path / "out", tokenizer=tokenizer, allow_private_tokenizer=True)
+    assert not run.train(f"data.train={tmp_path}/out", "data.heldout=null", "train.stop_after=0").private
+    assert "tokenizer" in run.report()["not_private_because"][0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"unit": "user"}, "line 2: the user id"),
+        ({"weights": [1, 2]}, "1 inputs and 2 weights"),
+        ({"weights": [0]}, "--weight is 0"),
+        ({"decontaminate": ["nowhere"]}, "nowhere"),
+        ({"filters": FilterConfig(min_characters=99)}, "2 as too_short"),
+    ],
+)
+def test_bad_input_is_explained_and_leaves_nothing(tmp_path, options, message):
+    source = write_notes(tmp_path / "a.jsonl", [(1, "a"), (None, "b")])
+    with pytest.raises(InputError, match=message):
+        prepared([source], tmp_path / "out", **options)
+    assert list(tmp_path.iterdir()) == [source]

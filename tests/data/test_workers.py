@@ -1,0 +1,105 @@
+"""Real worker processes, a real kill and a real Ray on loopback."""
+
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.data.corpus import note, prepared, shards_of, write_notes
+from tests.running import COMMAND, cli, wait_for
+from vaultgemma.data.preparing import cleaning, intake
+from vaultgemma.data.sequences import Sequences
+from vaultgemma.errors import InputError
+
+
+@pytest.fixture
+def inputs(tmp_path):
+    """Each is a piece of its own, with copies of the others' notes."""
+    return [
+        write_notes(tmp_path / f"{part}.jsonl", [(seed % 5, note(seed)) for seed in range(10 * part, 10 * part + 30)])
+        for part in range(6)
+    ]
+
+
+def arguments(inputs, out):
+    return ["prepare", *inputs, "--out", out, *"--seq-len 32 --tokenizer bytes --unit user --user-field user".split()]
+
+
+def test_an_interrupted_job_resumes_unless_an_input_has_changed(tmp_path, inputs, monkeypatch):
+    expected, documents_of, cleaned = prepared(inputs, tmp_path / "whole"), intake.documents_of, []
+
+    def interrupted(job, name):
+        cleaned.append(name)
+        if len(cleaned) % 4 == 0:
+            raise KeyboardInterrupt
+        return documents_of(job, name)
+
+    monkeypatch.setattr(cleaning.intake, "documents_of", interrupted)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            prepared(inputs, tmp_path / "out")
+        assert not (tmp_path / "out").exists() and cleaned[-4:] == ["0-0", "1-0", "2-0", "3-0"]
+        if len(cleaned) == 4:
+            os.utime(inputs[0], ns=(0, 0))
+    assert prepared(inputs, tmp_path / "out") == expected and cleaned[8:] == ["3-0", "4-0", "5-0"]
+
+
+@pytest.mark.slow
+def test_processes_give_the_same_shards_as_one_after_a_kill(tmp_path, inputs):
+    (tmp_path / "hook.py").write_text(
+        "import os, time\n"
+        "def wait(text):\n"
+        f"    while text.startswith({note(79)!r}) and 'HOLD' in os.environ: time.sleep(1)\n"
+        "    return 0\n"
+    )
+    line = [*arguments(inputs, tmp_path / "out"), "--workers=2", "--filter", "classifier=hook:wait", "--json"]
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}:."}
+    process = subprocess.Popen([*COMMAND, *line], env=environment | {"HOLD": ""}, stderr=subprocess.PIPE)
+    wait_for((tmp_path / ".out.preparing/done/clean-4").exists, process)
+    with pytest.raises(InputError, match="Another job"):
+        prepared(inputs, tmp_path / "out")
+    process.kill()
+    process.communicate(timeout=60)  # It returns once the workers, which hold the pipe, are gone too.
+    with pytest.raises(InputError, match="not prepared data"):
+        Sequences(tmp_path / "out")
+    done = cli(*line, env=environment)
+    assert done.returncode == 0 and "Resuming" in done.stderr, done.stderr
+    assert json.loads(done.stdout) == vars(prepared(inputs, tmp_path / "alone", "user"))
+    assert shards_of(tmp_path / "out") == shards_of(tmp_path / "alone")
+
+
+@pytest.mark.slow
+def test_ray_gives_the_same_shards_and_the_same_errors(tmp_path, inputs):
+    pytest.importorskip("ray")
+    # Even with usage statistics off, a Ray head asks cloud metadata services where it is, unless this file exists.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    start = (
+        "import ray, sys\n"
+        "context = ray.init('local', num_cpus=2, include_dashboard=False, object_store_memory=10**8)\n"
+        "print(context.address_info['gcs_address'], flush=True)\n"
+        "sys.stdin.read()\n"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()} | {
+            "HOME": str(tmp_path),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback only.
+            "all_proxy": f"http://127.0.0.1:{proxy.getsockname()[1]}",
+            "no_proxy": "127.0.0.1,localhost",
+        }
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", start], env=environment, **pipes) as head:
+            address = head.stdout.readline().strip()
+            assert address.startswith("127.0.0.1:")
+            done = cli(*arguments(inputs, tmp_path / "out"), "--ray", address, "--json", env=environment)
+            (broken := tmp_path / "broken.jsonl").write_text("\n{")
+            refused = cli(*arguments([*inputs, broken], tmp_path / "none"), "--ray", address, env=environment)
+        assert not select.select([proxy], [], [], 0)[0]
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == vars(alone := prepared(inputs, tmp_path / "alone", "user"))
+    assert alone.dropped == {"exact_duplicate": 100} and shards_of(tmp_path / "out") == shards_of(tmp_path / "alone")
+    assert refused.returncode == 2 and "broken.jsonl, line 2" in refused.stderr and "Traceback" not in refused.stderr

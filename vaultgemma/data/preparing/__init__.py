@@ -1,0 +1,1 @@
+"""The stages of `prepare`, in order: intake, mixing, cleaning, deduplication, grouping and writing."""

@@ -1,0 +1,40 @@
+"""Filter, redact and tokenize one piece, and note what deduplication and grouping need of each document."""
+
+import collections
+from typing import Any
+
+import numpy as np
+
+from vaultgemma.data.preparing import deduplication, intake, mixing
+from vaultgemma.data.preparing.job import Job
+
+# A document's id is its piece's number times 2**32, plus its place in that piece.
+DOCUMENT = np.dtype([("key", "<u8"), ("id", "<i8"), ("start", "<i8"), ("tokens", "<i8")])
+
+
+def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
+    """Guarantee: a document that a filter drops keeps its row, with no tokens, so that its unit is still counted."""
+    dropped: collections.Counter[str] = collections.Counter()
+    redactions: collections.Counter[str] = collections.Counter()
+    rows: list[tuple[int, int, int, int]] = []
+    encoded, end, marks = [np.zeros(0, job.dtype)], 0, deduplication.Marks(job)
+    for key, text, broken in intake.documents_of(job, name):
+        if key == intake.NOBODY or not mixing.is_chosen(key, share):
+            dropped[f"broken_{broken}" if key == intake.NOBODY else "mixing"] += 1
+            continue
+        identity, start = number << 32 | len(rows), end
+        if broken:
+            dropped[f"broken_{broken}"] += 1
+        elif (verdict := job.chain.apply(text)).dropped:
+            dropped[verdict.dropped] += 1
+        else:
+            redactions.update(verdict.redactions)
+            marks.add(identity, key, verdict.text)
+            encoded.append(np.array([*job.tokenizer.encode(verdict.text), job.tokenizer.eos_id], job.dtype))
+            end += len(encoded[-1])
+        rows.append((key, identity, start, end - start))
+    table = np.array(rows, DOCUMENT)
+    job.store("tokens", number, np.concatenate(encoded))
+    job.store("documents", number, table[np.argsort(table["key"], kind="stable")] if job.unit == "user" else table)
+    keys = marks.store(number, len(rows))
+    return {"documents": len(rows), "tokens": end, "keys": keys, "dropped": dropped, "redactions": redactions}

@@ -1,0 +1,97 @@
+"""Read every source once, into pieces of a few megabytes that the later stages work on in parallel."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from vaultgemma import files
+from vaultgemma.data.preparing.job import Job
+from vaultgemma.data.preparing.workers import Workers
+from vaultgemma.data.sources.reading import records
+from vaultgemma.data.sources.record import Broken
+from vaultgemma.errors import InputError
+
+NOBODY = 0  # The key of a record that is too broken to show whose it is. Real keys are odd.
+_LEAST_PIECE = 2**21  # Characters.
+_MOST_PIECE = 2**27
+_PER_DOCUMENT = 256  # What its keys and sketch take, so that a piece of short documents is not too many.
+
+
+class Document(NamedTuple):
+    key: int  # 64 bits that stand for its user, or without users for its place in the inputs.
+    text: str
+    broken: str | None  # Why it was skipped. It still counts towards the number of units.
+
+
+class Piece(NamedTuple):
+    """Consecutive documents of one input."""
+
+    name: str
+    input: int
+    documents: int
+    characters: int
+    in_tokenizer: bool  # The tokenizer was trained on one of them.
+
+
+def read_all(workers: Workers) -> list[Piece]:
+    job = workers.job
+    # Later stages read a slice of every piece, so the pieces of a large corpus are larger rather than more.
+    limit = min(max(sum(source.size for source in job.sources) // 4096, _LEAST_PIECE), _MOST_PIECE)
+    starts, size = [0], 0
+    for index, source in enumerate(job.sources):
+        if size >= limit or job.input_of[index] != job.input_of[starts[-1]]:
+            starts, size = [*starts, index], 0
+        size += source.size
+    groups = [(first, stop, limit) for first, stop in zip(starts, [*starts[1:], len(job.sources)], strict=True)]
+    return [Piece(*piece) for pieces in workers.run("Reading", read_sources, groups) for piece in pieces]
+
+
+def read_sources(job: Job, number: int, first: int, stop: int, limit: int) -> list[Piece]:
+    pieces: list[Piece] = []
+    held: list[Document] = []
+    characters, in_tokenizer = 0, False
+
+    def store() -> None:
+        name = f"{number}-{len(pieces)}"
+        files.write(job.path("text", name), json.dumps(held, ensure_ascii=False).encode(), replace=True)
+        pieces.append(Piece(name, job.input_of[first], len(held), characters, in_tokenizer))
+
+    for index in range(first, stop):
+        for document in _documents(job, index):
+            if job.tokenizer.was_trained_on(document.text):
+                in_tokenizer = _allowed(job, index)
+            held.append(document)
+            characters += len(document.text)
+            if characters + _PER_DOCUMENT * len(held) >= limit:
+                store()
+                held, characters = [], 0
+    if held:
+        store()
+    return pieces
+
+
+def documents_of(job: Job, name: str) -> list[Document]:
+    return [Document(*fields) for fields in json.loads(job.path("text", name).read_bytes())]
+
+
+def _documents(job: Job, index: int) -> Iterator[Document]:
+    for place, record in enumerate(records(job.sources[index], job.reading)):
+        owner = record.user if job.unit == "user" else [index, place]
+        key = NOBODY if owner is None else _hash(owner)
+        yield Document(key, "", record.reason) if isinstance(record, Broken) else Document(key, record.text, None)
+
+
+def _hash(value: Any) -> int:
+    """Guarantee: one user has one key in every source. Two who share one are merely protected together."""
+    return int.from_bytes(hashlib.blake2b(json.dumps(value).encode(), digest_size=8).digest()) | 1
+
+
+def _allowed(job: Job, index: int) -> bool:
+    if not job.allow_private_tokenizer:
+        raise InputError(
+            f"The tokenizer was trained on text in {job.sources[index]}, and its pieces quote that text. Train one on "
+            "public text, or use --tokenizer bytes. With --allow-private-tokenizer the folder can still be held-out "
+            "data, but a run that trains on it is not private."
+        )
+    return True

@@ -1,0 +1,134 @@
+"""What every worker knows about a preparation, and the work folder through which its stages talk."""
+
+import bisect
+import contextlib
+import dataclasses
+import fcntl
+import functools
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vaultgemma import files
+from vaultgemma.data.filters.chain import Filters
+from vaultgemma.data.filters.settings import FilterConfig
+from vaultgemma.data.sources.inputs import Source
+from vaultgemma.data.sources.record import ReadConfig
+from vaultgemma.data.tokenizer import Tokenizer
+from vaultgemma.errors import InputError
+
+_LAYOUT = 1  # Of the work folder. Work in another layout is done again.
+_ROWS_PER_PARTITION = 2**18
+_MOST_PARTITIONS = 4096  # Each reads a slice of every piece's table.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    work: Path
+    sources: tuple[Source, ...]
+    input_of: tuple[int, ...]  # For each source, the number of the input that named it.
+    weights: tuple[float, ...] | None
+    reading: ReadConfig
+    filters: FilterConfig
+    benchmarks: tuple[Path, ...]
+    tokenizer: Tokenizer
+    allow_private_tokenizer: bool
+    unit: str
+    sequence_length: int
+
+    @functools.cached_property
+    def chain(self) -> Filters:
+        return Filters(self.filters, self.benchmarks)
+
+    @property
+    def dtype(self) -> str:
+        return "<u2" if self.tokenizer.vocab_size <= 2**16 else "<u4"
+
+    @property
+    def record(self) -> Path:
+        return self.work / "job.json"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each worker builds its own chain, which may hold a model."""
+        return {name: value for name, value in vars(self).items() if name != "chain"}
+
+    def path(self, kind: str, name: int | str) -> Path:
+        return self.work / kind / str(name)
+
+    def store(self, kind: str, name: int | str, array: np.ndarray) -> None:
+        files.write(self.path(kind, name), array.tobytes(), replace=True)
+
+    def load(self, kind: str, name: int | str, dtype: Any, start: int = 0, stop: int | None = None) -> np.ndarray:
+        count = -1 if stop is None else stop - start
+        return np.fromfile(self.path(kind, name), dtype, count, offset=start * np.dtype(dtype).itemsize)
+
+    def mapped(self, kind: str, name: int | str, dtype: Any) -> np.ndarray:
+        """For reading a few scattered rows."""
+        path = self.path(kind, name)
+        return np.memmap(path, dtype, "r") if path.stat().st_size else np.zeros(0, dtype)
+
+    def between(self, kind: str, names: range, dtype: np.dtype, first: int, last: int) -> np.ndarray:
+        """From tables that are sorted by their first field, the rows in which it is from `first` to `last`."""
+        parts = [np.zeros(0, dtype)]
+        for name in names:
+            column = self.mapped(kind, name, dtype)[(dtype.names or ())[0]]
+            # np.searchsorted would first copy the whole column.
+            start, stop = bisect.bisect_left(column, first, key=int), bisect.bisect_right(column, last, key=int)
+            parts.append(self.load(kind, name, dtype, start, stop))
+        return np.concatenate(parts)
+
+
+def partitions(rows: int) -> list[tuple[int, int]]:
+    """The first and last of the 64-bit hashes in each partition, so that a task holds few rows at a time."""
+    count = min(rows // _ROWS_PER_PARTITION + 1, _MOST_PARTITIONS)
+    return [(part * 2**64 // count, (part + 1) * 2**64 // count - 1) for part in range(count)]
+
+
+@contextlib.contextmanager
+def working(job: Job) -> Iterator[bool]:
+    """Hold the work folder, and say whether it has work to resume. An interruption keeps it, and bad input does not."""
+    files.make_folder(job.work.parent)
+    job.work.mkdir(0o700, exist_ok=True)
+    descriptor = os.open(job.work, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError("Another job is preparing the same folder. Stop it, or change --out.") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        wanted = _identity(job)
+        resumed = job.record.exists() and job.record.read_bytes() == wanted
+        if not resumed:
+            files.remove(job.record)
+            for stale in job.work.iterdir():
+                files.remove(stale)
+            files.write(job.record, wanted, replace=True)
+        try:
+            yield resumed
+        except InputError:
+            shutil.rmtree(job.work, ignore_errors=True)
+            raise
+        files.remove(job.work)
+    finally:
+        os.close(descriptor)
+
+
+def _identity(job: Job) -> bytes:
+    """All that the result depends on."""
+    lists = [*job.benchmarks, *([Path(job.filters.unsafe_words)] if job.filters.unsafe_words else [])]
+    identity = vars(job) | {
+        "layout": _LAYOUT,
+        "sources": [source.stamp for source in job.sources],
+        "reading": dataclasses.asdict(job.reading),
+        "filters": dataclasses.asdict(job.filters),
+        "tokenizer": job.tokenizer.identity,
+        "chain": [[path, path.stat().st_mtime_ns] for top in lists for path in [top, *sorted(top.rglob("*"))]],
+    }
+    return json.dumps(identity, default=str, sort_keys=True).encode()
