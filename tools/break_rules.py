@@ -76,7 +76,7 @@ FAULTS = [
           'key if self._job.unit == "user" else 0', "0",
           "data/test_units.py only_within_a_unit"),
     Fault("3 mixing weighs a unit's text", "data/preparing/mixing.py",
-          'piece.documents if job.unit == "document" else piece.characters', "piece.characters",
+          'piece.characters if job.unit == "sequence" else piece.documents', "piece.characters",
           "data/test_units.py changes_no_other"),
     Fault("3 one user's notes steer the choice among another's", "data/loader.py",
           "secret, draw, int(units.flat[row]))", "secret, draw, owned.start)",

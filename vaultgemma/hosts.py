@@ -87,13 +87,13 @@ def together(work: Callable[[], _Result]) -> _Result:
     kind, message = _told_by(int(failed[0]), [kind, str(failure)])
     if failure is None or failed[0] != jax.process_index():
         failure = _KINDS[kind](f"{message} (On host {failed[0]}.)")
-    failure.is_on_every_host = True  # type: ignore[union-attr]
+    failure.is_on_every_host = True  # type: ignore[attr-defined]
     raise failure
 
 
 def on_leader(work: Callable[[], _Result]) -> _Result:
     """The leader's `work()`, which must be a JSON value. Guarantee: as `together`."""
-    result = together(work if is_leader() else lambda: None)
+    result: Any = together(work if is_leader() else lambda: None)
     return result if jax.process_count() == 1 else _told_by(0, result)
 
 

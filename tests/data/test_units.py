@@ -60,17 +60,45 @@ def test_duplicates_are_found_across_pieces_and_only_within_a_unit(tmp_path, man
     assert not prepared([source], tmp_path / "all", unit, filters=off).dropped
 
 
-@pytest.mark.parametrize("unit", ["document", "user"])
-def test_blanking_a_unit_changes_no_other(tmp_path, many_parts, unit):
+@pytest.mark.parametrize(("unit", "filters"), [("document", True), ("user", True), ("user", False)])
+def test_blanking_a_unit_changes_no_other(tmp_path, many_parts, unit, filters):
     """Not its text, its place or its choice by the mix, though the blanked one held the first copy of everything."""
     others = [(seed % 20 + 1, note(seed % 7)) for seed in range(40)]
     units = []
     for name, own in (("with", " ".join(map(note, range(7)))), ("without", "")):
         first = write_notes(tmp_path / f"{name}.jsonl", [(0, own), *[(0, own and note(0))] * (unit == "user"), *others])
         second = write_notes(tmp_path / "second.jsonl", [(seed, note(seed)) for seed in range(10, 90)])
-        prepared([first, second], tmp_path / name, unit, weights=[1, 1])
+        prepared([first, second], tmp_path / name, unit, weights=[1, 1], filters=filters)
         units.append(units_of(tmp_path / name))
     assert [blanked for whole, blanked in zip(*units, strict=True) if whole != blanked] == [[]]
+
+
+@pytest.mark.parametrize(
+    ("name", "unit", "content"),
+    [
+        ("a.csv", "user", b"user,text\n1,a\n2,caf\xe9\n"),
+        ("a.jsonl", "user", b'{"user": 1, "text": "a"}\n{"user": 2, "text": "caf\xe9"}'),
+        ("a.json", "user", b'[{"user": 1, "text": "a"}, {"user": 2, "text": "caf\xe9"}]'),
+        ("a.csv", "document", b'text\n""\n\na\n'),
+    ],
+)
+def test_neither_a_bad_byte_nor_a_blank_in_a_units_text_changes_n(tmp_path, name, unit, content):
+    (tmp_path / name).write_bytes(content)
+    assert prepared([tmp_path / name], tmp_path / "out", unit, reading=ReadConfig(skip_broken=True)).units == 2
+
+
+def test_a_note_that_spills_out_of_its_row_is_never_skipped(tmp_path):
+    (tmp_path / "a.csv").write_text("user,text\n17,Seen today\npositive, told wife, and son\n")
+    with pytest.raises(InputError, match="line 3"):
+        prepared([tmp_path / "a.csv"], tmp_path / "out", "user", reading=ReadConfig(skip_broken=True))
+
+
+def test_the_training_text_is_refused_as_heldout_data_under_another_unit(tmp_path, run):
+    source = write_notes(tmp_path / "a.jsonl", [(seed % 30, note(seed)) for seed in range(60)])
+    for unit in ("user", "sequence"):
+        prepared([source], tmp_path / unit, unit)
+    with pytest.raises(InputError, match="same text"):
+        run.train(f"data.train={tmp_path}/user", f"data.heldout={tmp_path}/sequence")
 
 
 @pytest.mark.parametrize("unit", ["sequence", "document", "user"])

@@ -11,14 +11,17 @@ import pytest
 
 from tests.data.corpus import note, prepared, shards_of, write_notes
 from tests.running import COMMAND, cli, wait_for
+from vaultgemma import files
 from vaultgemma.data.preparing import cleaning, intake
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 
 
 @pytest.fixture
-def inputs(tmp_path):
-    """Each is a piece of its own, with copies of the others' notes."""
+def inputs(tmp_path, monkeypatch):
+    """Each is a piece of its own, with copies of the others' notes. In another process, weights keep them apart."""
+    monkeypatch.setattr(intake, "_LEAST_PIECE", 9000)
+    monkeypatch.setattr(intake, "_PER_DOCUMENT", 0)
     return [
         write_notes(tmp_path / f"{part}.jsonl", [(seed % 5, note(seed)) for seed in range(10 * part, 10 * part + 30)])
         for part in range(6)
@@ -26,7 +29,8 @@ def inputs(tmp_path):
 
 
 def arguments(inputs, out):
-    return ["prepare", *inputs, "--out", out, *"--seq-len 32 --tokenizer bytes --unit user --user-field user".split()]
+    flags = "--seq-len 32 --tokenizer bytes --unit user --user-field user" + " --weight 1" * len(inputs)
+    return ["prepare", *inputs, "--out", out, *flags.split()]
 
 
 def test_an_interrupted_job_resumes_unless_an_input_has_changed(tmp_path, inputs, monkeypatch):
@@ -46,6 +50,17 @@ def test_an_interrupted_job_resumes_unless_an_input_has_changed(tmp_path, inputs
         if len(cleaned) == 4:
             os.utime(inputs[0], ns=(0, 0))
     assert prepared(inputs, tmp_path / "out") == expected and cleaned[8:] == ["3-0", "4-0", "5-0"]
+
+
+def test_a_kill_just_after_the_result_appears_leaves_no_work_to_resume(tmp_path, inputs, monkeypatch):
+    remove = files.remove
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(files, "remove", lambda path: 1 / 0 if path.suffix == ".preparing" else remove(path))
+        prepared(inputs, tmp_path / "out")
+    expected = shards_of(tmp_path / "out")
+    remove(tmp_path / "out")
+    prepared(inputs, tmp_path / "out")
+    assert shards_of(tmp_path / "out") == expected != {}
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import dataclasses
-import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +19,6 @@ from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.errors import InputError, check_range
 
-_log = logging.getLogger(__name__)
 _UNITS = ("sequence", "document", "user")
 _PRIVATE_TOKENIZER = "The tokenizer was trained on the training text (--allow-private-tokenizer), which it quotes."
 
@@ -71,7 +70,7 @@ def prepare(
     job = Job(
         work=out.resolve().with_name(f".{out.resolve().name}.preparing"),
         sources=tuple(source for sources in found for source in sources),
-        input_of=tuple(index for index, sources in enumerate(found) for _ in sources),
+        input_of=tuple(index if weights else 0 for index, sources in enumerate(found) for _ in sources),
         weights=None if weights is None else tuple(weights),
         reading=dataclasses.replace(reading or ReadConfig(), text_field=text_field, user_field=user_field),
         filters=filters,
@@ -82,18 +81,17 @@ def prepare(
         sequence_length=sequence_length,
     )
     job.chain  # noqa: B018 (Refuses a bad list, benchmark or hook before any work is done.)
-    with working(job) as resumed, contextlib.closing(Workers(job, workers, ray_address)) as pool:
-        if resumed:
-            _log.info("Resuming from the work in %s.", job.work)
-        prepared = _run_stages(pool, list(map(str, inputs)))
-        writing.folder_of(job).rename(out.resolve())
-    return prepared
+    pool = Workers(job, workers, ray_address)
+    with working(job, writing.folder_of(job), out.resolve()), contextlib.closing(pool):
+        return _run_stages(pool, list(map(str, inputs)))
 
 
 def _run_stages(workers: Workers, inputs: list[str]) -> Prepared:
     pieces = intake.read_all(workers)
-    shares = mixing.shares(workers, pieces, len(inputs))
+    shares = mixing.shares(workers, pieces)
     cleaned = workers.run("Filtering", cleaning.clean, [(piece.name, shares[piece.input]) for piece in pieces])
+    files.remove(workers.job.work / "text")
+    shares = mixing.realised(workers.job, pieces, shares, [part["chosen"] for part in cleaned])
     documents, tokens, keys = (sum(part[name] for part in cleaned) for name in ("documents", "tokens", "keys"))
     copies = deduplication.find_all(workers, len(pieces), keys)
     dropped = _total([*(part["dropped"] for part in cleaned), *copies])
@@ -104,7 +102,10 @@ def _run_stages(workers: Workers, inputs: list[str]) -> Prepared:
             + (f"Dropped: {reasons}. Check --text-field and the filters." if dropped else "Check the files.")
         )
     runs = grouping.group_all(workers, len(pieces), documents, tokens)
-    manifest = writing.write_all(workers, runs, [_PRIVATE_TOKENIZER] * any(piece.in_tokenizer for piece in pieces))
+    digest = f"{sum(piece.digest for piece in pieces) % 2**256:064x}"
+    manifest = writing.write_all(
+        workers, runs, digest, [_PRIVATE_TOKENIZER] * any(piece.in_tokenizer for piece in pieces)
+    )
     read = sum(piece.documents for piece in pieces)
     prepared = Prepared(
         documents_read=read,
@@ -146,4 +147,6 @@ def _check(
         check_range("--weight", weight, above=0)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
+    if os.path.ismount(out.resolve()):
+        raise InputError(f"{out} is a mount point, and the work would lie outside it. Make --out a folder inside it.")
     files.check_can_create(out, "--out")

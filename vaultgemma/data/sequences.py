@@ -32,11 +32,12 @@ class Sequences:
         self.units: int = manifest["units"]
         self.sequence_length: int = manifest["sequence_length"]
         self.fingerprint: str = manifest["fingerprint"]
+        self.text_digest: str = manifest.get("text_digest", self.id)  # Of the documents as they were read.
         self.not_private: list[str] = manifest["not_private"]  # Why no run on this data can have a guarantee.
         self.tokenizer = tokenizers.load_saved(self.folder, manifest["tokenizer"])
         self._dtype, self._count, per_shard = manifest["dtype"], manifest["sequences"], manifest["records_per_shard"]
-        self._sequences = Shards(self.folder, "sequences", self._count, per_shard)
-        self._spans = None if self.unit == "sequence" else Shards(self.folder, "units", self.units, per_shard)
+        self._sequences = Shards(self.folder, "sequences", self._count, per_shard, 1 / 2)
+        self._spans = None if self.unit == "sequence" else Shards(self.folder, "units", self.units, per_shard, 1 / 8)
 
     def __len__(self) -> int:
         """The number of sequences, which is private unless the sequence is the unit."""

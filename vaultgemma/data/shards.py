@@ -36,12 +36,13 @@ def write_shard(path: Path, records: Iterable[bytes]) -> None:
 class Shards:
     """Random reads, in memory and start-up time that do not depend on the number of records."""
 
-    def __init__(self, folder: Path, name: str, records: int, per_shard: int) -> None:
+    def __init__(self, folder: Path, name: str, records: int, per_shard: int, file_share: float) -> None:
+        """`file_share` is how much of the process's limit on open files this may use."""
         self._folder, self._name, self._records, self._per_shard = folder, name, records, per_shard
         self._readers: collections.OrderedDict[int, ArrayRecordReader] = collections.OrderedDict()
         self._lock = threading.Lock()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most_open = min(_MOST_OPEN, descriptors * 3 // 4) if descriptors > 0 else _MOST_OPEN
+        self._most_open = min(_MOST_OPEN, int(descriptors * file_share)) if descriptors > 0 else _MOST_OPEN
         # The last and a few others, which finds most unfinished copies before any budget is at stake.
         for shard in np.unique(np.linspace(0, records - 1, _CHECKED_AT_START, dtype=np.int64) // per_shard):
             self._read_shard(int(shard), [])

@@ -67,8 +67,10 @@ def clipped_sums(
     """Sums of a batch's clipped gradients, or with no clip norm of its plain ones: one for each share of the rows.
 
     Guarantee: as `clip_and_sum`, for any slots, microbatch size and mesh. Devices that hold different rows exchange
-    nothing. An axis that splits the weights instead is left to GSPMD, so a norm is that of the whole gradient.
+    no gradient. An axis that splits the weights instead is left to GSPMD, so a norm is that of the whole gradient.
     """
+    # Fused attention kernels refuse any axis that is left to GSPMD, even one of a single device.
+    manual = {axis for axis, size in mesh.shape.items() if axis in row_axes or size == 1}
 
     def on_each_device(weights: Tree, batch: Batch) -> tuple[Tree, RawStatistics]:
         def add_microbatch(index: Array, totals: Tree) -> Tree:
@@ -78,14 +80,14 @@ def clipped_sums(
         zeros = jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), weights)
         # Microbatches after the last real row would add zero, so they are not computed.
         used = jnp.max(batch.is_real.any(1) * jnp.arange(1, len(batch.is_real) + 1))
+        if manual != set(mesh.axis_names):  # The loop then holds collectives, which every device must reach.
+            used = jax.lax.pmax(used, row_axes)
         with jax.named_scope(LOOP):
             totals = jax.lax.fori_loop(0, used, add_microbatch, (zeros, RawStatistics(*jnp.zeros(4))))
         return jax.tree.map(lambda total: total[None], totals)
 
     # With check_vma, jax.grad of replicated weights would add up examples across devices before they are clipped.
     # Turning the check off, unlike casting the weights to varying, asks nothing of the fused attention kernels.
-    # Those kernels also refuse any axis that is left to GSPMD, even one of a single device.
-    manual = {axis for axis, size in mesh.shape.items() if axis in row_axes or size == 1}
     specs: dict[str, Any] = {"in_specs": (P(), P(None, row_axes)), "out_specs": P(row_axes)}
     return jax.shard_map(on_each_device, mesh=mesh, axis_names=manual, check_vma=False, **specs)(weights, batch)
 

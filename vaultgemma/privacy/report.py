@@ -12,7 +12,8 @@ _PREPARATION = {
     "sequence": "Preparation that works across units, such as deduplication and packing: the guarantee is about the "
     "prepared units, and a document that spans several has a weaker one.",
     "document": "People: one who appears in several documents has the weaker guarantee of that many together.",
-    "user": "What one user's text says about another, and a person who has several ids.",
+    "user": "What one user's text says about another, a person who has several ids, and records that were skipped "
+    "because their user could not be read.",
 }
 _OUTSIDE = (
     "Repeated text: what appears in several units has the weaker guarantee of that many units together.",

@@ -23,7 +23,7 @@ def open_data(config: DataConfig) -> tuple[Sequences, Sequences | None]:
     if config.heldout is None:
         return train, None
     heldout = _open("data.heldout", config.heldout)
-    if heldout.fingerprint == train.fingerprint:
+    if heldout.fingerprint == train.fingerprint or heldout.text_digest == train.text_digest:
         raise InputError(
             "data.heldout holds the same text as data.train. Its loss is released without noise, so it must be "
             "other, public text. Prepare some, or set data.heldout=null."

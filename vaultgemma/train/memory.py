@@ -22,7 +22,10 @@ from vaultgemma.train.step import State, abstract_state
 # Tokens in a microbatch past which a device is no faster. Measured for a CPU, and an estimate for the others.
 _ENOUGH_TOKENS = {"cpu": 512, "gpu": 16_384, "tpu": 8192}
 _AUTO_SHARE = 0.85  # The rest is for batches read ahead, the held-out loss and fragmentation.
-FIX = "Lower train.microbatch_size, set model.remat=true and model.dtype=bfloat16, or raise mesh.model."
+FIX = (
+    "Lower train.microbatch_size (for documents or users, data.sequences_per_unit too), set model.remat=true and "
+    "model.dtype=bfloat16, or raise mesh.model."
+)
 
 
 class DoesNotFitError(InputError):

@@ -1,19 +1,22 @@
 """The data card: how a prepared folder was made, in counts and settings. It quotes no text and no id."""
 
+import collections
 import dataclasses
 from typing import Any
 
 from vaultgemma.data.preparing.job import Job
 
 NAME = "DATA_CARD.md"
+_MOST_NAMED = 5
 
 
 def text(job: Job, inputs: list[str], shares: list[float], counts: dict[str, Any], manifest: dict[str, Any]) -> str:
-    weights = job.weights or ["none"] * len(inputs)
-    sources = [
-        (f"`{name}`", job.input_of.count(index), weights[index], f"{shares[index]:.1%}")
-        for index, name in enumerate(inputs)
-    ]
+    # A pattern in a shell can name a file for each person, after that person.
+    names = [f"`{name}`" if len(inputs) <= _MOST_NAMED else f"number {place}" for place, name in enumerate(inputs, 1)]
+    sources = [(", ".join(names) if len(inputs) <= _MOST_NAMED else "all", len(job.sources), "none", "100%")]
+    if job.weights:
+        counts_of = collections.Counter(job.input_of)
+        sources = [(name, counts_of[i], str(job.weights[i]), f"{shares[i]:.1%}") for i, name in enumerate(names)]
     settings = {
         "tokenizer": job.tokenizer.identity,
         "sequence_length": job.sequence_length,

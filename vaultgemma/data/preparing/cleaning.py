@@ -17,17 +17,18 @@ def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
     dropped: collections.Counter[str] = collections.Counter()
     redactions: collections.Counter[str] = collections.Counter()
     rows: list[tuple[int, int, int, int]] = []
-    encoded, end, marks = [np.zeros(0, job.dtype)], 0, deduplication.Marks(job)
+    encoded, end, chosen, marks = [np.zeros(0, job.dtype)], 0, 0, deduplication.Marks(job)
     for key, text, broken in intake.documents_of(job, name):
         if key == intake.NOBODY or not mixing.is_chosen(key, share):
             dropped[f"broken_{broken}" if key == intake.NOBODY else "mixing"] += 1
             continue
+        chosen += len(text) if job.unit == "sequence" else 1
         identity, start = number << 32 | len(rows), end
         if broken:
             dropped[f"broken_{broken}"] += 1
         elif (verdict := job.chain.apply(text)).dropped:
             dropped[verdict.dropped] += 1
-        else:
+        elif verdict.text or job.unit == "sequence":  # A blanked unit must add nothing, not even the end of a text.
             redactions.update(verdict.redactions)
             marks.add(identity, key, verdict.text)
             encoded.append(np.array([*job.tokenizer.encode(verdict.text), job.tokenizer.eos_id], job.dtype))
@@ -37,4 +38,5 @@ def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
     job.store("tokens", number, np.concatenate(encoded))
     job.store("documents", number, table[np.argsort(table["key"], kind="stable")] if job.unit == "user" else table)
     keys = marks.store(number, len(rows))
-    return {"documents": len(rows), "tokens": end, "keys": keys, "dropped": dropped, "redactions": redactions}
+    counts = {"documents": len(rows), "tokens": end, "keys": keys, "chosen": chosen}
+    return counts | {"dropped": dropped, "redactions": redactions}

@@ -32,6 +32,7 @@ class Piece(NamedTuple):
     documents: int
     characters: int
     in_tokenizer: bool  # The tokenizer was trained on one of them.
+    digest: int  # The sum of their hashes, which does not depend on their order or their units.
 
 
 def read_all(workers: Workers) -> list[Piece]:
@@ -44,7 +45,9 @@ def read_all(workers: Workers) -> list[Piece]:
             starts, size = [*starts, index], 0
         size += source.size
     groups = [(first, stop, limit) for first, stop in zip(starts, [*starts[1:], len(job.sources)], strict=True)]
-    return [Piece(*piece) for pieces in workers.run("Reading", read_sources, groups) for piece in pieces]
+    has_pipe = not all(source.path.is_file() or source.path.is_dir() for source in job.sources)
+    found = workers.run("Reading", read_sources, groups, here=has_pipe)  # Only this process can read its pipes.
+    return [Piece(*piece) for pieces in found for piece in pieces]
 
 
 def read_sources(job: Job, number: int, first: int, stop: int, limit: int) -> list[Piece]:
@@ -55,7 +58,8 @@ def read_sources(job: Job, number: int, first: int, stop: int, limit: int) -> li
     def store() -> None:
         name = f"{number}-{len(pieces)}"
         files.write(job.path("text", name), json.dumps(held, ensure_ascii=False).encode(), replace=True)
-        pieces.append(Piece(name, job.input_of[first], len(held), characters, in_tokenizer))
+        digest = sum(int.from_bytes(hashlib.sha256(each.text.encode()).digest()) for each in held if each.text.strip())
+        pieces.append(Piece(name, job.input_of[first], len(held), characters, in_tokenizer, digest))
 
     for index in range(first, stop):
         for document in _documents(job, index):

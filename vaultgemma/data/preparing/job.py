@@ -6,8 +6,10 @@ import dataclasses
 import fcntl
 import functools
 import json
+import logging
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,16 +25,18 @@ from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.errors import InputError
 
-_LAYOUT = 1  # Of the work folder. Work in another layout is done again.
+_log = logging.getLogger(__name__)
+_LAYOUT = 1  # Raise it when a stage's files or a filter's verdicts change, so that older work is done again.
 _ROWS_PER_PARTITION = 2**18
-_MOST_PARTITIONS = 4096  # Each reads a slice of every piece's table.
+_MOST_ROWS_PER_PARTITION = 2**24
+_MANY_PARTITIONS = 256  # Each reads a slice of every piece's table, so past this they grow larger rather than more.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
     work: Path
     sources: tuple[Source, ...]
-    input_of: tuple[int, ...]  # For each source, the number of the input that named it.
+    input_of: tuple[int, ...]  # For each source, the number of the input that named it; without weights, 0.
     weights: tuple[float, ...] | None
     reading: ReadConfig
     filters: FilterConfig
@@ -86,13 +90,13 @@ class Job:
 
 def partitions(rows: int) -> list[tuple[int, int]]:
     """The first and last of the 64-bit hashes in each partition, so that a task holds few rows at a time."""
-    count = min(rows // _ROWS_PER_PARTITION + 1, _MOST_PARTITIONS)
+    count = max(min(rows // _ROWS_PER_PARTITION + 1, _MANY_PARTITIONS), rows // _MOST_ROWS_PER_PARTITION)
     return [(part * 2**64 // count, (part + 1) * 2**64 // count - 1) for part in range(count)]
 
 
 @contextlib.contextmanager
-def working(job: Job) -> Iterator[bool]:
-    """Hold the work folder, and say whether it has work to resume. An interruption keeps it, and bad input does not."""
+def working(job: Job, result: Path, out: Path) -> Iterator[None]:
+    """Hold the work folder, and at the end move `result` out of it. Only bad input to a fresh job discards the work."""
     files.make_folder(job.work.parent)
     job.work.mkdir(0o700, exist_ok=True)
     descriptor = os.open(job.work, os.O_RDONLY)
@@ -105,16 +109,24 @@ def working(job: Job) -> Iterator[bool]:
             pass  # Some network file systems have no locks.
         wanted = _identity(job)
         resumed = job.record.exists() and job.record.read_bytes() == wanted
-        if not resumed:
+        if resumed:
+            _log.info("Resuming from the work in %s.", job.work)
+        else:
             files.remove(job.record)
             for stale in job.work.iterdir():
                 files.remove(stale)
             files.write(job.record, wanted, replace=True)
         try:
-            yield resumed
-        except InputError:
-            shutil.rmtree(job.work, ignore_errors=True)
+            yield
+        except BaseException as error:
+            if isinstance(error, InputError) and not resumed:
+                files.remove(job.record)
+                shutil.rmtree(job.work, ignore_errors=True)
+            else:
+                _log.warning("%s holds unredacted text. Run the same command to resume, or delete it.", job.work)
             raise
+        files.remove(job.record)  # First, or a later job could take the marks of finished tasks for their shards.
+        result.rename(out)
         files.remove(job.work)
     finally:
         os.close(descriptor)
@@ -123,6 +135,9 @@ def working(job: Job) -> Iterator[bool]:
 def _identity(job: Job) -> bytes:
     """All that the result depends on."""
     lists = [*job.benchmarks, *([Path(job.filters.unsafe_words)] if job.filters.unsafe_words else [])]
+    hook = sys.modules.get((job.filters.classifier or "").partition(":")[0])
+    names_model = job.filters.names_model if job.filters.names else None
+    lists += [Path(name) for name in (getattr(hook, "__file__", None), names_model) if name and Path(name).exists()]
     identity = vars(job) | {
         "layout": _LAYOUT,
         "sources": [source.stamp for source in job.sources],

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import importlib.util
 import json
 import logging
+import multiprocessing
 import os
 import signal
 import threading
@@ -33,6 +35,13 @@ class Workers:
 
     def __init__(self, job: Job, count: int | None, ray_address: str | None) -> None:
         self.job, self._count, self._ray_address = job, count or loky.cpu_count(), ray_address
+        # A daemon may not start processes, and none could import a hook from the caller's script.
+        if multiprocessing.current_process().daemon or (job.filters.classifier or "").startswith("__main__:"):
+            self._count = 1
+        if ray_address == "local":
+            raise InputError("--ray joins a cluster that is running. To use this machine's cores, leave the flag out.")
+        if ray_address and not importlib.util.find_spec("ray"):
+            raise InputError("--ray needs Ray. Install the `ray` extra.")
         self._pool: Any = None
         self._on_ray: Any = None
         self._held = contextlib.ExitStack()
@@ -40,12 +49,12 @@ class Workers:
     def close(self) -> None:
         self._held.close()
 
-    def run(self, title: str, task: Task, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Each task's result, in order."""
+    def run(self, title: str, task: Task, arguments: Sequence[tuple[Any, ...]], *, here: bool = False) -> list[Any]:
+        """Each task's result, in order. `here` keeps the work in this process."""
         calls = [call for call in enumerate(arguments) if not _result(self.job, task, call[0]).exists()]
-        if self._ray_address:
+        if self._ray_address and not here:
             outcomes = self._through_ray(task, calls)
-        elif self._count > 1 and len(calls) > 2:  # Starting processes takes longer than a small job does.
+        elif self._count > 1 and len(calls) > 2 and not here:  # Processes start slower than a small job ends.
             outcomes = self._through_processes(task, calls)
         else:
             outcomes = (_attempt(self.job, task, number, values) for number, values in calls)
@@ -88,13 +97,9 @@ class Workers:
 
 
 def _connect(address: str, held: contextlib.ExitStack) -> Any:
-    if address == "local":
-        raise InputError("--ray joins a cluster that is running. To use this machine's cores, leave the flag out.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    try:
-        import ray
-    except ImportError:
-        raise InputError("--ray needs Ray. Install the `ray` extra.") from None
+    import ray
+
     if not ray.is_initialized():
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.WARNING)

@@ -14,6 +14,7 @@ from vaultgemma.data import sequences, shards
 from vaultgemma.data.preparing.grouping import Run
 from vaultgemma.data.preparing.job import Job
 from vaultgemma.data.preparing.workers import Workers
+from vaultgemma.errors import RunError
 
 _RECORDS_PER_SHARD = 2**18
 _TOKENS_AT_A_TIME = 2**20
@@ -62,7 +63,7 @@ def folder_of(job: Job) -> Path:
     return job.work / "prepared"
 
 
-def write_all(workers: Workers, runs: list[Run], not_private: list[str]) -> dict[str, Any]:
+def write_all(workers: Workers, runs: list[Run], text_digest: str, not_private: list[str]) -> dict[str, Any]:
     """Fill `folder_of(job)`, and return its manifest."""
     job, per_shard, whole = workers.job, _RECORDS_PER_SHARD, _Runs(workers.job, runs)
     folder_of(job).mkdir(0o700, exist_ok=True)
@@ -85,6 +86,7 @@ def write_all(workers: Workers, runs: list[Run], not_private: list[str]) -> dict
         "sequences": whole.sequences,
         "tokens": whole.tokens,
         "fingerprint": fingerprint,
+        "text_digest": text_digest,
         "records_per_shard": per_shard,
         "not_private": not_private,
     }
@@ -108,7 +110,13 @@ def write_part(job: Job, _number: int, runs: list[Run], kind: str, shard: int, s
             for tokens, bounds in whole.blocks(start, stop)
             for first, last in itertools.pairwise(bounds.tolist())
         )
-    shards.write_shard(partial := files.partial_name(job.record), records)
-    files.sync(partial)
-    partial.replace(shards.path_of(folder_of(job), kind, shard))
+    partial = files.partial_name(job.record)
+    try:
+        shards.write_shard(partial, records)
+        files.sync(partial)
+        partial.replace(shards.path_of(folder_of(job), kind, shard))
+    except RuntimeError as error:  # ArrayRecord has no other type.
+        raise RunError(f"A shard cannot be written in {job.work}: {error}. Check the free space.") from None
+    finally:
+        partial.unlink(missing_ok=True)
     return None

@@ -39,15 +39,13 @@ def _lines(file: TextIO, source: Source, config: ReadConfig) -> Iterator[Cells |
         place = f"line {number}"
         if line is None:
             yield too_long(place, config)
-        elif fault := streams.encoding_fault(line, number, config):
-            yield fault
         elif (line := line.lstrip("\ufeff")).strip():  # Files that were joined keep their byte-order marks.
             try:
-                record = _DECODER.decode(line)
+                cells = _cells(_DECODER.decode(line), line, place, config)
             except (ValueError, RecursionError) as error:
-                yield _invalid(place, error, "Write one JSON object on each line.")
-            else:
-                yield _cells(record, line, place, config)
+                cells = _invalid(place, error, "Write one JSON object on each line.")
+            fault = streams.encoding_fault(line, number, config)
+            yield streams.with_owner(fault, cells, config) if fault else cells
 
 
 def _values(file: TextIO, source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
@@ -61,7 +59,7 @@ def _values(file: TextIO, source: Source, config: ReadConfig) -> Iterator[Cells 
         record, text, line = window.value(number)
         place = f"line {line}, record {number}"
         if fault := streams.encoding_fault(text, line, config):
-            yield fault
+            yield streams.with_owner(fault, _cells(record, text, place, config), config)
         elif in_array and isinstance(record, str):
             yield Cells(place, record, ABSENT)
         else:

@@ -87,6 +87,8 @@ def _user(cells: Cells, source: Source, config: ReadConfig) -> str | None:
 
 def _text(cells: Cells, config: ReadConfig) -> str | Fault:
     text, field = cells.text, config.text_field
+    if isinstance(text, Fault):
+        return text
     if text is ABSENT:
         return Fault(cells.place, "no_text_field", fields.missing(field, config))
     if not isinstance(text, str | bytes):

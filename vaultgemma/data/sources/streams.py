@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from backports import zstd
 
-from vaultgemma.data.sources.record import Fault, ReadConfig
+from vaultgemma.data.sources.record import Cells, Fault, ReadConfig
 from vaultgemma.errors import InputError
 
 CHUNK = 2**16
@@ -85,6 +85,13 @@ def encoding_fault(text: str, line: int, config: ReadConfig) -> Fault | None:
         )
     line += text.count("\n", 0, bad)
     return Fault(f"line {line}", "encoding", words)
+
+
+def with_owner(fault: Fault, cells: Cells | Fault, config: ReadConfig) -> Cells | Fault:
+    """An encoding fault as its record's text, if the id is sound: a bad byte must not take its owner out of N."""
+    if isinstance(cells, Cells) and config.skip_broken and not encoding_fault(str(cells.user), 1, config):
+        return cells._replace(text=fault)
+    return fault
 
 
 def lines(file: TextIO, name: str, config: ReadConfig) -> Iterator[str | None]:

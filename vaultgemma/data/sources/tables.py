@@ -93,15 +93,19 @@ def _cells(rows: "_Rows", header: _Header, source: Source, config: ReadConfig) -
     text, user = (_column(header, wanted, source, config) for wanted in (config.text_field, config.user_field))
     named = max(index for index, name in enumerate(names, 1) if name)
     widths: set[int] = set()
-    for line, row in rows:
+    for line, row, fault in rows:
         place = f"line {line}"
         if isinstance(row, Fault):
-            yield row
-        elif _filled(row) and [cell.strip().strip('\ufeff"') for cell in row] != names:  # Joined files repeat it.
+            yield fault or row
+        # With one column, a quoted blank is a document and no blank row. Joined files repeat their header.
+        elif (_filled(row) or len(row) == len(names) == 1) and [cell.strip().strip('\ufeff"') for cell in row] != names:
             # Some programs end each row but the header with a delimiter, or the reverse.
-            widths = widths or {len(names), max(len(row), named)}
-            if len(row) in widths and not _filled(row[len(names) :]):
-                yield Cells(place, ABSENT if text is None else row[text], ABSENT if user is None else row[user])
+            widths = widths or (set() if fault else {len(names), max(len(row), named)})
+            if len(row) in (widths or {len(names)}) and not _filled(row[len(names) :]):
+                cells = Cells(place, ABSENT if text is None else row[text], ABSENT if user is None else row[user])
+                yield streams.with_owner(fault, cells, config) if fault else cells
+            elif fault:
+                yield fault
             elif user is not None and len(row) <= user:
                 yield Cells(place, ABSENT, None)  # A missing id, which may not be skipped.
             else:
@@ -109,6 +113,8 @@ def _cells(rows: "_Rows", header: _Header, source: Source, config: ReadConfig) -
                     f"the header has {len(names)} cells and this row has {len(row)}. Remove it if it is not data; "
                     "otherwise quote each cell that holds the delimiter or a line break, or pass --delimiter."
                 )
+                if user is not None:  # Its neighbours may be pieces of the same note, with text in place of an id.
+                    raise Fault(place, "cell_count", words).error(source)
                 yield Fault(place, "cell_count", words)
 
 
@@ -122,7 +128,7 @@ def _column(header: _Header, wanted: str | None, source: Source, config: ReadCon
 
 
 class _Rows:
-    """The rows below a header, each with its first line."""
+    """The rows below a header, each with its first line and any fault in its encoding."""
 
     def __init__(self, lines: Iterable[str | None], header: _Header, source: Source, config: ReadConfig) -> None:
         self._lines, self._header, self._source, self._config = lines, header, source, config
@@ -130,7 +136,7 @@ class _Rows:
         self._taken: list[str] = []
         self._chars = 0
 
-    def __iter__(self) -> Iterator[tuple[int, list[str] | Fault]]:
+    def __iter__(self) -> Iterator[tuple[int, list[str] | Fault, Fault | None]]:
         rows = _reader(
             self._feed(), self._header.delimiter, self._config, strict=True, skipinitialspace=self._header.padded
         )
@@ -144,7 +150,7 @@ class _Rows:
                 # Going on from inside a cell could take a piece of one person's text for another's id.
                 if len(self._taken) > 1 or self._taken[0].count('"') % 2:
                     raise row.error(self._source) from None
-            yield self._line, streams.encoding_fault("".join(self._taken), self._line, self._config) or row
+            yield self._line, row, streams.encoding_fault("".join(self._taken), self._line, self._config)
             self._line += len(self._taken)
             self._taken, self._chars = [], 0
 
