@@ -17,8 +17,9 @@ jax.config.update("jax_default_matmul_precision", "highest")  # A GPU's float32 
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """Many tests, and the processes that they start, compile the same step."""
-    folder = tmp_path_factory.mktemp("compilation-cache")
+    """Many tests, on every worker and in the processes that they start, compile the same step."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compilation-cache"
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
     jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -107,7 +107,7 @@ def test_privacy_is_not_silently_off(run, ask):
         ("train tiny --coordinator here --hosts 2 --host-index 0", "HOST:PORT"),
         ("train tiny --coordinator 127.0.0.1:1 --hosts 2 --host-index 2", "--host-index is 2"),
         ("compile tiny --topology v9-1", "choose one of v6e-1"),
-        ("bench tiny mesh.model=3", "This one fits: mesh.data=1 mesh.fsdp=8 mesh.model=1"),
+        ("bench tiny mesh.model=3", "This one fits: mesh.data=1 mesh.fsdp=2 mesh.model=4"),
         ("bench nowhere", "nowhere is not a config file"),
         ("bench --pairs 0", "--pairs is 0"),
         ("demo privacy.steps=0", "privacy.steps is 0"),

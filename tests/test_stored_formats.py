@@ -7,14 +7,15 @@ from pathlib import Path
 import jax
 import pytest
 
+from tests.data.corpus import units_of
 from vaultgemma import config, digests, runs
 from vaultgemma.train import loop
 from vaultgemma.train.settings import RunConfig
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "muon"])
-def test_version_1_opens_and_resumes(optimizer, tmp_path, monkeypatch):
-    shutil.copytree(Path(__file__).parent / "stored" / "version_1", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize(("version", "optimizer"), [(1, "adamw"), (1, "sgd"), (1, "muon"), (2, "adamw")])
+def test_a_stored_run_opens_and_resumes(version, optimizer, tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parent / "stored" / f"version_{version}", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     then = json.loads(Path(f"{optimizer}.json").read_text())
     assert digests.sha256(runs.load_model(optimizer).weights) == then["weights_digest"]
@@ -25,3 +26,8 @@ def test_version_1_opens_and_resumes(optimizer, tmp_path, monkeypatch):
 
     assert train().heldout_loss == pytest.approx(then["heldout_loss"], rel=1e-5)
     assert train("train.stop_after=null").step == then["step"] + 1
+
+
+def test_stored_users_keep_their_documents():
+    expected = [[], ["Seen today.", "Seen again, and sent home."], *([f"Note {user}."] for user in range(10))]
+    assert sorted(units_of(Path(__file__).parent / "stored" / "version_2" / "train")) == sorted(expected)

@@ -47,7 +47,7 @@ def test_noise_is_box_muller_of_openssls_key_stream(layout, runs):
 
 def test_an_accelerators_layout_generates_each_shard_on_its_own_device():
     def program(devices):
-        placement = NamedSharding(small.mesh(devices), P("data"))
+        placement = NamedSharding(small.mesh(devices), P("fsdp"))
         noise = jax.jit(lambda key: randomness._by_row([(4096, 512)], key), out_shardings=placement)
         return noise.lower(KEY).compile().memory_analysis().temp_size_in_bytes
 

@@ -88,7 +88,7 @@ def test_hosts_share_one_secret_and_show_it_to_nobody(run, tmp_path):
 
 
 def test_no_host_writes_when_the_leader_loses_the_ledger_and_all_fall_back_from_one_hosts_damage(run):
-    run.train(*SEEDED, *LONG, "train.stop_after=12", devices=4)
+    run.train(*SEEDED, *LONG, "train.stop_after=12")
     for path in (run.folder.checkpoint(12) / "arrays").rglob("d/*"):
         flip_bit(path)
     with hosts(run, *SEEDED, *LONG, "train.checkpoint_every=400") as job:

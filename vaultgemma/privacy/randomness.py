@@ -130,6 +130,7 @@ def _quarter_round(a: Array, b: Array, c: Array, d: Array) -> tuple[Array, ...]:
     return a, b, c, d
 
 
+@jax.jit  # Traced once for each shape, instead of for each weight.
 def _normal_blocks(key: Array, counters: Array, stream: Any) -> list[Array]:
     """The eight values of each block, as eight arrays. Interleaving them would cost more than generating them."""
     words = chacha20_block(key, (counters, stream, 0, 0))

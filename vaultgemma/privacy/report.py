@@ -1,6 +1,7 @@
 """The guarantee of a run, as JSON and in words."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -25,6 +26,7 @@ _OUTSIDE = (
     "Floating-point effects: the proof is for real numbers, and the code computes with floats.",
 )
 _STOPPING = "If the choice to stop early looked at any result, the planned ε applies, not the spent one."
+_epsilon = functools.lru_cache(16)(accounting.epsilon)  # The planned one takes seconds, and a pod would wait for it.
 
 
 def build(ledger: Ledger) -> dict[str, Any]:
@@ -34,7 +36,7 @@ def build(ledger: Ledger) -> dict[str, Any]:
     broke a rule.
     """
     mechanism = ledger.plan.mechanism
-    spent, planned = accounting.epsilon(mechanism, ledger.draws_spent), accounting.epsilon(mechanism)
+    spent, planned = _epsilon(mechanism, ledger.draws_spent), _epsilon(mechanism, mechanism.steps)
     reasons = list(ledger.not_private)
     if mechanism.clip_norm is None:
         reasons.append("privacy.enabled is false: this is a baseline with neither clipping nor noise.")

@@ -90,8 +90,8 @@ class MetricsLog:
 
     def _plot(self, guarantee: dict[str, Any]) -> None:
         spent = f"ε = {report.format_epsilon(guarantee['epsilon'])}, δ = {guarantee['delta']}"
-        figure = Figure(figsize=(7, 4), layout="constrained")
-        axes = figure.subplots()
+        figure = Figure(figsize=(7, 4))
+        axes = figure.add_axes((0.11, 0.12, 0.86, 0.8))
         axes.plot(list(self._losses), list(self._losses.values()), marker="o", markersize=3)
         axes.set(xlabel="step", ylabel="held-out loss (nats per token)")
         axes.set_title(spent if guarantee["private"] else "NOT PRIVATE")
