@@ -4,9 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sources.inputs import find
 from vaultgemma.data.sources.reading import documents, records
 from vaultgemma.data.sources.record import ReadConfig, Record
+from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
 
 
@@ -68,6 +70,14 @@ def test_a_data_set_is_built_once_and_read_by_name_or_folder(tmp_path, capsys):
         shard.write_bytes(shard.read_bytes()[:100])
     with pytest.raises(InputError, match=r"damaged|cannot be read"):
         list(documents([source], "body"))
+
+
+def test_a_built_data_set_trains_with_the_sequence_as_the_unit(tmp_path, run):
+    prepared = prepare(
+        ["tfds:clinic_notes"], tmp_path / "o", sequence_length=2, tokenizer=ByteTokenizer(), text_field="body"
+    )
+    result = run.train(f"data.train={tmp_path}/o", "data.heldout=null", "privacy.batch_size=2", "train.stop_after=1")
+    assert (prepared.sequences, result.step, result.private, run.report()["unit"]) == (4, 1, True, "sequence")
 
 
 @pytest.mark.parametrize(
