@@ -46,7 +46,7 @@ def test_collectives_are_found_through_fusions_and_loops():
 
 @pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
 def test_two_layers_compile_for_two_v6e_slices_with_no_collective_in_the_loop():
-    small = "model.layers=2 model.width=128 model.heads=2 model.head_size=128 model.mlp_width=256 model.vocab_size=1024"
+    small = "model.layers=2 model.width=128 model.heads=4 model.head_size=128 model.mlp_width=512 model.vocab_size=1024"
     found = cli_json(
         "compile", "vaultgemma_1b", *small.split(), "model.sequence_length=128", "--topology=v6e-4", "--slices=2"
     )

@@ -47,6 +47,8 @@ def join(coordinator: str | None = None, count: int | None = None, index: int | 
         jax.distributed.initialize(coordinator, count, index, **options)
     except ValueError as error:
         raise InputError(f"No cluster was detected ({error}). Give --coordinator, --hosts and --host-index.") from None
+    if jax.default_backend() == "cpu":  # With JAX 0.12, CPU hosts deadlock in programs that come from the cache.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def leave() -> None:
