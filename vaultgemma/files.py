@@ -1,11 +1,14 @@
 """Writes that a crash cannot leave half done, and JSON records that show damage."""
 
+import fcntl
 import hashlib
 import json
 import os
 import re
 import secrets
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +102,25 @@ def remove(path: Path) -> None:
     elif path.exists():
         shutil.rmtree(path) if path.is_dir() else path.unlink()
         sync(path.parent)
+
+
+@contextmanager
+def claimed(folder: Path, refusal: str) -> Iterator[None]:
+    """Hold a folder's lock, or refuse in these words. Buckets and some network file systems have no locks."""
+    if is_remote(folder):
+        yield
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(refusal) from None
+        except OSError:
+            pass
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def digest(record: dict[str, Any]) -> str:

@@ -7,7 +7,6 @@ import contextlib
 import json
 import re
 import resource
-import secrets
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -118,7 +117,7 @@ def check_shared(folder: Path) -> None:
     """Refuse a folder of which each host has a copy: a checkpoint would be charged for, and never be whole."""
     if jax.process_count() == 1:
         return
-    probe = folder / on_leader(lambda: f"{files.PARTIAL}{secrets.token_hex(8)}")
+    probe = folder / on_leader(lambda: files.partial_name(Path("probe")).name)
     on_leader(lambda: files.write(probe, b"", replace=True))
 
     def look() -> None:

@@ -1,10 +1,8 @@
 """The run folder: where its parts lie, and how to open them. docs/formats.md describes it."""
 
 import contextlib
-import fcntl
 import json
 import logging
-import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -55,24 +53,10 @@ class RunFolder:
     def _has_begun(self) -> bool:
         return bool(files.entries(self.ledger)) or self.report.exists() or self.checkpoints.exists()
 
-    @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
+    def claim(self) -> contextlib.AbstractContextManager[None]:
         """Turn a second job away before it wastes work. The ledger is safe without this, where locks do not work."""
-        if files.is_remote(self.path):
-            yield
-            return
         files.make_folder(self.path)
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"Another job is training in {self.path}. Stop it, or change run.dir.") from None
-            except OSError:
-                pass
-            yield
-        finally:
-            os.close(descriptor)
+        return files.claimed(self.path, f"Another job is training in {self.path}. Stop it, or change run.dir.")
 
     def open_ledger(self) -> ledgers.Ledger:
         """The ledger, unless the folder holds a release that it did not pay for."""

@@ -77,10 +77,10 @@ def fit(
     """
     size = min(largest_microbatch(requested, math.prod(row), mesh), -(-units // sharding.lanes(mesh)))
     limit = (room or available(mesh)) * (_AUTO_SHARE if requested == "auto" else 1)
+    needed: int | None
     while True:
         try:
-            needed: int | None = peak(compiled := compile_step(step, state, units, row, size, mesh))
-            if peak(compiled) <= limit:
+            if (needed := peak(compiled := compile_step(step, state, units, row, size, mesh))) <= limit:
                 return size, compiled
         except jax.errors.JaxRuntimeError as error:
             if not _is_exhaustion(error):  # A TPU's compiler refuses a program that cannot fit.

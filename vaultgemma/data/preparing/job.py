@@ -3,11 +3,9 @@
 import bisect
 import contextlib
 import dataclasses
-import fcntl
 import functools
 import json
 import logging
-import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -99,14 +97,7 @@ def working(job: Job, result: Path, out: Path) -> Iterator[None]:
     """Hold the work folder, and at the end move `result` out of it. Only bad input to a fresh job discards the work."""
     files.make_folder(job.work.parent)
     job.work.mkdir(0o700, exist_ok=True)
-    descriptor = os.open(job.work, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError("Another job is preparing the same folder. Stop it, or change --out.") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
+    with files.claimed(job.work, "Another job is preparing the same folder. Stop it, or change --out."):
         wanted = _identity(job)
         resumed = job.record.exists() and job.record.read_bytes() == wanted
         if resumed:
@@ -128,8 +119,6 @@ def working(job: Job, result: Path, out: Path) -> Iterator[None]:
         files.remove(job.record)  # First, or a later job could take the marks of finished tasks for their shards.
         result.rename(out)
         files.remove(job.work)
-    finally:
-        os.close(descriptor)
 
 
 def _identity(job: Job) -> bytes:
