@@ -9,7 +9,19 @@ from typing import Any
 
 import typer
 
-from vaultgemma.commands import cache, data, output, results, training
+from vaultgemma.commands import (
+    auditing,
+    cache,
+    data,
+    deployment,
+    evaluation,
+    exporting,
+    federation,
+    generation,
+    output,
+    results,
+    training,
+)
 from vaultgemma.errors import InputError, RunError
 
 # Typer's own tracebacks can print local variables, which hold private text and noise keys.
@@ -19,18 +31,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (
-    training.demo,
-    data.tokenizer,
-    data.prepare,
-    training.train,
-    results.epsilon,
-    results.report,
-    results.generate,
-    training.bench,
-    training.compile,
-):
-    app.command()(command)
+for group in (data, training, results, generation, exporting, evaluation, auditing, federation, deployment):
+    for command in group.COMMANDS:
+        app.command()(command)
 
 
 def main() -> None:

@@ -121,3 +121,6 @@ def _read_config(
         split=split,
         max_record_chars=limit,
     )
+
+
+COMMANDS = (tokenizer, prepare)

@@ -133,3 +133,6 @@ def _outcome(result: Result, *more: str) -> str:
     loss = [] if result.heldout_loss is None else [f"Held-out loss: {result.heldout_loss:.3f} nats per token."]
     lines = [f"\nStep {result.step:,} is saved in {result.run_dir}. {ending}", *loss, *more]
     return wrap("\n".join([*lines, "", in_words(runs.read_report(result.run_dir))]))
+
+
+COMMANDS = (demo, train, bench, compile)

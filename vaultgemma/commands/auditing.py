@@ -1,0 +1,3 @@
+"""The commands that test the guarantee."""
+
+COMMANDS = ()

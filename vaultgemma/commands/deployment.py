@@ -1,0 +1,3 @@
+"""The commands that train across silos on many machines."""
+
+COMMANDS = ()

@@ -1,0 +1,3 @@
+"""The commands that score a model."""
+
+COMMANDS = ()

@@ -1,0 +1,3 @@
+"""The commands that write a model for other libraries."""
+
+COMMANDS = ()

@@ -1,0 +1,1 @@
+"""Whether a model is useful, and whether it leaks."""

@@ -1,0 +1,1 @@
+"""Rounds of training across data silos, each of which keeps its own guarantee."""
