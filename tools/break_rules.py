@@ -133,10 +133,10 @@ FAULTS = [
           "secret = Secret() if", "secret = Secret.from_debug_seed(0) if",
           "train/test_loop.py fresh_secret"),
     Fault("5 the secret is logged", "train/loop.py",
-          "    releases = Releases(", "    _log.debug(secret._bits.hex())\n    releases = Releases(",
+          "self.releases = Releases(", "_log.debug(secret._bits.hex()); self.releases = Releases(",
           "train/test_loop.py nothing_secret"),
     Fault("5 each host keeps its own secret", "train/loop.py",
-          "    secret.share(hosts.from_leader)\n", "",
+          "secret.share(hosts.from_leader)", "pass",
           "train/test_hosts.py share_one_secret"),
     Fault("5 a key is compiled into a program", "train/loop.py",
           "(step(state, batch, secret.noise_key(draw), np.int32(draw)))",
@@ -192,7 +192,7 @@ FAULTS = [
           "*data.not_private, ", "",
           "data/test_units.py trained_on_the_inputs"),
     Fault("8 the report calls a run without noise private", "privacy/report.py",
-          "elif math.isinf(planned)", "elif False",
+          "    if math.isinf(planned):", "    if False:",
           "privacy/test_report.py said_plainly"),
 ]
 # fmt: on

@@ -23,7 +23,7 @@ from vaultgemma.errors import check_range
 from vaultgemma.model import decoder
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.randomness import Secret
-from vaultgemma.train import layout, memory
+from vaultgemma.train import layout, memory, starting
 from vaultgemma.train.clipping import Method
 from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.step import abstract_state, init_state, make_step, stand_in_mechanism
@@ -92,6 +92,7 @@ def bench(
     check_range("--batch-size", batch_size, at_least=1, at_most=10**7)
     check_range("--pairs", pairs, at_least=1)
     loaded = [(Path(name).stem, configs.load(RunConfig, name, overrides)) for name in names or _DEFAULT_CONFIGS]
+    loaded = [(name, dataclasses.replace(run, model=starting.shaped(run.model, run.train))) for name, run in loaded]
     meshes = [layout.fit_mesh(config.mesh, config.model, batch_size) for _, config in loaded]
     for (_, config), mesh in zip(loaded, meshes, strict=True):
         memory.check_state_fits(config.model, config.optimizer, mesh)

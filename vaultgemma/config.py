@@ -36,7 +36,9 @@ def shipped() -> dict[str, Path]:
 def load(cls: type[_Config], path: str | Path, overrides: Sequence[str] = ()) -> _Config:
     """Read a YAML file, or a shipped config by name, and apply `key=value` overrides."""
     settings = _read(_find(Path(path), Path()), ()) | dict(_parse_override(override) for override in overrides)
-    return _build(cls, "", _values(cls, settings))
+    values = _values(cls, settings)
+    implied = getattr(cls, "_implied", None)  # Defaults that depend on other keys.
+    return _build(cls, "", (implied(values) if implied else {}) | values)
 
 
 def changed(config: _Config, overrides: Sequence[str]) -> _Config:

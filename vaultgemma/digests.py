@@ -34,7 +34,7 @@ def _form(array: jax.Array) -> dict[str, Any]:
 
 
 def _sha256(array: jax.Array) -> str:
-    if array.is_fully_addressable:
+    if isinstance(array, np.ndarray) or array.is_fully_addressable:
         return hashlib.sha256(np.ascontiguousarray(array).view(np.uint8).data).hexdigest()
     digest = hashlib.sha256()
     # A layer at a time: a large model's stacked matrices would not fit on one device.

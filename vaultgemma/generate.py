@@ -55,7 +55,7 @@ def _next_logits(
 ) -> tuple[Float[Array, " V"], Cache | None]:
     model = decoder.assemble(config, weights)
     hidden, extended = model(tokens, cache, start)
-    return model.embedding.logits(hidden[last][None])[0], extended
+    return model.output.logits(hidden[last][None])[0], extended
 
 
 def _sample(logits: Float[Array, " V"], temperature: float, key: Array) -> int:

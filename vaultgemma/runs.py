@@ -1,22 +1,25 @@
 """The run folder: where its parts lie, and how to open them. docs/formats.md describes it."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vaultgemma import checkpoint, files
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.errors import InputError
-from vaultgemma.model import decoder
+from vaultgemma.model import lora
 from vaultgemma.model.settings import ModelConfig
+from vaultgemma.pretrained import Model
 from vaultgemma.privacy import ledger as ledgers
 from vaultgemma.privacy import report
 
@@ -31,6 +34,7 @@ class RunFolder:
         self.report = self.path / "privacy.json"
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
+        self.frozen = self.path / "frozen"  # The weights that LoRA does not train, saved once.
 
     @classmethod
     def find(cls, path: str | Path) -> Self:
@@ -93,6 +97,11 @@ class RunFolder:
             raise
         return content
 
+    def check_frozen(self, ledger: ledgers.Ledger) -> None:
+        """Raises DamagedError unless the frozen weights were saved by this very run."""
+        if checkpoint.read_record(self.frozen).get("ledger_entry") != ledger.digests[0]:
+            raise files.DamagedError("they belong to another run")
+
     def checkpoint(self, draws: int) -> Path:
         """Checkpoints are named by the draws behind them, which unlike the step never repeat after a rollback."""
         return self.checkpoints / f"{draws:08d}"
@@ -120,28 +129,54 @@ class RunFolder:
         )
 
 
-@dataclass(frozen=True)
-class Model:
-    config: ModelConfig
-    weights: decoder.Weights
-    tokenizer: tokenizers.Tokenizer
-
-
 def read_report(path: str | Path) -> dict[str, Any]:
     """A run's guarantee, computed afresh from its ledger."""
     return report.build(RunFolder.find(path).open_ledger())
 
 
-def load_model(path: str | Path) -> Model:
-    """The float32 weights of a run's newest whole checkpoint, on the first device."""
+def load_model(path: str | Path, *, dtype: Literal["float32", "bfloat16"] | None = None) -> Model:
+    """A model on the first device. The weights are float32, unless `dtype` is given for them and the computation."""
+    model = read_model(path)
+    # Cast on the host, so that the device never holds the float32 weights as well.
+    weights = {
+        name: jax.device_put(weight.astype(jnp.dtype(dtype or "float32"), copy=False), jax.local_devices()[0])
+        for name, weight in model.weights.items()
+    }
+    return dataclasses.replace(
+        model, config=dataclasses.replace(model.config, dtype=dtype or model.config.dtype), weights=weights
+    )
+
+
+def read_model(path: str | Path) -> Model:
+    """A run's newest whole checkpoint, as NumPy arrays in this host's memory."""
     folder = RunFolder.find(path)
 
-    def load(saved: Path) -> Model:
+    def read(saved: Path) -> Model:
         record = checkpoint.read_record(saved)
-        names = [name for name in record["arrays"] if name.startswith("weights/")]
-        placement = NamedSharding(Mesh(jax.local_devices()[:1], "device"), PartitionSpec())
-        arrays = checkpoint.restore(saved, dict.fromkeys(names, placement))
-        weights = {name.removeprefix("weights/"): array for name, array in arrays.items()}
-        return Model(ModelConfig(**record["model"]), weights, tokenizers.load_saved(folder.path, record["tokenizer"]))
+        config, weights = ModelConfig(**record["model"]), _read_arrays(saved, "weights/")
+        # After the checkpoint: a running job charges before it saves, so this covers every draw behind the weights.
+        ledger = folder.open_ledger()
+        if config.lora_rank:
+            try:
+                folder.check_frozen(ledger)
+                weights = lora.merged(config, weights | _read_arrays(folder.frozen, ""))
+            except files.DamagedError as error:
+                raise InputError(
+                    f"The frozen weights in {folder.frozen} are damaged: {error}. Run `train` on this run again, "
+                    "which restores them from train.init_from."
+                ) from None
+        tokenizer = tokenizers.load_saved(folder.path, record["tokenizer"])
+        stop_ids = tuple(ledger.plan.start.stop_ids) if ledger.plan.start else ()
+        return Model(dataclasses.replace(config, lora_rank=0), weights, tokenizer, ledger.lineage(), stop_ids=stop_ids)
 
-    return folder.load_newest(load)
+    return folder.load_newest(read)
+
+
+def _read_arrays(saved: Path, prefix: str) -> dict[str, np.ndarray]:
+    """One at a time, since each passes through a device."""
+    placement = NamedSharding(Mesh(jax.local_devices()[:1], "device"), PartitionSpec())
+    return {
+        name.removeprefix(prefix): np.array(checkpoint.restore(saved, {name: placement})[name])
+        for name in checkpoint.read_record(saved)["arrays"]
+        if name.startswith(prefix)
+    }

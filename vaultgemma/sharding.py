@@ -26,6 +26,7 @@ BATCH = P(None, ROWS)
 # last axis whole too, because noise fills it from blocks of eight.
 _WEIGHTS: dict[str, tuple[tuple[str, ...], ...]] = {
     "embedding.table": ((MODEL, FSDP), ()),
+    "head.table": ((MODEL, FSDP), ()),
     "blocks.attention.query.kernel": ((), (FSDP,), (MODEL,)),
     "blocks.attention.key.kernel": ((), (FSDP,), (MODEL,)),
     "blocks.attention.value.kernel": ((), (FSDP,), (MODEL,)),

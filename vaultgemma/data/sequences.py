@@ -18,7 +18,9 @@ SPAN = np.dtype([("first", "<i8"), ("count", "<i8")])  # A unit's sequences.
 class Sequences:
     """A prepared folder, for random reads. Only `id` and the number of units may leave it."""
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, *, mark_prompts: bool = False) -> None:
+        """With `mark_prompts`, the token t of a prompt is read as -2 - t, on which the decoder takes no loss."""
+        self._mark_prompts = mark_prompts
         self.folder = files.stored_path(folder)
         try:
             manifest = files.read_sealed(self.folder / MANIFEST, VERSION)
@@ -34,6 +36,7 @@ class Sequences:
         self.fingerprint: str = manifest["fingerprint"]
         self.text_digest: str = manifest.get("text_digest", self.id)  # Of the documents as they were read.
         self.not_private: list[str] = manifest["not_private"]  # Why no run on this data can have a guarantee.
+        self.has_prompts: bool = manifest.get("has_prompts", False)
         self.tokenizer = tokenizers.load_saved(self.folder, manifest["tokenizer"])
         self._dtype, self._count, per_shard = manifest["dtype"], manifest["sequences"], manifest["records_per_shard"]
         self._sequences = Shards(self.folder, "sequences", self._count, per_shard, 1 / 2)
@@ -50,6 +53,8 @@ class Sequences:
         for row, record in zip(rows, self._sequences.read(flat[rows]), strict=True):
             sequence = np.frombuffer(record, self._dtype)
             tokens[row, : len(sequence)] = sequence
+        if self.has_prompts and not self._mark_prompts:
+            tokens = np.maximum(tokens, -2 - tokens)
         return tokens.reshape(*indices.shape, self.sequence_length)
 
     def spans(self, units: np.ndarray) -> list[range]:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
 
+from vaultgemma.model import lora
 from vaultgemma.model.layers import Attention, Cache, Embedding, GatedMLP, RMSNorm
 from vaultgemma.model.loss import cross_entropy
 from vaultgemma.model.settings import ModelConfig
@@ -41,6 +42,13 @@ class Decoder(nnx.Module):
         self.embedding = Embedding(config, keys[0])
         self.blocks = jax.vmap(lambda key: Block(config, key))(keys[1:])
         self.final_norm = RMSNorm(config)
+        if not config.tied_embeddings:
+            self.head = Embedding(config, jax.random.fold_in(keys[0], 1))
+
+    @property
+    def output(self) -> Embedding:
+        """The table that turns hidden states into logits."""
+        return self.embedding if self.config.tied_embeddings else self.head
 
     def __call__(
         self, tokens: Int[Array, "*U T"], cache: Cache | None = None, start: Array | int = 0
@@ -84,8 +92,12 @@ def count_parameters(config: ModelConfig) -> int:
 
 def operations_per_token(config: ModelConfig) -> int:
     """The matmuls of a plain forward and backward pass, without masked attention, clipping or rematerialisation."""
-    weights = sum(weight.size for name, weight in weight_shapes(config).items() if not name.endswith(".scale"))
-    return 6 * weights + 6 * config.layers * config.heads * config.head_size * config.sequence_length
+    idle = ".scale" if config.tied_embeddings else (".scale", "embedding.table")
+    trained, frozen = (
+        sum(weight.size for name, weight in part.items() if not name.endswith(idle))
+        for part in lora.split(config, weight_shapes(config))
+    )
+    return 6 * trained + 4 * frozen + 6 * config.layers * config.heads * config.head_size * config.sequence_length
 
 
 def for_compute(config: ModelConfig, weights: Weights) -> Weights:
@@ -114,10 +126,13 @@ def empty_cache(config: ModelConfig) -> Cache:
 
 
 def token_losses(config: ModelConfig, weights: Weights, tokens: Int[Array, "*U T"]) -> Float32[Array, "*U T"]:
-    """Nats for each token, given BOS and those before it. Negative ids are padding at the end, and cost zero."""
-    model, targets = assemble(config, weights), jnp.maximum(tokens, 0)
+    """Nats for each token, given BOS and those before it.
+
+    Negative ids cost zero: -1 is padding at the end, and -2 - t is the token t of a prompt, which is only read.
+    """
+    model, targets = assemble(config, weights), jnp.maximum(tokens, -2 - tokens).clip(0)
     hidden, _ = model(jnp.concatenate([jnp.full((*tokens.shape[:-1], 1), config.bos_id), targets[..., :-1]], axis=-1))
-    losses = cross_entropy(hidden, model.embedding.table.get_value(), targets.ravel(), config.max_logits)
+    losses = cross_entropy(hidden, model.output.table.get_value(), targets.ravel(), config.max_logits)
     return jnp.where(tokens >= 0, losses.reshape(tokens.shape), 0)
 
 

@@ -29,22 +29,38 @@ class Cache(NamedTuple):
 
 
 class Linear(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, key: PRNGKeyArray) -> None:
-        self.kernel = nnx.Param(jax.random.normal(key, (inputs, outputs)) * inputs**-0.5)
+    def __init__(self, inputs: int, outputs: int, key: PRNGKeyArray, deviation: float = 1) -> None:
+        self.kernel = nnx.Param(jax.random.normal(key, (inputs, outputs)) * (deviation * inputs**-0.5))
 
     def __call__(self, x: Float[Array, "T inputs"]) -> Float[Array, "T outputs"]:
         return bookkeeping.matmul(x, self.kernel.get_value())
 
 
+class Projection(Linear):
+    """A block's matrix, and beside it a LoRA adapter if the config asks for one. A new adapter changes nothing."""
+
+    def __init__(self, config: ModelConfig, inputs: int, outputs: int, key: PRNGKeyArray, adapted: bool = True) -> None:
+        super().__init__(inputs, outputs, key)
+        self.lora_scale = config.lora_alpha / config.lora_rank if adapted and config.lora_rank else 0.0
+        if self.lora_scale:
+            self.lora_a = Linear(inputs, config.lora_rank, jax.random.fold_in(key, 1))
+            self.lora_b = Linear(config.lora_rank, outputs, key, deviation=0)
+
+    def __call__(self, x: Float[Array, "T inputs"]) -> Float[Array, "T outputs"]:
+        y = super().__call__(x)
+        return y + self.lora_b(self.lora_scale * self.lora_a(x)) if self.lora_scale else y
+
+
 class Embedding(nnx.Module):
-    """One table for both ends of the model."""
+    """A table for either end of the model, or for both."""
 
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
+        self.is_scaled = config.family == "gemma"
         self.table = nnx.Param(jax.random.normal(key, (config.vocab_size, config.width)) * config.width**-0.5)
 
     def look_up(self, tokens: Int[Array, " T"]) -> Float[Array, "T D"]:
         rows = bookkeeping.look_up(tokens, self.table.get_value())
-        return rows * rows.shape[1] ** 0.5
+        return rows * rows.shape[1] ** 0.5 if self.is_scaled else rows
 
     def logits(self, x: Float[Array, "T D"]) -> Float32[Array, "T V"]:
         return bookkeeping.logits(x, self.table.get_value()).astype(jnp.float32)
@@ -52,19 +68,22 @@ class Embedding(nnx.Module):
 
 class RMSNorm(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
-        self.epsilon = config.norm_epsilon
-        self.scale = nnx.Param(jnp.zeros(config.width))
+        self.epsilon, self.offset = config.norm_epsilon, int(config.family == "gemma")
+        self.scale = nnx.Param(jnp.zeros(config.width) + (1 - self.offset))
 
     def __call__(self, x: Float[Array, "T D"]) -> Float[Array, "T D"]:
         wide = x.astype(jnp.float32)
         normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
-        return (normed * (1 + self.scale[...].astype(jnp.float32))).astype(x.dtype)
+        return (normed * (self.offset + self.scale[...].astype(jnp.float32))).astype(x.dtype)
 
 
-def rotate(x: Float[Array, "T H E"], positions: Int[Array, " T"], theta: float) -> Float[Array, "T H E"]:
+def rotate(x: Float[Array, "T H E"], positions: Int[Array, " T"], config: ModelConfig) -> Float[Array, "T H E"]:
     """Rotary position embedding, pairing each coordinate of the first half with its twin in the second."""
     half = x.shape[-1] // 2
-    angles = positions[:, None, None] * (theta ** (-np.arange(half) / half)).astype(np.float32)
+    speeds = config.rope_theta ** (-np.arange(half) / half)
+    turns = speeds * config.rope_original_length / (2 * np.pi)
+    speeds *= np.interp(turns, (config.rope_low_turns, config.rope_high_turns), (1 / config.rope_factor, 1))
+    angles = positions[:, None, None] * speeds.astype(np.float32)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = x[..., :half], x[..., half:]
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
@@ -74,17 +93,17 @@ class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
         self.config = config
         keys = jax.random.split(key, 4)
-        self.query = Linear(config.width, config.heads * config.head_size, keys[0])
-        self.key = Linear(config.width, config.kv_heads * config.head_size, keys[1])
-        self.value = Linear(config.width, config.kv_heads * config.head_size, keys[2])
-        self.output = Linear(config.heads * config.head_size, config.width, keys[3])
+        self.query = Projection(config, config.width, config.heads * config.head_size, keys[0])
+        self.key = Projection(config, config.width, config.kv_heads * config.head_size, keys[1])
+        self.value = Projection(config, config.width, config.kv_heads * config.head_size, keys[2])
+        self.output = Projection(config, config.heads * config.head_size, config.width, keys[3])
 
     def __call__(
         self, x: Float[Array, "T D"], cache: Cache | None, positions: Int[Array, "U T"]
     ) -> tuple[Float[Array, "T D"], Cache | None]:
         heads, start = (len(x), -1, self.config.head_size), positions[0, 0]
-        queries = rotate(self.query(x).reshape(heads), positions.ravel(), self.config.rope_theta)
-        keys = rotate(self.key(x).reshape(heads), positions.ravel(), self.config.rope_theta)
+        queries = rotate(self.query(x).reshape(heads), positions.ravel(), self.config)
+        keys = rotate(self.key(x).reshape(heads), positions.ravel(), self.config)
         values = self.value(x).reshape(heads)
         kernel = attention.KERNELS[self.config.attention]
         if len(positions) > 1:
@@ -102,10 +121,12 @@ class Attention(nnx.Module):
 
 class GatedMLP(nnx.Module):
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
-        keys = jax.random.split(key, 3)
-        self.gate = Linear(config.width, config.mlp_width, keys[0])
-        self.up = Linear(config.width, config.mlp_width, keys[1])
-        self.down = Linear(config.mlp_width, config.width, keys[2])
+        self.family = config.family
+        keys, adapted = jax.random.split(key, 3), config.lora_targets == "all"
+        self.gate = Projection(config, config.width, config.mlp_width, keys[0], adapted)
+        self.up = Projection(config, config.width, config.mlp_width, keys[1], adapted)
+        self.down = Projection(config, config.mlp_width, config.width, keys[2], adapted)
 
     def __call__(self, x: Float[Array, "T D"]) -> Float[Array, "T D"]:
-        return self.down(jax.nn.gelu(self.gate(x), approximate=True) * self.up(x))
+        gate = jax.nn.gelu(self.gate(x), approximate=True) if self.family == "gemma" else jax.nn.silu(self.gate(x))
+        return self.down(gate * self.up(x))

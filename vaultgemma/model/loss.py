@@ -1,4 +1,4 @@
-"""Cross-entropy through the tied head, without ever holding more than a set number of logits."""
+"""Cross-entropy through the head, without ever holding more than a set number of logits."""
 
 from __future__ import annotations
 

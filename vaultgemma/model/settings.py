@@ -10,6 +10,7 @@ Kernel = Literal["auto", "plain", "cudnn", "splash"]
 
 # These change how the model is computed and not what it is, so a run may resume with others.
 _SPEED_SETTINGS = ("dtype", "scan_layers", "remat", "attention", "max_logits")
+_TUNING_SETTINGS = ("sequence_length", "lora_rank", "lora_alpha", "lora_targets")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,21 @@ class ModelConfig:
     mlp_width: int  # Of the gate and of the up projection, each.
     rope_theta: float = 10_000.0
     norm_epsilon: float = 1e-6
+    # Gemma has GeGLU, norms that scale by 1 + w, and inputs times √width. Llama has SwiGLU, w, and plain inputs.
+    family: Literal["gemma", "llama"] = "gemma"
+    tied_embeddings: bool = True
+    context_length: int | None = None  # That earlier training reached, if it is over sequence_length.
+
+    # Llama 3 slows by this factor the rotations that make under `low` turns in the original length, leaves those
+    # that make over `high`, and blends those between.
+    rope_factor: float = 1.0
+    rope_low_turns: float = 1.0
+    rope_high_turns: float = 4.0
+    rope_original_length: int = 8192
+
+    lora_rank: int = 0  # Above 0, only the adapters are trained.
+    lora_alpha: float = 16.0
+    lora_targets: Literal["all", "attention"] = "all"
 
     # Prepared data fixes these three. They stand in where there is none.
     vocab_size: int = 256_000
@@ -38,8 +54,12 @@ class ModelConfig:
         for name in ("layers", "width", "heads", "kv_heads", "head_size", "mlp_width", "vocab_size", "sequence_length"):
             check_range(f"model.{name}", getattr(self, name), at_least=1)
         check_range("model.max_logits", self.max_logits, at_least=1)
-        check_range("model.rope_theta", self.rope_theta, above=0)
-        check_range("model.norm_epsilon", self.norm_epsilon, above=0)
+        for name in ("rope_theta", "norm_epsilon", "rope_factor", "rope_low_turns", "lora_alpha"):
+            check_range(f"model.{name}", getattr(self, name), above=0)
+        check_range("model.rope_high_turns", self.rope_high_turns, above=self.rope_low_turns)
+        check_range("model.rope_original_length", self.rope_original_length, at_least=1)
+        check_range("model.context_length", self.context_length, at_least=1)
+        check_range("model.lora_rank", self.lora_rank, at_least=0, at_most=4096)
         check_range("model.bos_id", self.bos_id, at_least=0, below=self.vocab_size)
         if self.heads % self.kv_heads:
             raise InputError(f"model.kv_heads is {self.kv_heads}; set it to a divisor of model.heads ({self.heads}).")
@@ -49,3 +69,13 @@ class ModelConfig:
     def architecture(self) -> dict[str, Any]:
         """The settings that give the weights their meaning."""
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in _SPEED_SETTINGS}
+
+    def inherited(self) -> dict[str, Any]:
+        """The settings that a run takes over when it starts from these weights."""
+        settings = {name: value for name, value in self.architecture().items() if name not in _TUNING_SETTINGS}
+        return settings | {"context_length": self.window}
+
+    @property
+    def window(self) -> int:
+        """The most tokens that the model has been trained to read at once."""
+        return max(self.context_length or 0, self.sequence_length)

@@ -15,7 +15,7 @@ from vaultgemma.model.settings import ModelConfig
 from vaultgemma.pod import collectives, topology
 from vaultgemma.privacy import calibration
 from vaultgemma.privacy.mechanism import Mechanism
-from vaultgemma.train import inputs, layout, memory
+from vaultgemma.train import inputs, layout, memory, starting
 from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.step import abstract_state, for_mesh, make_step, stand_in_mechanism
 
@@ -70,6 +70,7 @@ def compile_for(config: RunConfig, topology_name: str, slices: int = 1) -> Compi
     """With `data.train` set, its manifest gives the shapes; no text is read. Otherwise the config's stand-ins do."""
     data = inputs.open_data(config.data)[0] if config.data.train else None
     model = config.model if data is None else inputs.fit_model(config.model, data)
+    model = starting.shaped(model, config.train)
     row = (1, model.sequence_length) if data is None else inputs.row_shape(config.data, data)
     mesh = layout.fit_mesh(config.mesh, model, config.privacy.batch_size, topology.devices(topology_name, slices))
     attention, mechanism = for_mesh(model, mesh).attention, _mechanism(config, data)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,17 +31,25 @@ def epsilon(mechanism: Mechanism, draws: int | None = None) -> float:
     Guarantee: never under the true value. Each approximation errs upwards: the grid, the cut tails, the round-off of
     the composition and the final rounding.
     """
-    counts = mechanism.draws_by_phase(mechanism.steps if draws is None else draws)
+    return composed([(mechanism, mechanism.steps if draws is None else draws)], mechanism.delta)
+
+
+def composed(runs: Sequence[tuple[Mechanism, int]], delta: float) -> float:
+    """Epsilon for a unit that is in the data of several mechanisms, after so many draws of each.
+
+    Guarantee: as `epsilon`.
+    """
+    counts = [(phase, run.dataset_size, count) for run, draws in runs for phase, count in run.draws_by_phase(draws)]
     if not counts:
         return 0.0
-    if any(phase.noise_multiplier < _LEAST_NOISE for phase, _ in counts):
+    if any(phase.noise_multiplier < _LEAST_NOISE for phase, _, _ in counts):
         return math.inf
-    grid = min(_grid(phase, mechanism.dataset_size) for phase in mechanism.phases)
-    negligible = 1e-5 * mechanism.delta / mechanism.steps
-    one_draw = [_one_draw(phase, mechanism.dataset_size, grid, negligible) for phase, _ in counts]
-    repeats = [count for _, count in counts]
+    grid = min(_grid(phase, run.dataset_size) for run, _ in runs for phase in run.phases)
+    negligible = 1e-5 * delta / sum(run.steps for run, _ in runs)
+    one_draw = [_one_draw(phase, dataset_size, grid, negligible) for phase, dataset_size, _ in counts]
+    repeats = [count for _, _, count in counts]
     # The real data set against the blanked one, and the blanked one against the real.
-    worst = max(_compose(direction, repeats, grid, mechanism.delta) for direction in zip(*one_draw, strict=True))
+    worst = max(_compose(direction, repeats, grid, delta) for direction in zip(*one_draw, strict=True))
     return round_up(worst, _DECIMALS)
 
 

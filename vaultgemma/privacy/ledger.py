@@ -10,13 +10,26 @@ from typing import Any, Self
 
 from vaultgemma import files
 from vaultgemma.errors import InputError, RunError
+from vaultgemma.privacy.lineage import EarlierData, Lineage, Spending
 from vaultgemma.privacy.mechanism import Mechanism
 
-_VERSION = 1
+_VERSION = 2
 
 
 class LostRaceError(RunError):
     """Another process wrote to this ledger first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    """The weights that a run starts from, where they are not random."""
+
+    source: str  # As the user named it.
+    weights_digest: str
+    model: dict[str, Any]  # The settings that came with the weights.
+    stop_ids: list[int]
+    lineage: Lineage
+    earlier_data: EarlierData
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +39,14 @@ class Plan:
     mechanism: Mechanism
     data_id: str  # Random. A fingerprint would let anyone test a guess at the text.
     settings: dict[str, Any]  # The request that the mechanism was calibrated from.
+    start: Start | None = None
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`."""
+        if start := record.get("start"):
+            start = Start(**start | {"lineage": Lineage.from_dict(start["lineage"])})
+        return cls(**{**record, "mechanism": Mechanism.from_dict(record["mechanism"]), "start": start})
 
 
 class Ledger:
@@ -54,8 +75,7 @@ class Ledger:
             entries = [files.read_sealed(_path(folder, index), _VERSION) for index in range(max(len(names), 1))]
             if "plan" not in entries[0]:
                 raise files.DamagedError(f"{_path(folder, 0)} holds no plan")
-            plan = entries[0]["plan"]
-            ledger = cls(folder, Plan(**{**plan, "mechanism": Mechanism.from_dict(plan["mechanism"])}))
+            ledger = cls(folder, Plan.from_dict(entries[0]["plan"]))
             for index, entry in enumerate(entries):
                 if entry["previous"] != ledger.head or not ledger._may_reach(entry["draws"]):
                     raise files.DamagedError(f"{_path(folder, index)} does not follow from the entry before it")
@@ -83,6 +103,20 @@ class Ledger:
     def check_current(self) -> None:
         if _path(self.folder, len(self.digests)).exists():
             raise self._lost_race()
+
+    def lineage(self) -> Lineage:
+        """Guarantee: every run behind the starting weights, and then this one with all that it has been charged."""
+        plan = self.plan
+        before = plan.start.lineage if plan.start else Lineage()
+        own = Spending(
+            run_id=self.digests[0][:32],
+            mechanism=plan.mechanism,
+            draws=self.draws_spent,
+            data_id=plan.data_id,
+            not_private=self.not_private,
+            earlier_data=plan.start.earlier_data if plan.start else "overlapping",
+        )
+        return Lineage(foreign=before.foreign, runs=(*before.runs, own))
 
     @property
     def head(self) -> str:

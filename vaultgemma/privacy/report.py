@@ -1,5 +1,6 @@
 """The guarantee of a run, as JSON and in words."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -7,6 +8,7 @@ from typing import Any
 
 from vaultgemma.privacy import accounting
 from vaultgemma.privacy.ledger import Ledger
+from vaultgemma.privacy.lineage import Lineage, Spending
 
 _VERSION = 1
 _PREPARATION = {
@@ -26,39 +28,101 @@ _OUTSIDE = (
     "Floating-point effects: the proof is for real numbers, and the code computes with floats.",
 )
 _STOPPING = "If the choice to stop early looked at any result, the planned ε applies, not the spent one."
-_epsilon = functools.lru_cache(16)(accounting.epsilon)  # The planned one takes seconds, and a pod would wait for it.
+_FOREIGN = (
+    "The starting weights descend from {names}, whose training no ledger here saw. They may reveal the text that they "
+    "were trained on, even where that text is in this run's data too."
+)
+_EARLIER = {
+    "overlapping": "ε is composed with {runs} behind the starting weights. It holds for text that is one {unit} in "
+    "each run; text that one of them cut into several has the weaker guarantee of that many together.",
+    "disjoint": "The data of {runs} behind the starting weights is declared disjoint from this run's, and nothing "
+    "checks that. The weights reveal that data as far as those runs' own ε allows.",
+    "public": "The data of {runs} behind the starting weights is declared public, and nothing checks that.",
+}
+_composed = functools.lru_cache(64)(accounting.composed)  # The planned ε takes seconds, and a pod would wait for it.
 
 
 def build(ledger: Ledger) -> dict[str, Any]:
-    """The content of privacy.json. An infinite epsilon is written as null.
+    """The content of privacy.json. Guarantee: computed from the ledger alone."""
+    return of_lineage(ledger.lineage())
 
-    Guarantee: computed from the ledger alone. `private` is true only if epsilon is finite and no start of the run
-    broke a rule.
+
+def of_lineage(lineage: Lineage) -> dict[str, Any]:
+    """The guarantee that weights give the units of the last run behind them. An infinite epsilon is written as null.
+
+    Guarantee: epsilon is composed over every run that such a unit may have been in. `private` is true only if it is
+    finite and no start of any run broke a rule.
     """
-    mechanism = ledger.plan.mechanism
-    spent, planned = _epsilon(mechanism, ledger.draws_spent), _epsilon(mechanism, mechanism.steps)
-    reasons = list(ledger.not_private)
-    if mechanism.clip_norm is None:
-        reasons.append("privacy.enabled is false: this is a baseline with neither clipping nor noise.")
-    elif math.isinf(planned):
-        reasons.append("The noise is absent, or too little for a finite ε.")
+    *earlier, own = lineage.runs
+    mechanism = own.mechanism
+    spent, planned = _epsilons(lineage.composed(), mechanism.delta)
+    reasons = [*own.not_private, *_without_guarantee(own)]
+    for run in earlier:
+        inherited = [*run.not_private, *(_without_guarantee(run) if run in lineage.protected() else [])]
+        reasons += (f"In an earlier run behind the starting weights: {reason}" for reason in inherited)
+    if len(units := {run.mechanism.unit for run in lineage.composed()}) > 1:
+        reasons.append(f"Its runs protect different units ({', '.join(sorted(units))}), so they do not compose.")
+    if planned is None and not reasons:
+        reasons.append("Together with the earlier runs, the noise is too little for a finite ε.")
     return {
         "version": _VERSION,
         "private": not reasons,
         "not_private_because": reasons,
-        "epsilon": spent if math.isfinite(planned) else None,
-        "planned_epsilon": planned if math.isfinite(planned) else None,
+        "epsilon": spent,
+        "planned_epsilon": planned,
+        "own_epsilon": _epsilons((own,), mechanism.delta)[0],
         "delta": mechanism.delta,
         "unit": mechanism.unit,
         "adjacency": "zero-out",
-        "steps_charged": ledger.draws_spent,
+        "steps_charged": own.draws,
         "steps_planned": mechanism.steps,
         "mechanism": {"name": "DP-SGD with truncated Poisson sampling", **dataclasses.asdict(mechanism)},
         "accountant": "privacy loss distributions (dp-accounting)",
-        "data_id": ledger.plan.data_id,
+        "data_id": own.data_id,
+        "earlier_runs": [_summary(run, lineage) for run in earlier],
+        "starting_weights": _about_start(lineage),
         "stopping": _STOPPING,
         "outside_the_guarantee": [_PREPARATION.get(mechanism.unit, _PREPARATION["sequence"]), *_OUTSIDE],
     }
+
+
+def _epsilons(runs: tuple[Spending, ...], delta: float) -> tuple[float | None, float | None]:
+    """Spent, and with every run's whole plan."""
+    planned = _composed(tuple((run.mechanism, run.mechanism.steps) for run in runs), delta)
+    if math.isinf(planned):
+        return None, None
+    return _composed(tuple((run.mechanism, run.draws) for run in runs), delta), planned
+
+
+def _without_guarantee(run: Spending) -> list[str]:
+    if run.mechanism.clip_norm is None:
+        return ["privacy.enabled is false: this is a baseline with neither clipping nor noise."]
+    if _epsilons((run,), run.mechanism.delta)[1] is None:
+        return ["The noise is absent, or too little for a finite ε."]
+    return []
+
+
+def _summary(run: Spending, lineage: Lineage) -> dict[str, Any]:
+    return {
+        "data_id": run.data_id,
+        "unit": run.mechanism.unit,
+        "steps": run.draws,
+        "own_epsilon": _epsilons((run,), run.mechanism.delta)[0],
+        "delta": run.mechanism.delta,
+        "data": "overlapping" if run in lineage.composed() else "disjoint" if run in lineage.protected() else "public",
+    }
+
+
+def _about_start(lineage: Lineage) -> list[str]:
+    *earlier, own = lineage.runs
+    kinds = collections.Counter(_summary(run, lineage)["data"] for run in earlier)
+    return [
+        *([_FOREIGN.format(names=" and ".join(lineage.foreign))] if lineage.foreign else []),
+        *(
+            _EARLIER[kind].format(runs="the run" if count == 1 else f"the {count} runs", unit=own.mechanism.unit)
+            for kind, count in kinds.items()
+        ),
+    ]
 
 
 def format_epsilon(epsilon: float | None) -> str:
@@ -91,7 +155,20 @@ def in_words(report: dict[str, Any]) -> str:
             "",
             f"Mechanism: {mechanism['name']} and clip norm {mechanism['clip_norm']}; {phases}.",
             "",
+            *_start_in_words(report),
             "Outside the guarantee:",
             *(f"- {item}" for item in report["outside_the_guarantee"]),
         ]
     )
+
+
+def _start_in_words(report: dict[str, Any]) -> list[str]:
+    if not (about := report.get("starting_weights")):
+        return []
+    earlier = [
+        f"- An earlier run, on {run['data']} data: {run['steps']:,} steps, which alone give "
+        f"ε = {format_epsilon(run['own_epsilon'])}, δ = {run['delta']} for each {run['unit']}."
+        for run in report["earlier_runs"]
+    ]
+    alone = [f"- This run alone has spent ε = {format_epsilon(report['own_epsilon'])}."] * bool(earlier)
+    return ["Starting weights:", *(f"- {item}" for item in about), *earlier, *alone, ""]

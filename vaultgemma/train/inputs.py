@@ -8,21 +8,26 @@ from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy import calibration
-from vaultgemma.privacy.ledger import Plan
+from vaultgemma.privacy.ledger import Plan, Start
 from vaultgemma.privacy.settings import PrivacyConfig
 from vaultgemma.train.settings import DataConfig, RunConfig
 
 _log = logging.getLogger(__name__)
 
 
-def open_data(config: DataConfig) -> tuple[Sequences, Sequences | None]:
+def open_data(config: DataConfig, *, completions_only: bool = False) -> tuple[Sequences, Sequences | None]:
     """The training data and the held-out data."""
     if not config.train:
         raise InputError("data.train is not set. Pass data.train=FOLDER, with a folder made by `vaultgemma prepare`.")
-    train = _open("data.train", config.train)
+    train = _open("data.train", config.train, completions_only)
+    if completions_only and not train.has_prompts:
+        raise InputError(
+            f"train.loss_on is completions, but data.train ({config.train}) has no prompts. "
+            "Prepare it with --prompt-field, or set train.loss_on=all."
+        )
     if config.heldout is None:
         return train, None
-    heldout = _open("data.heldout", config.heldout)
+    heldout = _open("data.heldout", config.heldout, completions_only)
     if heldout.fingerprint == train.fingerprint or heldout.text_digest == train.text_digest:
         raise InputError(
             "data.heldout holds the same text as data.train. Its loss is released without noise, so it must be "
@@ -36,10 +41,9 @@ def open_data(config: DataConfig) -> tuple[Sequences, Sequences | None]:
     return train, heldout
 
 
-def fit_model(config: ModelConfig, data: Sequences) -> ModelConfig:
-    return dataclasses.replace(
-        config, vocab_size=data.tokenizer.vocab_size, sequence_length=data.sequence_length, bos_id=data.tokenizer.bos_id
-    )
+def fit_model(config: ModelConfig, data: Sequences, start: Start | None = None) -> ModelConfig:
+    fixed = start.model if start else {"vocab_size": data.tokenizer.vocab_size, "bos_id": data.tokenizer.bos_id}
+    return dataclasses.replace(config, sequence_length=data.sequence_length, **fixed)
 
 
 def row_shape(config: DataConfig, data: Sequences) -> tuple[int, int]:
@@ -47,22 +51,24 @@ def row_shape(config: DataConfig, data: Sequences) -> tuple[int, int]:
     return 1 if data.unit == "sequence" else config.sequences_per_unit, data.sequence_length
 
 
-def make_plan(config: PrivacyConfig, data: Sequences) -> Plan:
+def make_plan(config: PrivacyConfig, data: Sequences, start: Start | None) -> Plan:
     if config.enabled:
         _log.info("Calibrating for %s %ss.", f"{data.units:,}", data.unit)
         if config.delta * data.units > 10:
             _log.warning("privacy.delta is far above 1/N = %.2g, which makes the guarantee weak.", 1 / data.units)
     mechanism = calibration.plan(config, data.units, data.unit)
-    return Plan(mechanism=mechanism, data_id=data.id, settings=_request(config))
+    return Plan(mechanism=mechanism, data_id=data.id, settings=_request(config), start=start)
 
 
-def check_resume(plan: Plan, config: PrivacyConfig, data: Sequences) -> None:
-    """Guarantee: a run goes on only with the data and the privacy settings that it began with."""
+def check_resume(plan: Plan, config: PrivacyConfig, data: Sequences, start: Start | None) -> None:
+    """Guarantee: a run goes on only with the data, the privacy settings and the starting weights that it began with."""
     if data.id != plan.data_id:
         raise InputError(
             f"data.train ({data.folder}) is not the prepared folder that this run began with, whose id is "
             f"{plan.data_id}. Name that one, or choose another run.dir."
         )
+    if (start and start.weights_digest) != (plan.start and plan.start.weights_digest):
+        raise InputError("train.init_from holds other weights than the ledger names. Run the command again.")
     check_unchanged("privacy", plan.settings, _request(config))
 
 
@@ -84,15 +90,15 @@ def check_unchanged(section: str, recorded: dict[str, Any], requested: dict[str,
 
 
 def _as_override(value: Any) -> str:
-    return "null" if value is None else str(value).lower()
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _request(config: PrivacyConfig) -> dict[str, Any]:
     return {name: value for name, value in dataclasses.asdict(config).items() if name != "dataset_size"}
 
 
-def _open(key: str, folder: str) -> Sequences:
+def _open(key: str, folder: str, mark_prompts: bool) -> Sequences:
     try:
-        return Sequences(folder)
+        return Sequences(folder, mark_prompts=mark_prompts)
     except InputError as error:
         raise InputError(f"{key}: {error}") from None

@@ -6,7 +6,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.model import decoder
-from vaultgemma.privacy.ledger import Ledger
+from vaultgemma.privacy.ledger import Ledger, Start
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.runs import RunFolder
@@ -28,7 +28,8 @@ from vaultgemma.train.heldout import heldout_loss
 from vaultgemma.train.progress import Progress
 from vaultgemma.train.releases import Releases
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import State, abstract_state, for_mesh, init_state, make_step
+from vaultgemma.train.starting import Origin
+from vaultgemma.train.step import Loss, State, abstract_state, for_mesh, make_step
 
 _log = logging.getLogger(__name__)
 
@@ -53,20 +54,144 @@ def train(config: RunConfig, *, devices: Sequence[Any] | None = None, stop: thre
     Without a `stop` event, SIGTERM and Ctrl-C ask for the stop. The run is saved in each case. After `hosts.join`,
     every host makes this same call, and a stop on any of them stops all.
     """
+    with opened(config, devices=devices, stop=stop) as job:
+        job.advance()
+        return job.result()
+
+
+@contextlib.contextmanager
+def opened(
+    config: RunConfig,
+    *,
+    devices: Sequence[Any] | None = None,
+    stop: threading.Event | None = None,
+    loss: Loss | None = None,
+) -> Iterator["Job"]:
+    """A run that is ready to step, for callers that work between stretches of steps. It is saved when this ends."""
     if not (path := config.run.dir):
         raise InputError("run.dir is not set. Pass run.dir=FOLDER.")
     with signals.stop_requests(stop) as stop, hosts.explaining_loss(), contextlib.ExitStack() as held:
-        folder, (data, heldout) = hosts.together(lambda: (RunFolder(path), inputs.open_data(config.data)))
-        config = dataclasses.replace(config, model=inputs.fit_model(config.model, data))
+        folder = hosts.together(lambda: RunFolder(path))
+        completions_only = config.train.loss_on == "completions"
+        data, heldout = hosts.together(lambda: inputs.open_data(config.data, completions_only=completions_only))
+        origin = hosts.together(lambda: Origin(config, folder, data))
+        config = dataclasses.replace(config, model=inputs.fit_model(config.model, data, origin.start))
         hosts.check_agreement(inputs.shared_by_hosts(config, data, heldout))
         mesh = hosts.together(lambda: _fit_devices(config, devices))
-        hosts.on_leader(lambda: _claim(folder, config, data, held))
+        hosts.on_leader(lambda: _claim(folder, config, data, origin.start, held))
         hosts.check_shared(folder.path)
         ledger = hosts.together(folder.open_ledger)
         hosts.check_agreement({"the ledger": ledger.head, "the checkpoints": [path.name for path in folder.saved()]})
-        hosts.together(lambda: inputs.check_resume(ledger.plan, config.privacy, data))
-        with memory.explaining_exhaustion():
-            return _loop(config, folder, ledger, data, heldout, mesh, stop)
+        hosts.together(lambda: inputs.check_resume(ledger.plan, config.privacy, data, origin.start))
+        with memory.explaining_exhaustion(), contextlib.ExitStack() as running:
+            yield Job(config, folder, ledger, origin, (data, heldout), mesh, stop, loss, running)
+
+
+class Job:
+    """One start of a run: its state, its secret and its compiled step.
+
+    Guarantee: outside `advance`, the ledger has charged every draw behind `state`. A caller may therefore read the
+    state, and replace it with any function of it and of public values.
+    """
+
+    def __init__(
+        self,
+        config: RunConfig,
+        folder: RunFolder,
+        ledger: Ledger,
+        origin: Origin,
+        texts: tuple[Sequences, Sequences | None],
+        mesh: Mesh,
+        stop: threading.Event,
+        loss: Loss | None,
+        running: contextlib.ExitStack,
+    ) -> None:
+        self.config, self.folder, self.ledger, self.mesh, self._stop = config, folder, ledger, mesh, stop
+        self.data, self._heldout = texts
+        resumed, mechanism = bool(folder.saved()), ledger.plan.mechanism
+        self.state = state = saving.first_state(config, folder, ledger, origin, mesh)
+        self.draws = start = ledger.draws_spent  # Not the checkpoint's step: charged draws stay spent.
+        self._end = mechanism.steps
+        if config.train.stop_after is not None:
+            self._end = min(self._end, start + max(config.train.stop_after - int(state.step), 0))
+        self._second_draw = min(start + 1, self._end - 1)
+        _announce(config, ledger, state, mesh)
+
+        secret = Secret() if config.debug.seed is None else Secret.from_debug_seed(config.debug.seed)
+        secret.share(hosts.from_leader)
+        self._secret, self._row = secret, inputs.row_shape(config.data, self.data)
+        self._step: Any
+        size, self._step = _compile(config, mechanism, self._row, mesh, loss) if start < self._end else (1, None)
+        self._batches = loader.batches(
+            self.data, mechanism, secret, start=start, microbatch_size=size, mesh=mesh, sequences_per_unit=self._row[0]
+        )
+        self.releases = Releases(config, folder, ledger, self.data)
+        self.releases.begin(will_step=start < self._end)
+        self._progress = Progress(draws=start, budget=mechanism.steps, end=self._end, guarantee=self.releases.guarantee)
+        running.enter_context(self._progress)
+        running.enter_context(contextlib.closing(self._batches))
+        running.enter_context(self.releases)
+        self.heldout_loss: float | None = None  # At the last release.
+        if not resumed:
+            self._release(state)  # Finds a full disk before any budget is at stake.
+
+    def advance(self, steps: int | None = None) -> None:
+        """Make so many steps or all that are left, or fewer on a request to stop. Then charge for them, and save."""
+        config, mechanism, secret, step = self.config, self.ledger.plan.mechanism, self._secret, self._step
+        end = self._end if steps is None else min(self._end, self.draws + steps)
+        state = self.state
+        del self.state  # The step consumes it. After an error there must be no state that is not paid for.
+        stopping = self.draws >= end or hosts.anyone(self._stop.is_set())
+        while not stopping:
+            began = time.perf_counter()
+            draw, batch = next(self._batches)
+            with _profiled(self.folder, config.debug.profile and draw == self._second_draw):
+                state, statistics = jax.block_until_ready(step(state, batch, secret.noise_key(draw), np.int32(draw)))
+            self.draws = draw + 1
+            self._progress.stepped(mechanism.phase(draw).batch_size * math.prod(self._row), time.perf_counter() - began)
+            if statistics is not None:
+                self.releases.hold({"step": int(state.step), **metrics.raw(statistics)})
+            failed = config.debug.nan_check and bool(statistics.non_finite)
+            self.releases.check()
+            stopping = self.draws == end or failed or hosts.anyone(self._stop.is_set())
+            if stopping or self.draws % config.train.checkpoint_every == 0:
+                self._release(state)
+            if failed:
+                raise RunError(
+                    f"debug.nan_check: step {int(state.step)} left out {int(statistics.non_finite)} {self.data.unit}s "
+                    "whose gradients were not finite. The run is saved. Try model.dtype=float32 or a lower rate."
+                )
+        self.state = state
+
+    def evaluate(self, state: State) -> float | None:
+        """The held-out loss, if there is held-out data."""
+        if self._heldout is None:
+            return None
+        model, settings, weights = self.config.model, self.config.train, state.frozen | state.weights
+        size = memory.largest_microbatch(settings.microbatch_size, model.sequence_length, self.mesh)
+        limit = settings.heldout_sequences
+        return heldout_loss(model, weights, self._heldout, self.mesh, microbatch_size=size, limit=limit)
+
+    def result(self) -> Result:
+        guarantee, mechanism, loss = self.releases.guarantee, self.ledger.plan.mechanism, self.heldout_loss
+        return Result(
+            step=int(self.state.step),
+            steps_charged=guarantee["steps_charged"],
+            finished=guarantee["steps_charged"] == mechanism.steps,
+            private=guarantee["private"],
+            epsilon=guarantee["epsilon"],
+            delta=mechanism.delta,
+            heldout_loss=metrics.finite_or_none(self.evaluate(self.state) if loss is None else loss),
+            tokens_per_second=self._progress.tokens_per_second,
+            weights_digest=digests.sha256(self.state.frozen | self.state.weights),
+            run_dir=str(self.folder.path),
+        )
+
+    def _release(self, state: State) -> None:
+        loss = self.evaluate(state)  # Before the charge: a crash between the charge and the save loses paid steps.
+        self.releases.release(state, self.draws, loss)
+        self.heldout_loss = loss
+        self._progress.released(self.releases.guarantee, loss)
 
 
 def _fit_devices(config: RunConfig, devices: Sequence[Any] | None) -> Mesh:
@@ -78,99 +203,22 @@ def _fit_devices(config: RunConfig, devices: Sequence[Any] | None) -> Mesh:
     return mesh
 
 
-def _claim(folder: RunFolder, config: RunConfig, data: Sequences, held: contextlib.ExitStack) -> None:
+def _claim(
+    folder: RunFolder, config: RunConfig, data: Sequences, start: Start | None, held: contextlib.ExitStack
+) -> None:
     """Take the folder for this job, and begin its ledger if the run is new."""
-    plan = inputs.make_plan(config.privacy, data) if folder.is_new() else None
+    plan = inputs.make_plan(config.privacy, data, start) if folder.is_new() else None
     held.enter_context(folder.claim())
     if plan and folder.is_new():
         Ledger.create(folder.ledger, plan, [*data.not_private, *config.debug.not_private()])
 
 
-def _loop(
-    config: RunConfig,
-    folder: RunFolder,
-    ledger: Ledger,
-    data: Sequences,
-    heldout: Sequences | None,
-    mesh: Mesh,
-    stop: threading.Event,
-) -> Result:
-    model, optimizer, settings, mechanism = config.model, config.optimizer, config.train, ledger.plan.mechanism
-    resumed = bool(folder.saved())
-    state = (
-        saving.restore(folder, model, optimizer, mesh) if resumed else init_state(model, optimizer, mesh, settings.seed)
-    )
-    start = ledger.draws_spent  # Not the checkpoint's step: charged draws stay spent.
-    end = mechanism.steps
-    if settings.stop_after is not None:
-        end = min(end, start + max(settings.stop_after - int(state.step), 0))
-    _announce(config, ledger, int(state.step), mesh)
-
-    secret = Secret() if config.debug.seed is None else Secret.from_debug_seed(config.debug.seed)
-    secret.share(hosts.from_leader)
-    row = inputs.row_shape(config.data, data)
-    step: Any
-    size, step = _compile(config, mechanism, row, mesh) if start < end else (1, None)
-    batches = loader.batches(
-        data, mechanism, secret, start=start, microbatch_size=size, mesh=mesh, sequences_per_unit=row[0]
-    )
-    releases = Releases(config, folder, ledger, data)
-    releases.begin(will_step=start < end)
-    progress = Progress(draws=start, budget=mechanism.steps, end=end, guarantee=releases.guarantee)
-
-    def evaluate(state: State) -> float | None:
-        if heldout is None:
-            return None
-        size = memory.largest_microbatch(settings.microbatch_size, model.sequence_length, mesh)
-        return heldout_loss(model, state.weights, heldout, mesh, microbatch_size=size, limit=settings.heldout_sequences)
-
-    def release(state: State, draws: int) -> float | None:
-        loss = evaluate(state)  # Before the charge: a crash between the charge and the save loses paid steps.
-        releases.release(state, draws, loss)
-        progress.released(releases.guarantee, loss)
-        return loss
-
-    with progress, contextlib.closing(batches), releases:
-        loss = None if resumed else release(state, start)  # Finds a full disk before any budget is at stake.
-        stopping = start == end or hosts.anyone(stop.is_set())
-        while not stopping:
-            began = time.perf_counter()
-            draw, batch = next(batches)
-            with _profiled(folder, config.debug.profile and draw == min(start + 1, end - 1)):
-                state, statistics = jax.block_until_ready(step(state, batch, secret.noise_key(draw), np.int32(draw)))
-            progress.stepped(mechanism.phase(draw).batch_size * math.prod(row), time.perf_counter() - began)
-            if statistics is not None:
-                releases.hold({"step": int(state.step), **metrics.raw(statistics)})
-            failed = config.debug.nan_check and bool(statistics.non_finite)
-            releases.check()
-            stopping = draw + 1 == end or failed or hosts.anyone(stop.is_set())
-            if stopping or (draw + 1) % settings.checkpoint_every == 0:
-                loss = release(state, draw + 1)
-            if failed:
-                raise RunError(
-                    f"debug.nan_check: step {int(state.step)} left out {int(statistics.non_finite)} {data.unit}s "
-                    "whose gradients were not finite. The run is saved. Try model.dtype=float32 or a lower rate."
-                )
-
-    guarantee = releases.guarantee
-    return Result(
-        step=int(state.step),
-        steps_charged=guarantee["steps_charged"],
-        finished=guarantee["steps_charged"] == mechanism.steps,
-        private=guarantee["private"],
-        epsilon=guarantee["epsilon"],
-        delta=mechanism.delta,
-        heldout_loss=metrics.finite_or_none(evaluate(state) if loss is None else loss),
-        tokens_per_second=progress.tokens_per_second,
-        weights_digest=digests.sha256(state.weights),
-        run_dir=str(folder.path),
-    )
-
-
-def _compile(config: RunConfig, mechanism: Mechanism, row: tuple[int, int], mesh: Mesh) -> tuple[int, Any]:
+def _compile(
+    config: RunConfig, mechanism: Mechanism, row: tuple[int, int], mesh: Mesh, loss: Loss | None
+) -> tuple[int, Any]:
     """The microbatch size and the step. A compiled step refuses other shapes, so it is compiled once."""
     model, optimizer, raw = config.model, config.optimizer, config.debug.raw_metrics or config.debug.nan_check
-    step = make_step(model, optimizer, mechanism, mesh, method=config.train.clipping, raw_statistics=raw)
+    step = make_step(model, optimizer, mechanism, mesh, method=config.train.clipping, raw_statistics=raw, loss=loss)
     state, requested = abstract_state(model, optimizer, mesh), config.train.microbatch_size
     room = hosts.on_leader(lambda: memory.available(mesh))  # Or hosts could choose different microbatch sizes.
     _log.info("Compiling the step.")
@@ -183,14 +231,19 @@ def _profiled(folder: RunFolder, wanted: bool) -> contextlib.AbstractContextMana
     return jax.profiler.trace(str(folder.path / "tensorboard")) if wanted else contextlib.nullcontext()
 
 
-def _announce(config: RunConfig, ledger: Ledger, step: int, mesh: Mesh) -> None:
-    model, phase = config.model, ledger.plan.mechanism.phases[0]
+def _announce(config: RunConfig, ledger: Ledger, state: State, mesh: Mesh) -> None:
+    model, phase, step = config.model, ledger.plan.mechanism.phases[0], int(state.step)
     split = f" ({layout.as_overrides(mesh.devices.shape)})" if mesh.size > 1 else ""
     _log.info(
         f"{decoder.count_parameters(model):,} parameters, vocabulary {model.vocab_size:,}, sequences of "
         f"{model.sequence_length:,}, on {mesh.size} × {mesh.devices.flat[0].device_kind}{split}. Expected batch "
         f"{phase.batch_size:,}, cap {phase.max_batch_size:,}, noise multiplier {phase.noise_multiplier}."
     )
+    if start := ledger.plan.start:
+        trained = sum(weight.size for weight in state.weights.values())
+        _log.info(f"The shape and the starting weights are those of {start.source}; {trained:,} parameters train.")
+        if len(ledger.lineage().composed()) > 1:
+            _log.info("privacy.epsilon is this run's own budget. The ε that is shown includes the earlier runs.")
     if ledger.draws_spent:
         _log.info("Resuming from step %d.", step)
     if ledger.draws_spent > step:

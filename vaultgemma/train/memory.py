@@ -13,7 +13,6 @@ from jax.sharding import Mesh, NamedSharding
 
 from vaultgemma import sharding
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.train.optimizer import OptimizerConfig
@@ -54,7 +53,8 @@ def check_state_fits(model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh)
     """Refuse, without compiling, a model whose state and one gradient sum cannot fit."""
     state = abstract_state(model, optimizer, mesh)
     values = sum(math.prod(array.sharding.shard_shape(array.shape)) for array in jax.tree.leaves(state))
-    if (needed := 4 * (values + decoder.count_parameters(model) // mesh.shape[sharding.MODEL])) > available(mesh):
+    trained = sum(weight.size for weight in state.weights.values())
+    if (needed := 4 * (values + trained // mesh.shape[sharding.MODEL])) > available(mesh):
         raise DoesNotFitError(
             f"This model needs over {needed / 2**30:,.1f} GiB on each device, which has "
             f"{available(mesh) / 2**30:,.1f}. Raise mesh.model, or lower model.layers, model.width or model.mlp_width."

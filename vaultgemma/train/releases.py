@@ -59,7 +59,7 @@ class Releases:
             self._ledger.spend(through=draws)
             return self._folder.write_report(self._ledger), self._ledger.head
 
-        self._settle()  # Or a full disk would cost the charge of a second checkpoint.
+        self.settle()  # Or a full disk would cost the charge of a second checkpoint.
         self.guarantee, entry = hosts.on_leader(charge)  # Nothing below may be seen before it is paid for.
         if not (_is_finite(state.weights) and math.isfinite(heldout_loss or 0)):
             raise RunError(
@@ -82,7 +82,7 @@ class Releases:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
         try:
             if error is None:
-                self._settle()
+                self.settle()
             elif isinstance(error, Exception) and not hosts.is_lost(error):
                 try:
                     self._finish_save()  # Its steps are paid for, whatever went wrong since.
@@ -91,7 +91,8 @@ class Releases:
         finally:
             self._log.close()
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
+        """Wait until the last checkpoint is whole."""
         # Not inside `together`: a host whose save failed would wait there for hosts that wait for its save.
         self._finish_save()
         hosts.anyone(False)

@@ -1,19 +1,26 @@
 """The train state as a checkpoint."""
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
-from vaultgemma import checkpoint, hosts
+from vaultgemma import checkpoint, files, hosts
 from vaultgemma.data.sequences import Sequences
+from vaultgemma.model import decoder, lora
 from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.runs import RunFolder
 from vaultgemma.train import inputs
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import State, abstract_state
+from vaultgemma.train.starting import Origin
+from vaultgemma.train.step import State, abstract_state, init_state
+
+_log = logging.getLogger(__name__)
 
 
 def save(path: Path, ledger_entry: str, state: State, config: RunConfig, data: Sequences) -> checkpoint.Save:
@@ -26,12 +33,37 @@ def save(path: Path, ledger_entry: str, state: State, config: RunConfig, data: S
         "model": dataclasses.asdict(config.model),
         "optimizer": config.optimizer.name,
     }
-    return checkpoint.Save(path, _by_name(state), record)
+    return checkpoint.Save(path, _by_name(state._replace(frozen={})), record)
 
 
-def restore(folder: RunFolder, model: ModelConfig, optimizer: OptimizerConfig, mesh: jax.sharding.Mesh) -> State:
-    """The newest whole checkpoint, laid out for this mesh."""
-    abstract = abstract_state(model, optimizer, mesh)
+def first_state(config: RunConfig, folder: RunFolder, ledger: Ledger, origin: Origin, mesh: Mesh) -> State:
+    """Where this start begins: at the newest whole checkpoint, or with none at the starting weights."""
+    model, optimizer = config.model, config.optimizer
+    if not folder.saved():
+        state = init_state(model, optimizer, mesh, config.train.seed, origin.take_weights(mesh))
+        if state.frozen:
+            _save_frozen(folder, ledger, state.frozen)
+        return state
+    state = _restore(folder, model, optimizer, mesh)
+    if not (shapes := abstract_state(model, optimizer, mesh).frozen):
+        return state
+    try:
+        hosts.together(lambda: folder.check_frozen(ledger))
+        frozen = checkpoint.restore(folder.frozen, {name: shape.sharding for name, shape in shapes.items()})
+    except files.DamagedError as error:
+        _log.warning("The frozen weights are damaged: %s. Reading train.init_from again.", error)
+        _save_frozen(folder, ledger, frozen := lora.split(model, origin.take_weights(mesh))[1])
+    return state._replace(frozen=frozen)
+
+
+def _save_frozen(folder: RunFolder, ledger: Ledger, frozen: decoder.Weights) -> None:
+    """They depend on none of this run's data, so they need no charge."""
+    hosts.on_leader(lambda: files.remove(folder.frozen))
+    checkpoint.Save(folder.frozen, frozen, {"ledger_entry": ledger.digests[0]}).wait()
+
+
+def _restore(folder: RunFolder, model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh) -> State:
+    abstract = abstract_state(model, optimizer, mesh)._replace(frozen={})
     placements = {name: array.sharding for name, array in _by_name(abstract).items()}
 
     def load(path: Path) -> State:

@@ -1,10 +1,11 @@
 """The config of a training run. docs/configuration.md lists every key."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from vaultgemma.errors import check_range
 from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy.lineage import EarlierData
 from vaultgemma.privacy.settings import PrivacyConfig
 from vaultgemma.sharding import MeshConfig
 from vaultgemma.train.clipping import Method
@@ -35,6 +36,9 @@ class TrainConfig:
     heldout_sequences: int | None = None  # Evaluate on this many, evenly spaced, instead of on all.
     stop_after: int | None = None
     seed: int = 0  # Of the initial weights, which are public.
+    init_from: str | None = None  # A run folder, a Hugging Face folder or a hub name, which then fixes the shape.
+    earlier_data: EarlierData = "overlapping"  # Of our runs behind those weights, beside data.train.
+    loss_on: Literal["all", "completions"] = "all"
 
     def __post_init__(self) -> None:
         if self.microbatch_size != "auto":
@@ -74,3 +78,9 @@ class RunConfig:
     train: TrainConfig = field(default_factory=TrainConfig)
     debug: DebugConfig = field(default_factory=DebugConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
+
+    @staticmethod
+    def _implied(values: dict[str, Any]) -> dict[str, Any]:
+        """Starting weights bring their own shape, so a config that names them need not state one."""
+        shape = {"layers": 1, "width": 1, "heads": values.get("model.kv_heads", 1), "head_size": 2, "mlp_width": 1}
+        return {f"model.{name}": size for name, size in shape.items()} if values.get("train.init_from") else {}

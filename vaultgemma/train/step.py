@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,23 +12,27 @@ from jax.sharding import Mesh
 
 from vaultgemma import sharding
 from vaultgemma.errors import InputError
-from vaultgemma.model import attention, decoder
+from vaultgemma.model import attention, decoder, lora
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy import gradient
 from vaultgemma.privacy.mechanism import Mechanism, Phase
 from vaultgemma.train import clipping
 from vaultgemma.train.optimizer import OptimizerConfig, learning_rate, make_optimizer
 
+# The model, all its weights and one unit's tokens in, a scalar out.
+Loss = Callable[[ModelConfig, decoder.Weights, jax.Array], jax.Array]
+
 
 class State(NamedTuple):
     step: jax.Array  # Updates made. Fewer than the draws spent, once a crash or a rollback has lost charged ones.
-    weights: decoder.Weights
+    weights: decoder.Weights  # Those that are trained.
     optimizer: Any
+    frozen: decoder.Weights
 
 
 def abstract_state(model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh) -> State:
     """The state's shapes, dtypes and shardings."""
-    shapes = jax.eval_shape(functools.partial(_initial, model, optimizer, 0))
+    shapes = jax.eval_shape(functools.partial(_initial, model, optimizer, 0, {}))
     return jax.tree.map(
         lambda array, placement: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=placement),
         shapes,
@@ -35,9 +40,13 @@ def abstract_state(model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh) -
     )
 
 
-def init_state(model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh, seed: int) -> State:
+def init_state(
+    model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh, seed: int, given: decoder.Weights | None = None
+) -> State:
+    """The state before the first step. Weights that are not `given` are random. It consumes those that are."""
     placements = sharding.shardings(abstract_state(model, optimizer, mesh), mesh)
-    return jax.jit(functools.partial(_initial, model, optimizer, seed), out_shardings=placements)()
+    initial = functools.partial(_initial, model, optimizer, seed)
+    return jax.jit(initial, donate_argnums=0, out_shardings=placements)(given or {})
 
 
 def clipped_sum(
@@ -47,15 +56,21 @@ def clipped_sum(
     clip_norm: float | None,
     weights: decoder.Weights,
     batch: gradient.Batch,
+    frozen: decoder.Weights | None = None,
+    loss: Loss | None = None,
 ) -> tuple[decoder.Weights, gradient.RawStatistics]:
     """The sum of the decoder's clipped gradients, with the kernels and the method that suit the devices."""
     model, tokens = for_mesh(model, mesh), math.prod(batch.examples.shape[2:])
-    loss = functools.partial(decoder.unit_loss, model)
     slots = functools.partial(clipping.slots, model, method, sharding.platform(mesh), clip_norm is not None, tokens)
-    weights = jax.lax.with_sharding_constraint(weights, sharding.shardings(weights, mesh, gathered=True))
-    sums, statistics = gradient.clipped_sums(
-        loss, decoder.by_layer(model, weights), batch, clip_norm, mesh, sharding.ROWS, slots
+    trained, constants = (
+        decoder.by_layer(model, jax.lax.with_sharding_constraint(part, sharding.shardings(part, mesh, gathered=True)))
+        for part in (weights, frozen or {})
     )
+
+    def unit_loss(trained: decoder.Weights, tokens: jax.Array) -> jax.Array:
+        return (loss or decoder.unit_loss)(model, constants | trained, tokens)
+
+    sums, statistics = gradient.clipped_sums(unit_loss, trained, batch, clip_norm, mesh, sharding.ROWS, slots)
     return sharding.add_lanes(decoder.stacked(sums, axis=1), mesh), jax.tree.map(jnp.sum, statistics)
 
 
@@ -77,6 +92,7 @@ def make_step(
     *,
     method: clipping.Method = "auto",
     raw_statistics: bool = False,
+    loss: Loss | None = None,
 ) -> Any:
     """A jitted `step(state, batch, noise_key, draw) -> (state, statistics)`, which consumes its state.
 
@@ -91,13 +107,14 @@ def make_step(
     ) -> tuple[State, gradient.RawStatistics | None]:
         # Cast where the weights lie, so that the gather moves half as many bytes.
         weights = jax.lax.with_sharding_constraint(decoder.for_compute(model, state.weights), placements.weights)
-        total, statistics = clipped_sum(model, method, mesh, mechanism.clip_norm, weights, batch)
+        frozen = jax.lax.with_sharding_constraint(decoder.for_compute(model, state.frozen), placements.frozen)
+        total, statistics = clipped_sum(model, method, mesh, mechanism.clip_norm, weights, batch, frozen, loss)
         noisy = gradient.noisy_mean(total, mechanism, noise_key, draw)
 
         updates, optimizer_state = transformation.update(noisy, state.optimizer, state.weights)
         rate = learning_rate(optimizer, state.step, draw, mechanism.steps)
         weights = jax.tree.map(lambda weight, update: weight + rate * update, state.weights, updates)
-        return State(state.step + 1, weights, optimizer_state), statistics if raw_statistics else None
+        return State(state.step + 1, weights, optimizer_state, state.frozen), statistics if raw_statistics else None
 
     return jax.jit(step, donate_argnums=0, out_shardings=(placements, None))
 
@@ -109,6 +126,6 @@ def stand_in_mechanism(batch_size: int, clip_norm: float | None, cap: int | None
     return Mechanism(unit="sequence", dataset_size=2**50, clip_norm=clip_norm, delta=1e-15, phases=(phase,))
 
 
-def _initial(model: ModelConfig, optimizer: OptimizerConfig, seed: int) -> State:
-    weights = decoder.init_weights(model, seed)
-    return State(jnp.zeros((), jnp.int32), weights, make_optimizer(optimizer).init(weights))
+def _initial(model: ModelConfig, optimizer: OptimizerConfig, seed: int, given: decoder.Weights) -> State:
+    weights, frozen = lora.split(model, decoder.init_weights(model, seed) | given)
+    return State(jnp.zeros((), jnp.int32), weights, make_optimizer(optimizer).init(weights), frozen)

@@ -1,0 +1,18 @@
+"""A trained model, wherever it came from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vaultgemma.data.tokenizer import Tokenizer
+from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy.lineage import Lineage
+
+
+@dataclass(frozen=True)
+class Model:
+    config: ModelConfig  # Without LoRA: adapters are merged into the weights.
+    weights: dict[str, Any]  # Named as `decoder.weight_shapes` names them.
+    tokenizer: Tokenizer
+    lineage: Lineage = field(default_factory=Lineage)
+    adds_bos: bool = True  # Whether a prompt begins with config.bos_id, as every sequence does in our training.
+    stop_ids: tuple[int, ...] = ()  # Tokens that end a text, beside the tokenizer's own.

@@ -1,0 +1,124 @@
+"""`train.init_from`: the weights that a run starts from, and what its guarantee inherits with them."""
+
+import dataclasses
+import logging
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from vaultgemma import digests, hosts, runs, sharding
+from vaultgemma.data.sequences import Sequences
+from vaultgemma.errors import InputError
+from vaultgemma.model import decoder
+from vaultgemma.model.settings import ModelConfig
+from vaultgemma.pretrained import Model
+from vaultgemma.privacy.ledger import Start
+from vaultgemma.privacy.lineage import Lineage
+from vaultgemma.train import inputs
+from vaultgemma.train.settings import RunConfig, TrainConfig
+
+_log = logging.getLogger(__name__)
+
+
+class Origin:
+    """A run's starting point. A resume has it from the ledger, and reads the weights only if it has lost its own."""
+
+    def __init__(self, config: RunConfig, folder: runs.RunFolder, data: Sequences) -> None:
+        self._settings = settings = config.train
+        self._model: Model | None = None
+        self.start: Start | None = None
+        if config.model.lora_rank and not settings.init_from:
+            raise InputError("model.lora_rank would freeze random weights. Set train.init_from, or model.lora_rank=0.")
+        if not folder.is_new():
+            self.start = folder.open_ledger().plan.start
+            _check_same(self.start, settings)
+        elif settings.init_from:
+            self._model = model = read(settings.init_from)
+            _check_tokenizer(model, data, settings.init_from)
+            _check_earlier_runs(model.lineage, data, settings)
+            self.start = Start(
+                source=settings.init_from,
+                weights_digest=digests.sha256(model.weights),
+                model=model.config.inherited(),
+                stop_ids=list(model.stop_ids),
+                lineage=model.lineage,
+                earlier_data=settings.earlier_data,
+            )
+
+    def take_weights(self, mesh: Mesh) -> decoder.Weights:
+        """On the devices. Guarantee: they are the very weights whose lineage the ledger holds."""
+        if self.start is None:
+            return {}
+        weights = (self._model or hosts.together(self._read_again)).weights
+        self._model = None
+        placements = sharding.shardings(weights, mesh)
+        return {
+            name: jax.make_array_from_callback(weight.shape, placements[name], weight.__getitem__)
+            for name, weight in weights.items()
+        }
+
+    def _read_again(self) -> Model:
+        model = read(source := self._settings.init_from or "")
+        if self.start is None or digests.sha256(model.weights) != self.start.weights_digest:
+            raise InputError(
+                f"train.init_from ({source}) no longer holds the weights that this run began from, and the run has "
+                "no copy of them. Put those weights back, or choose another run.dir."
+            )
+        return model
+
+
+def read(source: str) -> Model:
+    """In float32, in the host's memory."""
+    try:
+        model = runs.read_model(source)
+    except InputError as error:
+        raise InputError(f"train.init_from: {error}") from None
+    weights = {name: weight.astype(np.float32, copy=False) for name, weight in model.weights.items()}
+    return dataclasses.replace(model, weights=weights)
+
+
+def shaped(model: ModelConfig, settings: TrainConfig) -> ModelConfig:
+    """The model that a run would train, for timing or compiling its step."""
+    return dataclasses.replace(model, **read(settings.init_from).config.inherited()) if settings.init_from else model
+
+
+def _check_same(start: Start | None, settings: TrainConfig) -> None:
+    recorded = {"init_from": start.source, "earlier_data": start.earlier_data} if start else {"init_from": None}
+    inputs.check_unchanged("train", recorded, vars(settings))
+
+
+def _check_tokenizer(model: Model, data: Sequences, source: str) -> None:
+    if data.tokenizer.identity != model.tokenizer.identity:
+        raise InputError(
+            f"data.train ({data.folder}) was prepared with another tokenizer than train.init_from's, so its ids mean "
+            f"nothing to those weights. Prepare it with --tokenizer {source}."
+        )
+
+
+def _check_earlier_runs(lineage: Lineage, data: Sequences, settings: TrainConfig) -> None:
+    """Guarantee: refuses a declaration that is plainly false, and units that cannot be composed."""
+    if settings.earlier_data != "overlapping":
+        if any(run.data_id == data.id for run in lineage.runs):
+            raise InputError(
+                f"train.earlier_data is {settings.earlier_data}, but the starting weights were trained on this very "
+                "data.train. Set train.earlier_data=overlapping."
+            )
+        return
+    if any(run.data_id == data.id for run in lineage.runs if run not in lineage.protected()):
+        raise InputError(
+            "A run behind the starting weights declared this very data.train public, so no guarantee for it is left. "
+            "Start from other weights."
+        )
+    for run in lineage.protected():
+        if run.mechanism.unit != data.unit:
+            raise InputError(
+                f"A run behind the starting weights protects each {run.mechanism.unit}, and this one each {data.unit}, "
+                "so their guarantees do not compose. Prepare the data with the same --unit or, if it is true, declare "
+                "train.earlier_data=disjoint or train.earlier_data=public."
+            )
+    if any(run.mechanism.clip_norm is None for run in lineage.protected()):
+        _log.warning(
+            "The starting weights were trained without privacy, so this run has no guarantee either. If their data "
+            "needs none, set train.earlier_data=public and use another run.dir."
+        )
