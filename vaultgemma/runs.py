@@ -17,6 +17,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from vaultgemma import checkpoint, files
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.errors import InputError
+from vaultgemma.huggingface import importing, tokenizing
+from vaultgemma.huggingface.source import Source, locate
 from vaultgemma.model import lora
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.pretrained import Model
@@ -25,6 +27,7 @@ from vaultgemma.privacy import report
 
 _log = logging.getLogger(__name__)
 _Loaded = TypeVar("_Loaded")
+_MODELS = "the run.dir of a training run, a Hugging Face folder, or a hub name as OWNER/MODEL"
 
 
 class RunFolder:
@@ -148,9 +151,40 @@ def load_model(path: str | Path, *, dtype: Literal["float32", "bfloat16"] | None
 
 
 def read_model(path: str | Path) -> Model:
-    """A run's newest whole checkpoint, as NumPy arrays in this host's memory."""
-    folder = RunFolder.find(path)
+    """A run's newest whole checkpoint, a Hugging Face folder or a hub name, as NumPy arrays in this host's memory."""
+    found = _find(path)
+    return importing.read_model(found) if isinstance(found, Source) else _read_run(found)
 
+
+def load_tokenizer(name: str | Path) -> tokenizers.Tokenizer:
+    """The word "bytes", a tokenizer file, or the tokenizer of any model, whose weights are left alone."""
+    if name == tokenizers.BYTES or files.stored_path(name).is_file() or _is_absent(name):
+        return tokenizers.load(name)
+    found = _find(name)
+    if isinstance(found, Source):
+        return tokenizing.read(found)[0]
+    return found.load_newest(
+        lambda saved: tokenizers.load_saved(found.path, checkpoint.read_record(saved)["tokenizer"])
+    )
+
+
+def _is_absent(name: str | Path) -> bool:
+    path = files.stored_path(name)
+    return not files.is_remote(path) and not path.exists() and locate(name) is None
+
+
+def _find(name: str | Path) -> RunFolder | Source:
+    if _is_absent(name):
+        raise InputError(f"{name} is not a run folder or a model: it does not exist. Give {_MODELS}.")
+    if source := locate(name):
+        return source
+    try:
+        return RunFolder.find(name)
+    except InputError:
+        raise InputError(f"{name} is not a run folder: it has no ledger, nor a config.json. Give {_MODELS}.") from None
+
+
+def _read_run(folder: RunFolder) -> Model:
     def read(saved: Path) -> Model:
         record = checkpoint.read_record(saved)
         config, weights = ModelConfig(**record["model"]), _read_arrays(saved, "weights/")

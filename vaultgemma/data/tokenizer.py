@@ -22,7 +22,7 @@ from vaultgemma.errors import InputError, check_range
 
 _log = logging.getLogger(__name__)
 BYTES = "bytes"
-_FILE_NAME = "tokenizer.model"
+FILE_NAME = "tokenizer.model"
 _SPACE_MARK = "▁"
 # The trainer silently skips a line over 4,192 bytes, and a character takes up to 4.
 _TRAINING_LINE = re.compile(r"[^\n]{1,1000}(?=[ \n]|\Z)|[^\n]{1,1000}")
@@ -40,7 +40,7 @@ class ByteTokenizer:
         return [byte + 4 for byte in text.encode()]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return bytes(token - 4 for token in ids if token >= 4).decode(errors="replace")
+        return bytes(token - 4 for token in ids if 4 <= token < self.vocab_size).decode(errors="replace")
 
     def was_trained_on(self, text: str) -> bool:
         return False
@@ -74,14 +74,15 @@ class PieceTokenizer:
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._pieces.decode([token for token in ids if token != self.eos_id])
+        # A model's vocabulary may be larger than its tokenizer's.
+        return self._pieces.decode([token for token in ids if token != self.eos_id and token < self.vocab_size])
 
     def was_trained_on(self, text: str) -> bool:
         """Whether `train` noted this document. Of a large corpus it notes a sample."""
         return text in self._provenance
 
     def save_in(self, folder: Path) -> None:
-        files.write(folder / _FILE_NAME, self._model, replace=True)
+        files.write(folder / FILE_NAME, self._model, replace=True)
 
     @functools.cached_property
     def _provenance(self) -> provenance.Provenance:
@@ -106,7 +107,7 @@ def load(name: str | Path) -> Tokenizer:
         return ByteTokenizer()
     fix = "Give a SentencePiece .model file, a tokenizer.json, or the word bytes."
     try:
-        tokenizer = _of_content(Path(name).expanduser().read_bytes())
+        tokenizer = of_content(Path(name).expanduser().read_bytes())
         lossless = is_lossless(tokenizer)
     except OSError as error:
         raise InputError(f"The tokenizer {name} cannot be read: {error.strerror}. {fix}") from None
@@ -130,10 +131,10 @@ def load_saved(folder: Path, identity: str) -> Tokenizer:
     """The tokenizer that `save_in` left in a folder, which must be the one that `identity` names."""
     if identity == BYTES:
         return ByteTokenizer()
-    paths = [folder / _FILE_NAME, folder / tokenizer_json.FILE_NAME]
+    paths = [folder / FILE_NAME, folder / tokenizer_json.FILE_NAME]
     for path in paths:
         if path.is_file() and hashlib.sha256(content := path.read_bytes()).hexdigest() == identity:
-            return _of_content(content)
+            return of_content(content)
     raise InputError(
         f"{paths[0]} (or {tokenizer_json.FILE_NAME}) is missing or has changed. "
         "Copy the tokenizer that prepared the data to that path."
@@ -203,7 +204,7 @@ def _training_text(inputs: Sequence[str | Path], text_field: str, reading: ReadC
     return lines, recorder.note()
 
 
-def _of_content(content: bytes) -> Tokenizer:
+def of_content(content: bytes) -> Tokenizer:
     return JsonTokenizer(content) if _JSON_START.match(content) else PieceTokenizer(content)
 
 

@@ -67,6 +67,10 @@ class JsonTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids), skip_special_tokens=True)
 
+    def adds_prefix(self) -> bool:
+        """Whether the file asks for a token, such as BOS, before each text. `encode` never adds it."""
+        return self._inner.encode("a").special_tokens_mask[:1] == [1]
+
     def was_trained_on(self, text: str) -> bool:
         return False
 

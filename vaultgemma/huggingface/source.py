@@ -1,0 +1,107 @@
+"""Where a model's files come from: a folder, or the hub. Only files that are asked for by name are downloaded."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from vaultgemma import files
+from vaultgemma.errors import InputError
+
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+_HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<model>\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
+_FILE_SUFFIXES = (".json", ".model", ".safetensors", ".bin", ".gguf", ".pt", ".yaml", ".txt")
+
+
+class Source:
+    """A local folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.name = str(folder)
+        # Guarantee: this goes into reports and exports, where a path would be a leak.
+        self.public_name = folder.resolve().name
+
+    def find(self, name: str) -> Path | None:
+        return path if (path := self._folder / name).is_file() else None
+
+    def lacks(self, what: str, fix: str) -> InputError:
+        return InputError(f"{self.name} has no {what}. {fix}")
+
+    def content(self, name: str) -> bytes | None:
+        try:
+            return path.read_bytes() if (path := self.find(name)) else None
+        except OSError as error:
+            raise InputError(f"{self.name}/{name} cannot be read: {error.strerror}. Check its permissions.") from None
+
+    def record(self, name: str) -> dict[str, Any] | None:
+        """A file that holds a JSON object."""
+        if (content := self.content(name)) is None:
+            return None
+        try:
+            record = json.loads(content)
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            raise InputError(f"{self.name}/{name} is not a JSON object. Copy or download it again.")
+        return record
+
+
+class _Repository(Source):
+    def __init__(self, name: str) -> None:
+        self.name = self.public_name = name
+        self._id, _, self._revision = name.partition("@")
+        self._is_out_of_reach = False
+
+    def find(self, name: str) -> Path | None:
+        import huggingface_hub  # Late, so that local models do not load it.
+        from huggingface_hub import constants, errors
+
+        constants.HF_HUB_DISABLE_TELEMETRY = True
+        try:
+            path = Path(huggingface_hub.hf_hub_download(self._id, name, revision=self._revision or None))
+        except errors.GatedRepoError:
+            raise InputError(
+                f"{self.name} is a gated repository. Accept its licence at {constants.ENDPOINT}/{self._id}, then run "
+                "`hf auth login` or set HF_TOKEN."
+            ) from None
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
+            raise InputError(
+                f"{self.name} is neither a folder here nor a model on the hub. Check the spelling; for a private "
+                "repository, run `hf auth login` or set HF_TOKEN."
+            ) from None
+        except errors.EntryNotFoundError as error:
+            self._is_out_of_reach |= isinstance(error, errors.LocalEntryNotFoundError)
+            return None
+        except MemoryError:
+            raise
+        except Exception as error:  # The client lets those of its HTTP library through, and that library varies.
+            raise InputError(
+                f"{name} of {self.name} could not be downloaded: {str(error).strip()} Try again, or give a folder."
+            ) from None
+        # The cache's folder is named after the commit. Without it, a push could mix the files of two models.
+        self._revision = path.parents[name.count("/")].name
+        return path
+
+    def lacks(self, what: str, fix: str) -> InputError:
+        if not self._is_out_of_reach:
+            return super().lacks(what, fix)
+        return InputError(
+            f"{self.name} is not a folder here, the cache has no {what} for it, and the hub refused or did not answer. "
+            "Check the spelling, the network, HF_HUB_OFFLINE and, for a gated or private model, HF_TOKEN."
+        )
+
+
+def locate(name: str | Path) -> Source | None:
+    """A Hugging Face folder or repository, or None. Guarantee: what is plainly a path is never sent to the hub."""
+    path = files.stored_path(name)
+    if files.is_remote(path):
+        return None
+    if path.exists():
+        marks = (CONFIG, ADAPTER_CONFIG, "*.safetensors")
+        return Source(path) if path.is_dir() and any(any(path.glob(mark)) for mark in marks) else None
+    parts = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
+    if parts is None or Path(parts["owner"]).exists() or parts["model"].endswith(_FILE_SUFFIXES):
+        return None
+    return _Repository(parts[0])
