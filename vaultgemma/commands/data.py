@@ -53,6 +53,11 @@ def prepare(
     tokenizer: Annotated[str, typer.Option(metavar="FILE|bytes", help="A .model or tokenizer.json, or plain bytes.")],
     unit: Annotated[str, typer.Option(metavar="sequence|document|user", help="The unit of privacy.")] = "sequence",
     user_field: Annotated[str | None, typer.Option(help="With --unit user: the field that holds a user's id.")] = None,
+    prompt_field: Annotated[str | None, typer.Option(help="The field that holds a prompt for the text.")] = None,
+    prompt_end: Annotated[
+        str | None,
+        typer.Option(help=r"What ends a prompt, such as \n: put after --prompt-field, or sought in the text."),
+    ] = None,
     filter: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Change a filter's setting.")] = None,
     no_filters: Annotated[bool, typer.Option("--no-filters", help="Keep every document as it is.")] = False,
     decontaminate: Annotated[list[Path] | None, typer.Option(help="Drop text from this benchmark file.")] = None,
@@ -79,6 +84,8 @@ def prepare(
     from vaultgemma.data.filters.settings import FilterConfig
     from vaultgemma.data.preparing import card
 
+    reading = _read_config(encoding, skip_broken, delimiter, header_line, no_quotes, split, max_record_chars)
+    prompt_end = prompt_end and prompt_end.replace(r"\n", "\n").replace(r"\t", "\t")
     prepared = preparation.prepare(
         inputs,
         out,
@@ -88,7 +95,7 @@ def prepare(
         filters=configs.changed(FilterConfig.none() if no_filters else FilterConfig(), filter or []),
         unit=unit,
         user_field=user_field,
-        reading=_read_config(encoding, skip_broken, delimiter, header_line, no_quotes, split, max_record_chars),
+        reading=dataclasses.replace(reading, prompt_field=prompt_field, prompt_end=prompt_end),
         decontaminate=decontaminate or (),
         weights=weight or None,
         allow_private_tokenizer=allow_private_tokenizer,

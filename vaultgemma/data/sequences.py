@@ -10,7 +10,7 @@ from vaultgemma.data.shards import Shards
 from vaultgemma.errors import InputError
 
 PADDING = -1
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 SPAN = np.dtype([("first", "<i8"), ("count", "<i8")])  # A unit's sequences.
 

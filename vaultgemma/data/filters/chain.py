@@ -33,6 +33,9 @@ class Filters:
             return Verdict(text="", dropped="classifier")
         return Verdict(text=text, redactions=redactions)
 
+    def redact(self, text: str) -> str:
+        return self._redactor.redact(text)[0]
+
     def _reason_to_drop(self, text: str) -> str | None:
         config = self._config
         if config.empty and not text.strip():

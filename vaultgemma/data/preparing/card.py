@@ -35,7 +35,11 @@ def text(job: Job, inputs: list[str], shares: list[float], counts: dict[str, Any
         _table("Dropped documents", ("Reason", "Count"), list(counts["dropped"].items())),
         _table("Redactions", ("Kind", "Count"), list(counts["redactions"].items())),
         "Redaction is best effort, and no part of the guarantee. Its counts include documents later found to repeat.",
-        _table("Settings", ("Key", "Value"), [(f"`{key}`", f"`{value}`") for key, value in settings.items()]),
+        _table(
+            "Settings",
+            ("Key", "Value"),
+            [(f"`{key}`", f"`{value}`".replace("\n", r"\n")) for key, value in settings.items()],
+        ),
     ]
     return "\n\n".join(sections) + "\n"
 

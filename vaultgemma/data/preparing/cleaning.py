@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from vaultgemma.data.filters.chain import Verdict
 from vaultgemma.data.preparing import deduplication, intake, mixing
 from vaultgemma.data.preparing.job import Job
 
@@ -18,7 +19,7 @@ def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
     redactions: collections.Counter[str] = collections.Counter()
     rows: list[tuple[int, int, int, int]] = []
     encoded, end, chosen, marks = [np.zeros(0, job.dtype)], 0, 0, deduplication.Marks(job)
-    for key, text, broken in intake.documents_of(job, name):
+    for key, text, broken, prompt_length in intake.documents_of(job, name):
         if key == intake.NOBODY or not mixing.is_chosen(key, share):
             dropped[f"broken_{broken}" if key == intake.NOBODY else "mixing"] += 1
             continue
@@ -32,6 +33,8 @@ def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
             redactions.update(verdict.redactions)
             marks.add(identity, key, verdict.text)
             encoded.append(np.array([*job.tokenizer.encode(verdict.text), job.tokenizer.eos_id], job.dtype))
+            if prompt_length:
+                _mark_prompt(job, encoded[-1], text[:prompt_length], verdict)
             end += len(encoded[-1])
         rows.append((key, identity, start, end - start))
     table = np.array(rows, DOCUMENT)
@@ -40,3 +43,14 @@ def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
     keys = marks.store(number, len(rows))
     counts = {"documents": len(rows), "tokens": end, "keys": keys, "chosen": chosen}
     return counts | {"dropped": dropped, "redactions": redactions}
+
+
+def _mark_prompt(job: Job, tokens: np.ndarray, prompt: str, verdict: Verdict) -> None:
+    """Write each token t that is wholly the prompt's as -2 - t.
+
+    The document is redacted and tokenized whole: a cue in the prompt can reveal a value in the completion.
+    """
+    alone = job.tokenizer.encode(job.chain.redact(prompt) if verdict.redactions else prompt)
+    agrees = [first == second for first, second in zip(alone, tokens[:-1].tolist(), strict=False)]
+    length = [*agrees, False].index(False)
+    tokens[:length] = -2 - tokens[:length]

@@ -22,6 +22,7 @@ class Document(NamedTuple):
     key: int  # 64 bits that stand for its user, or without users for its place in the inputs.
     text: str
     broken: str | None  # Why it was skipped. It still counts towards the number of units.
+    prompt_length: int = 0
 
 
 class Piece(NamedTuple):
@@ -83,7 +84,10 @@ def _documents(job: Job, index: int) -> Iterator[Document]:
     for place, record in enumerate(records(job.sources[index], job.reading)):
         owner = record.user if job.unit == "user" else [index, place]
         key = NOBODY if owner is None else _hash(owner)
-        yield Document(key, "", record.reason) if isinstance(record, Broken) else Document(key, record.text, None)
+        if isinstance(record, Broken):
+            yield Document(key, "", record.reason)
+        else:
+            yield Document(key, record.text, None, record.prompt_length)
 
 
 def _hash(value: Any) -> int:

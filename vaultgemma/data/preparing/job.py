@@ -50,6 +50,8 @@ class Job:
 
     @property
     def dtype(self) -> str:
+        if self.reading.has_prompts:
+            return "<i4"
         return "<u2" if self.tokenizer.vocab_size <= 2**16 else "<u4"
 
     @property

@@ -83,6 +83,7 @@ def write_all(workers: Workers, runs: list[Run], text_digest: str, not_private: 
         "sequence_length": job.sequence_length,
         "tokenizer": job.tokenizer.identity,
         "dtype": job.dtype,
+        "has_prompts": job.reading.has_prompts,
         "sequences": whole.sequences,
         "tokens": whole.tokens,
         "fingerprint": fingerprint,

@@ -48,13 +48,13 @@ def path_to(record: Any, wanted: str) -> list[str] | None:
 
 def cells(record: Any, place: str, config: ReadConfig) -> Cells:
     try:
-        return Cells(place, _value(record, config.text_field), _value(record, config.user_field))
+        return Cells(place, *(_value(record, wanted) for wanted in config.fields.values()))
     except AmbiguousError as error:
         raise AmbiguousError(error.wanted, place) from None
 
 
 def missing(wanted: str, config: ReadConfig) -> str:
-    flag = "--text-field" if wanted == config.text_field else "--user-field"
+    flag = next(flag for flag, name in config.fields.items() if name == wanted)
     return f"there is no field {wanted!r}. Name the right one with {flag}."
 
 

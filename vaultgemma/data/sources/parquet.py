@@ -26,16 +26,18 @@ def read(source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
         try:
             # Without a buffer size, a whole column of a row group is read at once.
             table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
-            wanted = [name for name in (config.text_field, config.user_field) if name is not None]
-            paths = [_path(table.schema_arrow, name, source, config) for name in wanted]
-            columns = list(dict.fromkeys(".".join(path) for path in paths))
+            wanted = config.fields.values()
+            paths = [None if name is None else _path(table.schema_arrow, name, source, config) for name in wanted]
+            columns = list(dict.fromkeys(".".join(path) for path in paths if path))
             for group in range(table.num_row_groups):
                 size = _batch_size(table.metadata.row_group(group), number + 1, source, config)
                 for batch in table.iter_batches(size, [group], columns, use_threads=False):
-                    texts, *users = (_values(batch, path) for path in paths)
-                    for text, user in zip(texts, users[0] if users else itertools.repeat(ABSENT), strict=False):
+                    values = (_values(batch, path) if path else itertools.repeat(ABSENT) for path in paths)
+                    for text, user, prompt in zip(*values, strict=False):
                         number += 1
-                        yield Cells(f"row {number}", "" if text is None else text, user)
+                        yield Cells(
+                            f"row {number}", "" if text is None else text, user, "" if prompt is None else prompt
+                        )
         except (pa.ArrowException, OSError, UnicodeError) as error:
             if isinstance(error, MemoryError):
                 raise

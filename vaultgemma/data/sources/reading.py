@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from vaultgemma.data.sources import fields, json_records, streams, tables, tfds, users
 from vaultgemma.data.sources.inputs import Source
@@ -18,13 +19,13 @@ def records(source: Source, config: ReadConfig) -> Iterator[Record | Broken]:
     try:
         for item in _read(source, config):
             user = _user(item, source, config) if isinstance(item, Cells) else None
-            text = _text(item, config) if isinstance(item, Cells) else item
-            if isinstance(text, str):
-                yield Record(text, user)
+            record = _record(item, user, config) if isinstance(item, Cells) else item
+            if isinstance(record, Record):
+                yield record
             elif config.skip_broken:
-                yield Broken(text.reason, user)
+                yield Broken(record.reason, user)
             else:
-                raise text._replace(words=f"{text.words} To skip such records, pass --skip-broken.").error(source)
+                raise record._replace(words=f"{record.words} To skip such records, pass --skip-broken.").error(source)
     except fields.AmbiguousError as error:
         where = f"{source}, {error.place}" if error.place else source
         raise InputError(f"{where}: several fields could be {error.wanted!r}. Rename all but one.") from None
@@ -85,19 +86,32 @@ def _user(cells: Cells, source: Source, config: ReadConfig) -> str | None:
         raise InputError(f"{source}, {cells.place}: the user id in {config.user_field!r} {error}.") from None
 
 
-def _text(cells: Cells, config: ReadConfig) -> str | Fault:
-    text, field = cells.text, config.text_field
+def _record(cells: Cells, user: str | None, config: ReadConfig) -> Record | Fault:
+    if isinstance(text := _text(cells.text, "--text-field", cells.place, config), Fault):
+        return text
+    if config.prompt_field is None:
+        end = config.prompt_end
+        return Record(text, user, text.index(end) + len(end) if end and end in text else 0)
+    if isinstance(prompt := _text(cells.prompt, "--prompt-field", cells.place, config), Fault):
+        return prompt
+    if prompt:  # Or a blanked record would not be empty.
+        prompt += "\n" if config.prompt_end is None else config.prompt_end
+    return Record(prompt + text, user, len(prompt))
+
+
+def _text(text: Any, flag: str, place: str, config: ReadConfig) -> str | Fault:
+    field = config.fields[flag] or ""
     if isinstance(text, Fault):
         return text
     if text is ABSENT:
-        return Fault(cells.place, "no_text_field", fields.missing(field, config))
+        return Fault(place, "no_text_field", fields.missing(field, config))
     if not isinstance(text, str | bytes):
-        return Fault(cells.place, "not_a_string", f"the field {field!r} is not a string. Correct it or --text-field.")
+        return Fault(place, "not_a_string", f"the field {field!r} is not a string. Correct it or {flag}.")
     try:
         if isinstance(text, bytes):
             text = text.decode()
         elif not text.isascii():
             text.encode()  # JSON can escape half of a surrogate pair.
     except UnicodeError:
-        return Fault(cells.place, "encoding", f"the field {field!r} is not valid Unicode. Correct the record.")
-    return too_long(cells.place, config) if len(text) > config.max_record_chars else text
+        return Fault(place, "encoding", f"the field {field!r} is not valid Unicode. Correct the record.")
+    return too_long(place, config) if len(text) > config.max_record_chars else text

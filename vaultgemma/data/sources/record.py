@@ -19,11 +19,17 @@ class ReadConfig:
     quotes: bool = True
     split: str = "train"
     max_record_chars: int = 64_000_000
+    prompt_field: str | None = None  # Its value and `prompt_end` go before the text.
+    prompt_end: str | None = None  # After the field, a line break by default. Without one, it is sought in the text.
 
     def __post_init__(self) -> None:
-        for flag, name in (("--text-field", self.text_field), ("--user-field", self.user_field)):
+        for flag, name in self.fields.items():
             if name == "":
                 raise InputError(f"{flag} is empty. Give the name of a field.")
+        if self.prompt_field == self.text_field:
+            raise InputError("--prompt-field is the same as --text-field. To split one field, use --prompt-end alone.")
+        if self.prompt_end == "" and self.prompt_field is None:
+            raise InputError("--prompt-end is empty. Give the text that ends each prompt, or a --prompt-field.")
         try:
             "a".encode("utf-8" if self.encoding is None else self.encoding)
         except (LookupError, ValueError):
@@ -37,10 +43,20 @@ class ReadConfig:
         check_range("--header-line", self.header_line, at_least=1)
         check_range("--max-record-chars", self.max_record_chars, at_least=1, below=2**31)
 
+    @property
+    def fields(self) -> dict[str, str | None]:
+        """By flag, in the order of Cells."""
+        return {"--text-field": self.text_field, "--user-field": self.user_field, "--prompt-field": self.prompt_field}
+
+    @property
+    def has_prompts(self) -> bool:
+        return self.prompt_field is not None or self.prompt_end is not None
+
 
 class Record(NamedTuple):
     text: str
     user: str | None = None
+    prompt_length: int = 0  # The characters of the text that are its prompt.
 
 
 class Broken(NamedTuple):
@@ -51,11 +67,12 @@ class Broken(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """The text and the id as a format's reader found them, unchecked. Either may be ABSENT."""
+    """The text, the id and the prompt as a format's reader found them, unchecked. Each may be ABSENT."""
 
     place: str
     text: Any
     user: Any
+    prompt: Any = ABSENT
 
 
 class Fault(NamedTuple):

@@ -90,7 +90,8 @@ def _candidates(top: list[str], skipped: int, delimiter: str, config: ReadConfig
 
 def _cells(rows: "_Rows", header: _Header, source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
     names = [name.strip() for name in header.names]
-    text, user = (_column(header, wanted, source, config) for wanted in (config.text_field, config.user_field))
+    columns = [_column(header, wanted, source, config) for wanted in config.fields.values()]
+    user = columns[1]
     named = max(index for index, name in enumerate(names, 1) if name)
     widths: set[int] = set()
     for line, row, fault in rows:
@@ -102,7 +103,7 @@ def _cells(rows: "_Rows", header: _Header, source: Source, config: ReadConfig) -
             # Some programs end each row but the header with a delimiter, or the reverse.
             widths = widths or (set() if fault else {len(names), max(len(row), named)})
             if len(row) in (widths or {len(names)}) and not _filled(row[len(names) :]):
-                cells = Cells(place, ABSENT if text is None else row[text], ABSENT if user is None else row[user])
+                cells = Cells(place, *(ABSENT if column is None else row[column] for column in columns))
                 yield streams.with_owner(fault, cells, config) if fault else cells
             elif fault:
                 yield fault

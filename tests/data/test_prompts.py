@@ -1,0 +1,73 @@
+import csv
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from vaultgemma.data.prepare import prepare
+from vaultgemma.data.sequences import Sequences
+from vaultgemma.data.sources.record import ReadConfig
+from vaultgemma.data.tokenizer import ByteTokenizer
+from vaultgemma.errors import InputError
+
+ROWS = [{"ask": "What is 5 µg?", "text": "A dose."}, {"ask": "", "text": "No question."}, {"ask": "", "text": ""}]
+
+
+def write(path, rows):
+    if path.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    elif path.suffix == ".csv":
+        with path.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([["id", *rows[0]], *([1, *row.values()] for row in rows)])
+    else:
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def parts(source, filters=False, **reading):
+    """Each sequence's prompt, and the rest of it."""
+    out, tokenizer = source.with_name("out"), ByteTokenizer()
+    options = {"sequence_length": 128, "tokenizer": tokenizer, "unit": "document", "workers": 1}
+    prepare([source], out, filters=filters, reading=ReadConfig(**reading), **options)
+    marked, plain = (Sequences(out, mark_prompts=mark).read(np.arange(len(Sequences(out)))) for mark in (True, False))
+    assert plain.min() == -1
+    return [
+        (tokenizer.decode(row[marks < -1].tolist()), tokenizer.decode(row[marks >= 0].tolist()))
+        for row, marks in zip(plain, marked, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])
+def test_a_prompt_field_goes_before_the_text_and_a_blank_record_stays_empty(tmp_path, suffix):
+    found = parts(write(tmp_path / f"rows{suffix}", ROWS), prompt_field="ask")
+    assert found == [("What is 5 µg?\n", "A dose."), ("", "No question.")]
+
+
+def test_a_prompt_can_end_at_a_marker_in_the_text(tmp_path):
+    source = write(tmp_path / "rows.jsonl", [{"text": "Why? A: So. A: Yes."}, {"text": "No marker."}])
+    assert parts(source, prompt_end="A:") == [("Why? A:", " So. A: Yes."), ("", "No marker.")]
+
+
+def test_redaction_sees_prompt_and_completion_together_and_keeps_the_boundary(tmp_path):
+    row = {"ask": "The clinic wrote to ann.lee@example.org about her visit. MRN:", "text": "84412907 is on the chart."}
+    ((prompt, rest),) = parts(write(tmp_path / "rows.jsonl", [row]), True, prompt_field="ask", prompt_end=" ")
+    assert prompt.endswith("MRN: ")
+    assert "@" not in prompt
+    assert rest.endswith(" is on the chart.")
+    assert "84412907" not in rest
+
+
+@pytest.mark.parametrize(
+    ("row", "reading", "message"),
+    [
+        ({"text": "a"}, {"prompt_field": "ask"}, "no field 'ask'. Name the right one with --prompt-field"),
+        ({"text": "a", "ask": 3}, {"prompt_field": "ask"}, "'ask' is not a string. Correct it or --prompt-field"),
+        ({"text": "a"}, {"prompt_field": "text"}, "same as --text-field"),
+        ({"text": "a"}, {"prompt_end": ""}, "--prompt-end is empty"),
+    ],
+)
+def test_bad_prompts_are_refused(tmp_path, row, reading, message):
+    with pytest.raises(InputError, match=message):
+        parts(write(tmp_path / "rows.jsonl", [row]), **reading)
