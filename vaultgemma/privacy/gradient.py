@@ -63,8 +63,11 @@ def clipped_sums(
     mesh: Mesh,
     row_axes: tuple[str, ...],
     slots: Slots = lambda weights: weights,
+    frozen: dict[str, Any] | None = None,
 ) -> tuple[Tree, RawStatistics]:
     """Sums of a batch's clipped gradients, or with no clip norm of its plain ones: one for each share of the rows.
+
+    The loss also gets the `frozen` weights, for which no gradient is formed.
 
     Guarantee: as `clip_and_sum`, for any slots, microbatch size and mesh. Devices that hold different rows exchange
     no gradient. An axis that splits the weights instead is left to GSPMD, so a norm is that of the whole gradient.
@@ -72,10 +75,15 @@ def clipped_sums(
     # Fused attention kernels refuse any axis that is left to GSPMD, even one of a single device.
     manual = {axis for axis, size in mesh.shape.items() if axis in row_axes or size == 1}
 
-    def on_each_device(weights: Tree, batch: Batch) -> tuple[Tree, RawStatistics]:
+    def on_each_device(weights: Tree, batch: Batch, frozen: Tree) -> tuple[Tree, RawStatistics]:
+        def of_all(weights: Tree, example: Any) -> Array:
+            return loss(frozen | weights if frozen else weights, example)
+
         def add_microbatch(index: Array, totals: Tree) -> Tree:
             microbatch = jax.tree.map(lambda rows: rows[index], batch)
-            return jax.tree.map(jnp.add, totals, _microbatch_sum(loss, weights, microbatch, clip_norm, slots(weights)))
+            return jax.tree.map(
+                jnp.add, totals, _microbatch_sum(of_all, weights, microbatch, clip_norm, slots(weights))
+            )
 
         zeros = jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), weights)
         # Microbatches after the last real row would add zero, so they are not computed.
@@ -88,8 +96,9 @@ def clipped_sums(
 
     # With check_vma, jax.grad of replicated weights would add up examples across devices before they are clipped.
     # Turning the check off, unlike casting the weights to varying, asks nothing of the fused attention kernels.
-    specs: dict[str, Any] = {"in_specs": (P(), P(None, row_axes)), "out_specs": P(row_axes)}
-    return jax.shard_map(on_each_device, mesh=mesh, axis_names=manual, check_vma=False, **specs)(weights, batch)
+    specs: dict[str, Any] = {"in_specs": (P(), P(None, row_axes), P()), "out_specs": P(row_axes)}
+    on_all_devices = jax.shard_map(on_each_device, mesh=mesh, axis_names=manual, check_vma=False, **specs)
+    return on_all_devices(weights, batch, frozen)
 
 
 def noisy_mean(total: Tree, mechanism: Mechanism, key: UInt32[Array, "8"], draw: Int[Array, ""]) -> Tree:

@@ -66,11 +66,8 @@ def clipped_sum(
         decoder.by_layer(model, jax.lax.with_sharding_constraint(part, sharding.shardings(part, mesh, gathered=True)))
         for part in (weights, frozen or {})
     )
-
-    def unit_loss(trained: decoder.Weights, tokens: jax.Array) -> jax.Array:
-        return (loss or decoder.unit_loss)(model, constants | trained, tokens)
-
-    sums, statistics = gradient.clipped_sums(unit_loss, trained, batch, clip_norm, mesh, sharding.ROWS, slots)
+    of_unit = functools.partial(loss or decoder.unit_loss, model)
+    sums, statistics = gradient.clipped_sums(of_unit, trained, batch, clip_norm, mesh, sharding.ROWS, slots, constants)
     return sharding.add_lanes(decoder.stacked(sums, axis=1), mesh), jax.tree.map(jnp.sum, statistics)
 
 

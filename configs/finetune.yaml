@@ -1,0 +1,23 @@
+# LoRA on public weights, as in docs/finetuning.md. Prepare the data with --tokenizer set to the same model.
+run:
+  dir: runs/finetune
+data:
+  sequences_per_unit: 1
+model:
+  lora_rank: 4
+  lora_alpha: 8
+privacy:
+  epsilon: 8.0
+  delta: 1.0e-5
+  batch_size: 48
+  steps: 30
+  clip_norm: 0.1
+optimizer:
+  name: adamw
+  learning_rate: 0.004
+  warmup_steps: 2
+  decay: linear
+train:
+  init_from: HuggingFaceTB/SmolLM2-135M
+  checkpoint_every: 10
+  heldout_sequences: 128
