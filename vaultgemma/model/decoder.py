@@ -51,30 +51,47 @@ class Decoder(nnx.Module):
         return self.embedding if self.config.tied_embeddings else self.head
 
     def __call__(
-        self, tokens: Int[Array, "*U T"], cache: Cache | None = None, start: Array | int = 0
-    ) -> tuple[Float[Array, "T D"], Cache | None]:
-        """The final hidden states of tokens that begin at position `start`, and the cache with those tokens in it.
+        self, tokens: Int[Array, "*U T"], caches: list[Cache] | None = None, start: Int[Array, "*U 1"] | int = 0
+    ) -> tuple[Float[Array, "T D"], list[Cache] | None]:
+        """The final hidden states of tokens that begin at position `start`, and the caches with those tokens in them.
 
-        Without a cache there may be U sequences. They go end to end, and only attention tells them apart.
+        There may be U sequences. They go end to end, and only attention tells them apart.
         """
         positions = jnp.broadcast_to(start + jnp.arange(tokens.shape[-1]), jnp.atleast_2d(tokens).shape)
 
-        def apply(x: Array, layer: tuple[Block, Cache | None]) -> tuple[Array, Cache | None]:
-            block, layer_cache = layer
-            return block(x, layer_cache, positions)
+        def apply(x: Array, block: Block) -> tuple[Array, Cache | None]:
+            return block(x, None, positions)
 
         if self.config.remat:
             apply = jax.checkpoint(apply, prevent_cse=not self.config.scan_layers)
         x = self.embedding.look_up(tokens.ravel())
-        if self.config.scan_layers:
-            x, cache = jax.lax.scan(apply, x, (self.blocks, cache))
+        if caches is not None:
+            x, caches = self._through_caches(x, caches, positions)
+        elif self.config.scan_layers:
+            x, _ = jax.lax.scan(apply, x, self.blocks)
         else:
-            caches = []
             for index in range(self.config.layers):
-                x, layer_cache = apply(x, jax.tree.map(itemgetter(index), (self.blocks, cache), is_leaf=_is_list))
-                caches.append(layer_cache)
-            cache = jax.tree.map(lambda *layers: jnp.stack(layers), *caches)
-        return self.final_norm(x), cache
+                x, _ = apply(x, self._block(index))
+        return self.final_norm(x), caches
+
+    def _through_caches(self, x: Array, caches: list[Cache], positions: Array) -> tuple[Array, list[Cache]]:
+        @jax.jit  # So that unrolled layers are traced once.
+        def apply(state: tuple[Array, Cache], layer: tuple[Block, Array | None]) -> tuple[Any, None]:
+            (x, cache), (block, index) = state, layer
+            return block(x, cache._replace(layer=0 if index is None else index), positions), None
+
+        if self.config.scan_layers:
+            # As the scan's input and output instead of its state, the whole cache would be copied for every token.
+            (x, cache), _ = jax.lax.scan(apply, (x, caches[0]), (self.blocks, jnp.arange(self.config.layers)))
+            return x, [cache]
+        extended = []
+        for index, cache in enumerate(caches):
+            (x, cache), _ = apply((x, cache), (self._block(index), None))
+            extended.append(cache)
+        return x, extended
+
+    def _block(self, index: int) -> Block:
+        return jax.tree.map(itemgetter(index), self.blocks, is_leaf=_is_list)
 
 
 def init_weights(config: ModelConfig, seed: int) -> Weights:
@@ -120,9 +137,11 @@ def assemble(config: ModelConfig, weights: Weights) -> Decoder:
     return nnx.merge(_structure(config), traverse_util.unflatten_dict(weights, sep="."))
 
 
-def empty_cache(config: ModelConfig) -> Cache:
-    shape = (config.layers, config.sequence_length, config.kv_heads, config.head_size)
-    return Cache(jnp.zeros(shape, config.dtype), jnp.zeros(shape, config.dtype))
+def empty_caches(config: ModelConfig, sequences: int, length: int) -> list[Cache]:
+    """One for all layers if they are scanned, and otherwise one for each."""
+    count = 1 if config.scan_layers else config.layers
+    shape = (config.layers // count, sequences, config.kv_heads, length, config.head_size)
+    return [Cache(jnp.zeros(shape, config.dtype), jnp.zeros(shape, config.dtype)) for _ in range(count)]
 
 
 def token_losses(config: ModelConfig, weights: Weights, tokens: Int[Array, "*U T"]) -> Float32[Array, "*U T"]:

@@ -1,7 +1,7 @@
 """Norm, rotary embedding, attention and gated MLP, for one example.
 
 Axes: U sequences, T tokens, S attended tokens, D width, H query heads, K key-value heads, E head size,
-V vocabulary.
+V vocabulary, L layers.
 """
 
 from __future__ import annotations
@@ -22,10 +22,19 @@ if TYPE_CHECKING:
 
 
 class Cache(NamedTuple):
-    """Keys and values by position. The decoder's cache has a leading layer axis."""
+    """Keys and values by position, and the layer whose turn it is. A layer writes in place, and copies no other."""
 
-    keys: Float[Array, "S K E"]
-    values: Float[Array, "S K E"]
+    keys: Float[Array, "L U K S E"]
+    values: Float[Array, "L U K S E"]
+    layer: Array | int | None = None
+
+    def attend(self, positions: Int[Array, "U T"], queries: Array, keys: Array, values: Array) -> tuple[Array, Cache]:
+        """For arguments of shape [U, T, heads, E]. Padding may lie past the end, and is then not stored."""
+        sequences, heads = jnp.arange(len(keys))[:, None, None], jnp.arange(keys.shape[2])
+        places = self.layer, sequences, heads, positions[..., None]
+        keys, values = self.keys.at[places].set(keys, mode="drop"), self.values.at[places].set(values, mode="drop")
+        own = (part[self.layer].swapaxes(1, 2) for part in (keys, values))
+        return jax.vmap(attention.from_position)(queries, *own, positions[:, 0]), Cache(keys, values)
 
 
 class Linear(nnx.Module):
@@ -101,21 +110,18 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Float[Array, "T D"], cache: Cache | None, positions: Int[Array, "U T"]
     ) -> tuple[Float[Array, "T D"], Cache | None]:
-        heads, start = (len(x), -1, self.config.head_size), positions[0, 0]
+        heads = len(x), -1, self.config.head_size
         queries = rotate(self.query(x).reshape(heads), positions.ravel(), self.config)
         keys = rotate(self.key(x).reshape(heads), positions.ravel(), self.config)
         values = self.value(x).reshape(heads)
         kernel = attention.KERNELS[self.config.attention]
-        if len(positions) > 1:
-            attended = jax.vmap(kernel)(
-                *(part.reshape(*positions.shape, *heads[1:]) for part in (queries, keys, values))
-            )
-        elif cache is None:
-            attended = kernel(queries, keys, values)
+        by_sequence = (part.reshape(*positions.shape, *heads[1:]) for part in (queries, keys, values))
+        if cache is not None:
+            attended, cache = cache.attend(positions, *by_sequence)
+        elif len(positions) > 1:
+            attended = jax.vmap(kernel)(*by_sequence)
         else:
-            keys = jax.lax.dynamic_update_slice_in_dim(cache.keys, keys, start, axis=0)
-            values = jax.lax.dynamic_update_slice_in_dim(cache.values, values, start, axis=0)
-            attended, cache = attention.from_position(queries, keys, values, start), Cache(keys, values)
+            attended = kernel(queries, keys, values)
         return self.output(attended.reshape(len(x), -1)), cache
 
 
