@@ -9,15 +9,15 @@ model:
 privacy:
   epsilon: 8.0
   delta: 1.0e-5
-  batch_size: 48
-  steps: 30
+  batch_size: 32
+  steps: 20
   clip_norm: 0.1
 optimizer:
   name: adamw
-  learning_rate: 0.004
+  learning_rate: 0.005
   warmup_steps: 2
   decay: linear
 train:
   init_from: HuggingFaceTB/SmolLM2-135M
-  checkpoint_every: 10
-  heldout_sequences: 128
+  checkpoint_every: 20
+  heldout_sequences: 100

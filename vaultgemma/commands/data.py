@@ -50,7 +50,9 @@ def prepare(
     inputs: Annotated[list[str], typer.Argument(help="Text, JSON, CSV or Parquet files, folders, or tfds:NAME.")],
     out: Annotated[str, typer.Option(help="The folder to create.")],
     seq_len: Annotated[int, typer.Option(help="Tokens in a sequence.")],
-    tokenizer: Annotated[str, typer.Option(metavar="FILE|bytes", help="A .model or tokenizer.json, or plain bytes.")],
+    tokenizer: Annotated[
+        str, typer.Option(metavar="FILE|MODEL|bytes", help="A .model, a tokenizer.json, a model's, or plain bytes.")
+    ],
     unit: Annotated[str, typer.Option(metavar="sequence|document|user", help="The unit of privacy.")] = "sequence",
     user_field: Annotated[str | None, typer.Option(help="With --unit user: the field that holds a user's id.")] = None,
     prompt_field: Annotated[str | None, typer.Option(help="The field that holds a prompt for the text.")] = None,
@@ -80,7 +82,6 @@ def prepare(
     """Filter, redact and tokenize text, and pack it into the units that `train` samples."""
     from vaultgemma import config as configs
     from vaultgemma.data import prepare as preparation
-    from vaultgemma.data import tokenizer as tokenizers
     from vaultgemma.data.filters.settings import FilterConfig
     from vaultgemma.data.preparing import card
 
@@ -90,7 +91,7 @@ def prepare(
         inputs,
         out,
         sequence_length=seq_len,
-        tokenizer=tokenizers.load(tokenizer),
+        tokenizer=_load_tokenizer(tokenizer),
         text_field=text_field,
         filters=configs.changed(FilterConfig.none() if no_filters else FilterConfig(), filter or []),
         unit=unit,
@@ -114,6 +115,16 @@ def prepare(
         f"The data card is {Path(out, card.NAME)}.",
     ]
     show(as_json, dataclasses.asdict(prepared), "\n".join(lines))
+
+
+def _load_tokenizer(name: str) -> Any:
+    from vaultgemma.data import tokenizer as tokenizers
+
+    if name == tokenizers.BYTES or Path(name).is_file():
+        return tokenizers.load(name)
+    from vaultgemma import runs  # Only here, because it takes seconds to import JAX.
+
+    return runs.load_tokenizer(name)
 
 
 def _read_config(
