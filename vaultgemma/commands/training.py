@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from vaultgemma import signals
-from vaultgemma.commands import cache
-from vaultgemma.commands.output import Json, explain, libraries_to_standard_error, show, wrap
+from vaultgemma.commands import joining
+from vaultgemma.commands.output import Json, show, wrap
 
 if TYPE_CHECKING:
     from vaultgemma.train.loop import Result
@@ -40,27 +37,23 @@ def demo(
 def train(
     config: _Config,
     overrides: _Overrides = None,
-    distributed: Annotated[
-        bool, typer.Option("--distributed", help="Join the other hosts of a TPU slice, GKE job or Slurm job.")
-    ] = False,
-    coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Or join at host 0's address.")] = None,
-    hosts: Annotated[int | None, typer.Option(help="With --coordinator: how many hosts there are.")] = None,
-    host_index: Annotated[int | None, typer.Option(help="With --coordinator: this one's number, from 0.")] = None,
+    distributed: joining.Distributed = False,
+    coordinator: joining.Coordinator = None,
+    hosts: joining.Hosts = None,
+    host_index: joining.HostIndex = None,
     stopped_status: Annotated[
         int, typer.Option(min=0, max=255, help="The exit status when a signal has stopped the run before its end.")
     ] = 0,
     as_json: Json = False,
 ) -> None:
     """Train with DP-SGD, or resume the run in run.dir. SIGTERM and Ctrl-C save and exit."""
-    address = (coordinator, hosts, host_index)
-    if has_peers := distributed or address != (None, None, None):
-        cache.drop_default()
+    with_peers = joining.as_asked(distributed, coordinator, hosts, host_index)
     with signals.stop_requests() as stop:
         from vaultgemma import config as configs
         from vaultgemma import hosts as job
         from vaultgemma.train.settings import RunConfig
 
-        with _joined(*address) if has_peers else contextlib.nullcontext():
+        with with_peers:
             settings = job.together(lambda: configs.load(RunConfig, config, overrides or []))
             from vaultgemma.train import loop
 
@@ -105,24 +98,6 @@ def bench(
     overrides = [argument for argument in arguments or [] if "=" in argument]
     cases = benchmarks.bench(names, overrides, batch_size=batch_size, pairs=pairs, profile=profile)
     show(as_json, {"cases": [dataclasses.asdict(case) for case in cases]}, "\n".join(map(str, cases)))
-
-
-@contextlib.contextmanager
-def _joined(coordinator: str | None, count: int | None, index: int | None) -> Iterator[None]:
-    from vaultgemma import hosts
-
-    hosts.join(coordinator, count, index)
-    try:
-        with libraries_to_standard_error(), hosts.explaining_loss():
-            if not hosts.is_leader():
-                logging.getLogger("vaultgemma").setLevel(logging.ERROR)
-            yield
-    except BaseException as error:
-        if getattr(error, "is_on_every_host", False):
-            hosts.leave()
-            raise
-        os._exit(explain(error))  # An orderly exit would wait for hosts that are waiting for this one.
-    hosts.leave()
 
 
 def _outcome(result: Result, *more: str) -> str:
