@@ -133,8 +133,9 @@ class RunFolder:
 
 
 def read_report(path: str | Path) -> dict[str, Any]:
-    """A run's guarantee, computed afresh from its ledger."""
-    return report.build(RunFolder.find(path).open_ledger())
+    """A model's guarantee, computed afresh from a run's ledger or from the lineage that an export carries."""
+    found = _find(path)
+    return importing.read_report(found) if isinstance(found, Source) else report.build(found.open_ledger())
 
 
 def load_model(path: str | Path, *, dtype: Literal["float32", "bfloat16"] | None = None) -> Model:
@@ -176,7 +177,8 @@ def _is_absent(name: str | Path) -> bool:
 def _find(name: str | Path) -> RunFolder | Source:
     if _is_absent(name):
         raise InputError(f"{name} is not a run folder or a model: it does not exist. Give {_MODELS}.")
-    if source := locate(name):
+    # An export has a privacy.json too, and a run folder may have been given a stray config.json.
+    if (source := locate(name)) and not RunFolder(name).ledger.exists():
         return source
     try:
         return RunFolder.find(name)

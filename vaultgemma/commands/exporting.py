@@ -1,3 +1,37 @@
 """The commands that write a model for other libraries."""
 
-COMMANDS = ()
+import enum
+from typing import Annotated
+
+import typer
+
+from vaultgemma.commands.output import Json, show
+
+
+class Dtype(enum.StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+def export(
+    model: Annotated[str, typer.Argument(help="A run folder, a Hugging Face folder or a hub name.")],
+    out: Annotated[str, typer.Option(help="A new or empty folder.")],
+    dtype: Annotated[Dtype | None, typer.Option(help="Of the weights. By default they keep theirs.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a model as a folder that transformers loads, with its privacy report."""
+    from vaultgemma import runs
+    from vaultgemma.huggingface import exporting
+    from vaultgemma.privacy.report import format_epsilon
+
+    folder = exporting.destination(out)
+    report = exporting.export(runs.read_model(model), folder, dtype=dtype.value if dtype else None)
+    verdict = "These weights are NOT PRIVATE; README.md there says why."
+    if report["private"]:
+        verdict = f"ε = {format_epsilon(report['epsilon'])}, δ = {report['delta']}, for each {report['unit']}."
+    values = {"path": str(folder)} | {key: report[key] for key in ("private", "epsilon", "delta", "unit")}
+    show(as_json, values, f"Exported to {out}. {verdict}")
+
+
+COMMANDS = (export,)

@@ -36,10 +36,13 @@ def epsilon(
     show(as_json, {**dataclasses.asdict(answer), "delta": delta}, f"{words} and {cap}.")
 
 
-def report(run: Annotated[str, typer.Argument(help="A run folder.")], as_json: Json = False) -> None:
-    """State a run's guarantee, computed afresh from its ledger."""
+def report(
+    run: Annotated[str, typer.Argument(help="A run folder, or an export as a folder or a hub name.")],
+    as_json: Json = False,
+) -> None:
+    """State a model's guarantee, computed afresh from its ledger or, for an export, its lineage."""
     from vaultgemma import runs
-    from vaultgemma.privacy.report import in_words
+    from vaultgemma.huggingface.guarantee import in_words
 
     guarantee = runs.read_report(run)
     show(as_json, guarantee, wrap(in_words(guarantee)))

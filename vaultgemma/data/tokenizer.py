@@ -23,10 +23,10 @@ from vaultgemma.errors import InputError, check_range
 _log = logging.getLogger(__name__)
 BYTES = "bytes"
 FILE_NAME = "tokenizer.model"
-_SPACE_MARK = "▁"
+SPACE_MARK = "▁"
 # The trainer silently skips a line over 4,192 bytes, and a character takes up to 4.
 _TRAINING_LINE = re.compile(r"[^\n]{1,1000}(?=[ \n]|\Z)|[^\n]{1,1000}")
-_PROBE = "  BP:  120/80\t5 µg ½ ▁\n\n<eos> \U0001f9ea 表 e\u0301\r\n" + "".join(map(chr, range(1, 128))) + " "
+PROBE = "  BP:  120/80\t5 µg ½ ▁\n\n<eos> \U0001f9ea 表 e\u0301\r\n" + "".join(map(chr, range(1, 128))) + " "
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 
 
@@ -55,7 +55,7 @@ class PieceTokenizer:
             raise ValueError("SentencePiece would take an empty model for none.")
         self._model = model
         self._pieces = pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
-        self._space_mark = [pieces.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_MARK.encode()]
+        self._space_mark = [pieces.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         self._has_bytes = all(map(pieces.is_byte, self._space_mark))
         self.identity = hashlib.sha256(model).hexdigest()
         self.eos_id: int = pieces.eos_id() if pieces.eos_id() >= 0 else len(pieces)
@@ -67,7 +67,7 @@ class PieceTokenizer:
 
     def encode(self, text: str) -> list[int]:
         # SentencePiece writes a space as U+2581, so a real U+2581 would come back as a space.
-        first, *rest = text.split(_SPACE_MARK) if self._has_bytes else [text]
+        first, *rest = text.split(SPACE_MARK) if self._has_bytes else [text]
         ids: list[int] = self._pieces.encode(first)
         for part in rest:
             ids += self._space_mark + self._without_prefix.encode(part)
@@ -84,14 +84,22 @@ class PieceTokenizer:
     def save_in(self, folder: Path) -> None:
         files.write(folder / FILE_NAME, self._model, replace=True)
 
+    def parsed(self) -> Any:
+        """The file's content, as SentencePiece's protocol buffer."""
+        return _parsed(self._model)
+
+    def names_files(self) -> bool:
+        """Whether the file holds paths, as SentencePiece's own trainer leaves them. `train` leaves none."""
+        return bool(self.parsed().trainer_spec.model_prefix)
+
     @functools.cached_property
     def _provenance(self) -> provenance.Provenance:
-        return provenance.Provenance(_parsed(self._model).trainer_spec.input)
+        return provenance.Provenance(self.parsed().trainer_spec.input)
 
     @functools.cached_property
     def _without_prefix(self) -> sentencepiece.SentencePieceProcessor:
         """Many models put a space before what they encode, which must not happen in the middle of a text."""
-        model = _parsed(self._model)
+        model = self.parsed()
         if not model.normalizer_spec.add_dummy_prefix:
             return self._pieces
         model.normalizer_spec.add_dummy_prefix = False
@@ -124,7 +132,7 @@ def load(name: str | Path) -> Tokenizer:
 
 def is_lossless(tokenizer: Tokenizer) -> bool:
     """Whether a probe of spacing, control characters and several scripts comes back exactly."""
-    return tokenizer.decode(tokenizer.encode(_PROBE)) == _PROBE
+    return tokenizer.decode(tokenizer.encode(PROBE)) == PROBE
 
 
 def load_saved(folder: Path, identity: str) -> Tokenizer:
@@ -164,7 +172,7 @@ def train(
         sentencepiece.SentencePieceTrainer.train(
             # Without a piece for the space, as in Chinese text, it would come back as U+2581.
             sentence_iterator=iter([*lines, " "]),
-            required_chars=_SPACE_MARK,
+            required_chars=SPACE_MARK,
             model_writer=model,
             vocab_size=vocab_size,
             model_type="bpe",

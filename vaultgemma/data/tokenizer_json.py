@@ -67,9 +67,14 @@ class JsonTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids), skip_special_tokens=True)
 
-    def adds_prefix(self) -> bool:
-        """Whether the file asks for a token, such as BOS, before each text. `encode` never adds it."""
-        return self._inner.encode("a").special_tokens_mask[:1] == [1]
+    def prefix(self) -> list[int]:
+        """The ids, such as BOS, that the file asks for before each text. `encode` never adds them."""
+        encoded = self._inner.encode("a")
+        return encoded.ids[: [*encoded.special_tokens_mask, 0].index(0)]
+
+    def description(self) -> dict[str, Any]:
+        """The file's content as it is set up here."""
+        return json.loads(self._inner.to_str())
 
     def was_trained_on(self, text: str) -> bool:
         return False

@@ -21,7 +21,7 @@ _FIELDS = (
     ("sequence_length", "max_position_embeddings", 8192, 2048),
     ("norm_epsilon", "rms_norm_eps", 1e-6, 1e-6),
     ("tied_embeddings", "tie_word_embeddings", True, False),
-    ("bos_id", "bos_token_id", 2, 1),
+    ("bos_id", "bos_token_id", None, None),
 )
 _LLAMA3_ROPE = {
     "rope_factor": "factor",
@@ -49,15 +49,14 @@ def read_file(source: Source) -> dict[str, Any]:
     raise source.lacks(CONFIG, "Give a folder as transformers' save_pretrained writes it.")
 
 
-def parse(record: dict[str, Any], source: Source, bos_id: int) -> ModelConfig:
-    """`bos_id` stands in where the file says that there is none."""
+def parse(record: dict[str, Any], source: Source) -> ModelConfig:
     try:
-        return _parse(record, bos_id)
+        return _parse(record)
     except InputError as error:
         raise InputError(f"{source.name}/{CONFIG}: {error}") from None
 
 
-def _parse(record: dict[str, Any], bos_id: int) -> ModelConfig:
+def _parse(record: dict[str, Any]) -> ModelConfig:
     family = next((family for family, name in _TYPES.items() if name == record.get("model_type")), None)
     if family is None:
         raise _unsupported("model_type", record.get("model_type"), 'an architecture other than "vaultgemma" or "llama"')
@@ -66,7 +65,7 @@ def _parse(record: dict[str, Any], bos_id: int) -> ModelConfig:
         value = record.get(theirs, defaults[family == "llama"])
         if value is not None or ours not in ("kv_heads", "head_size", "bos_id"):
             settings[ours] = _checked(ours, theirs, value)
-    inferred = {"kv_heads": settings["heads"], "head_size": settings["width"] // settings["heads"], "bos_id": bos_id}
+    inferred = {"kv_heads": settings["heads"], "head_size": settings["width"] // settings["heads"], "bos_id": 0}
     config = ModelConfig(**inferred | settings | _rope(record))
     _check_features(_OTHER_DEFAULTS[family] | record, config)
     return config
@@ -138,15 +137,6 @@ def _check_features(record: dict[str, Any], config: ModelConfig) -> None:
 
 def _unsupported(key: str, value: Any, feature: str) -> InputError:
     return InputError(f"{key} is {json.dumps(value)[:120]}, and {feature} is not supported. Use another model.")
-
-
-def end_ids(record: dict[str, Any], where: str, vocab_size: int) -> list[int]:
-    """The tokens that end a text, by config.json or generation_config.json."""
-    value = record.get("eos_token_id")
-    ids = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(type(token) is int and 0 <= token < vocab_size for token in ids):
-        raise InputError(f"{where}: eos_token_id is {json.dumps(value)}; set it to ids under {vocab_size}.")
-    return ids
 
 
 def describe(config: ModelConfig) -> dict[str, Any]:

@@ -1,8 +1,13 @@
 """A Hugging Face folder or repository as a model of ours."""
 
+import dataclasses
+from typing import Any
+
+from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.errors import InputError
-from vaultgemma.huggingface import configuration, tokenizing, weights
-from vaultgemma.huggingface.source import CONFIG, Source
+from vaultgemma.huggingface import configuration, guarantee, tokenizing, weights
+from vaultgemma.huggingface.source import CONFIG, GENERATION_CONFIG, Source
+from vaultgemma.model.settings import ModelConfig
 from vaultgemma.pretrained import Model
 from vaultgemma.privacy.lineage import Lineage
 
@@ -10,20 +15,45 @@ from vaultgemma.privacy.lineage import Lineage
 def read_model(source: Source) -> Model:
     """The small files come first, so that a model that we cannot run is refused before its weights are fetched."""
     record = configuration.read_file(source)
-    config = configuration.parse(record, source, 0)
-    tokenizer, adds_bos = tokenizing.read(source)
+    config = configuration.parse(record, source)
+    stamp = guarantee.read_stamp(source)
+    tokenizer, prefix = tokenizing.read(source)
+    _check_fit(source, config, tokenizer, prefix)
+    # Where the files disagree, the token that the tokenizer adds is the one that transformers feeds the model.
+    if prefix or record.get("bos_token_id") is None:
+        config = dataclasses.replace(config, bos_id=prefix[0] if prefix else tokenizer.bos_id)
+    ends = [token for name in (CONFIG, GENERATION_CONFIG) for token in _end_ids(source, name, config)]
+    stop_ids = tuple(token for token in dict.fromkeys(ends) if token != tokenizer.eos_id)
+    arrays = weights.read(source, config)
+    lineage = stamp.lineage_of(arrays, source.public_name) if stamp else Lineage(foreign=(source.public_name,))
+    return Model(config, arrays, tokenizer, lineage, adds_bos=bool(prefix), stop_ids=stop_ids)
+
+
+def read_report(source: Source) -> dict[str, Any]:
+    """Guarantee: from the lineage and the weights as they are now, never from privacy.json."""
+    record = configuration.read_file(source)
+    if (stamp := guarantee.read_stamp(source)) is None:
+        return guarantee.of_lineage(Lineage(foreign=(source.public_name,)))
+    arrays = weights.read(source, configuration.parse(record, source))
+    return guarantee.of_lineage(stamp.lineage_of(arrays, source.public_name))
+
+
+def _check_fit(source: Source, config: ModelConfig, tokenizer: Tokenizer, prefix: list[int]) -> None:
     if tokenizer.vocab_size > config.vocab_size:
         raise InputError(
-            f"{source.name}: the tokenizer needs {tokenizer.vocab_size} ids with its end token, and vocab_size "
-            f"in {CONFIG} is {config.vocab_size}. Put the model's own tokenizer there."
+            f"{source.name}: the tokenizer needs {tokenizer.vocab_size} ids with its end token, and vocab_size in "
+            f"{CONFIG} is {config.vocab_size}. Put the model's own tokenizer there."
         )
-    config = configuration.parse(record, source, tokenizer.bos_id)
-    ends = {
-        token
-        for name in (CONFIG, "generation_config.json")
-        for token in configuration.end_ids(source.record(name) or {}, f"{source.name}/{name}", config.vocab_size)
-    }
-    lineage = Lineage(foreign=(source.public_name,))
-    return Model(
-        config, weights.read(source, config), tokenizer, lineage, adds_bos, tuple(sorted(ends - {tokenizer.eos_id}))
-    )
+    if len(prefix) > 1:
+        raise InputError(
+            f"{source.name}: the tokenizer puts {len(prefix)} tokens before a text, and more than BOS is not "
+            "supported. Use another model."
+        )
+
+
+def _end_ids(source: Source, name: str, config: ModelConfig) -> list[int]:
+    value = (source.record(name) or {}).get("eos_token_id")
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(token) is int and 0 <= token < config.vocab_size for token in ids):
+        raise InputError(f"{source.name}/{name}: eos_token_id is {value!r}; set it to ids under {config.vocab_size}.")
+    return ids

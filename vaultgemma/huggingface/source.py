@@ -10,6 +10,8 @@ from vaultgemma.errors import InputError
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
+OUR_KEY = "vaultgemma"  # Of what an export adds to transformers' own JSON files.
 _HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<model>\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 _FILE_SUFFIXES = (".json", ".model", ".safetensors", ".bin", ".gguf", ".pt", ".yaml", ".txt")
 
@@ -47,11 +49,33 @@ class Source:
             raise InputError(f"{self.name}/{name} is not a JSON object. Copy or download it again.")
         return record
 
+    def sealed(self, name: str, version: int) -> dict[str, Any] | None:
+        """Our entry in a JSON file, if it has one. `version` is the newest format that the caller understands."""
+        if OUR_KEY not in (record := self.record(name) or {}):
+            return None
+        entry = record[OUR_KEY]
+        try:
+            is_newer, is_intact = entry["version"] > version, entry.pop("digest") == files.digest(entry)
+        except (KeyError, TypeError, ValueError):
+            raise self.damaged(name, "is not the record that was written") from None
+        if is_newer:
+            raise InputError(
+                f"{self.name}/{name} has format version {entry['version']}, and this release reads up to {version}. "
+                "Upgrade vaultgemma."
+            )
+        if not is_intact:
+            raise self.damaged(name, "does not match its digest")
+        return entry
+
+    def damaged(self, name: str, fault: str) -> InputError:
+        return InputError(f'"{OUR_KEY}" in {self.name}/{name} {fault}. Restore it, or export the model again.')
+
 
 class _Repository(Source):
     def __init__(self, name: str) -> None:
         self.name = self.public_name = name
         self._id, _, self._revision = name.partition("@")
+        self._commit: str | None = None
         self._is_out_of_reach = False
 
     def find(self, name: str) -> Path | None:
@@ -60,7 +84,13 @@ class _Repository(Source):
 
         constants.HF_HUB_DISABLE_TELEMETRY = True
         try:
-            path = Path(huggingface_hub.hf_hub_download(self._id, name, revision=self._revision or None))
+            # Without a network, asking again for a file that is known to be absent would wait through the retries.
+            cached = huggingface_hub.try_to_load_from_cache(self._id, name, revision=self._commit)
+            if self._commit and cached is huggingface_hub._CACHED_NO_EXIST:
+                return None
+            path = Path(
+                huggingface_hub.hf_hub_download(self._id, name, revision=self._commit or self._revision or None)
+            )
         except errors.GatedRepoError:
             raise InputError(
                 f"{self.name} is a gated repository. Accept its licence at {constants.ENDPOINT}/{self._id}, then run "
@@ -81,7 +111,7 @@ class _Repository(Source):
                 f"{name} of {self.name} could not be downloaded: {str(error).strip()} Try again, or give a folder."
             ) from None
         # The cache's folder is named after the commit. Without it, a push could mix the files of two models.
-        self._revision = path.parents[name.count("/")].name
+        self._commit = path.parents[name.count("/")].name
         return path
 
     def lacks(self, what: str, fix: str) -> InputError:
@@ -91,6 +121,14 @@ class _Repository(Source):
             f"{self.name} is not a folder here, the cache has no {what} for it, and the hub refused or did not answer. "
             "Check the spelling, the network, HF_HUB_OFFLINE and, for a gated or private model, HF_TOKEN."
         )
+
+
+def write_json(path: Path, record: dict[str, Any]) -> None:
+    path.write_text(json.dumps(record, indent=2, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def is_hub_name(name: str) -> bool:
+    return _HUB_NAME.fullmatch(name) is not None
 
 
 def locate(name: str | Path) -> Source | None:

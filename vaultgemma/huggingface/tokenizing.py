@@ -1,26 +1,94 @@
 """A model's tokenizer files, in both directions."""
 
+import hashlib
+import json
+import logging
+from pathlib import Path
+
+from vaultgemma import files
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data import tokenizer_json
-from vaultgemma.data.tokenizer import Tokenizer
+from vaultgemma.data.tokenizer import ByteTokenizer, PieceTokenizer, Tokenizer
+from vaultgemma.data.tokenizer_json import JsonTokenizer
 from vaultgemma.errors import InputError
-from vaultgemma.huggingface.source import Source
+from vaultgemma.huggingface import conversion
+from vaultgemma.huggingface.source import OUR_KEY, Source, write_json
+from vaultgemma.pretrained import Model
 
+_log = logging.getLogger(__name__)
+_VERSION = 1
 _SETTINGS = "tokenizer_config.json"
+_FILES = (tokenizer_json.FILE_NAME, tokenizers.FILE_NAME)
+# Prepared data knows its tokenizer by the digest of its file, so an export keeps that file beside the converted one.
+_ORIGINAL = "original"
 
 
-def read(source: Source) -> tuple[Tokenizer, bool]:
-    """The tokenizer, and whether transformers puts BOS before a text."""
-    name = next((name for name in (tokenizer_json.FILE_NAME, tokenizers.FILE_NAME) if source.find(name)), None)
+def read(source: Source) -> tuple[Tokenizer, list[int]]:
+    """The tokenizer, and the ids that transformers puts before a text."""
+    name = next((name for name in _FILES if source.find(name)), None)
     if name is None:
-        raise source.lacks(
-            f"tokenizer ({tokenizer_json.FILE_NAME} or {tokenizers.FILE_NAME})",
-            "Save the model's tokenizer there with its save_pretrained.",
-        )
+        raise source.lacks(f"tokenizer ({' or '.join(_FILES)})", "Save the model's own there with its save_pretrained.")
+    tokenizer = _load(source, name)
+    if isinstance(tokenizer, JsonTokenizer):
+        return _original(source, tokenizer) or tokenizer, tokenizer.prefix()
+    return tokenizer, [tokenizer.bos_id] if (source.record(_SETTINGS) or {}).get("add_bos_token") else []
+
+
+def _load(source: Source, name: str) -> Tokenizer:
+    content = source.content(name) or b""
     try:
-        tokenizer = tokenizers.of_content(source.content(name) or b"")
+        tokenizer = tokenizers.of_content(content)
+        tokenizer.encode(tokenizers.PROBE)
     except (RuntimeError, ValueError):
-        raise InputError(f"{source.name}/{name} is not a tokenizer. Copy or download it again.") from None
-    if isinstance(tokenizer, tokenizer_json.JsonTokenizer):
-        return tokenizer, tokenizer.adds_prefix()
-    return tokenizer, bool((source.record(_SETTINGS) or {}).get("add_bos_token", True))
+        raise InputError(f"{source.name}/{name} is not a usable tokenizer. Copy or download it again.") from None
+    return tokenizer
+
+
+def _original(source: Source, converted: JsonTokenizer) -> Tokenizer | None:
+    """What our export converted, unless the tokenizer has been saved anew since."""
+    note = source.sealed(_SETTINGS, _VERSION)
+    if note is None or note.get("converted") != converted.identity:
+        return None
+    if note.get("original") == tokenizers.BYTES:
+        return ByteTokenizer()
+    paths = (f"{_ORIGINAL}/{name}" for name in _FILES)
+    kept = (_load(source, path) for path in paths if source.find(path))
+    return next((tokenizer for tokenizer in kept if tokenizer.identity == note.get("original")), None)
+
+
+def write(folder: Path, model: Model) -> None:
+    tokenizer, bos_id = model.tokenizer, model.config.bos_id
+    description = conversion.describe(tokenizer, bos_id, model.adds_bos)
+    content = json.dumps(description, ensure_ascii=False).encode()
+    (folder / tokenizer_json.FILE_NAME).write_bytes(content)
+    tokenizer.save_in(folder / _ORIGINAL)
+    _warn_of_faults(tokenizer, JsonTokenizer(content))
+    names = conversion.names(description)
+    note = {"version": _VERSION, "original": tokenizer.identity, "converted": hashlib.sha256(content).hexdigest()}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # A model's own class would rebuild the pipeline its own way.
+        "bos_token": names[bos_id],
+        "eos_token": names[tokenizer.eos_id],
+        "pad_token": "<pad>" if "<pad>" in names.values() else names[tokenizer.eos_id],
+        "model_max_length": model.config.window,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        "split_special_tokens": True,  # In training, a literal "<eos>" was text.
+    }
+    write_json(folder / _SETTINGS, settings | {OUR_KEY: files.seal(note)})
+
+
+def _warn_of_faults(tokenizer: Tokenizer, converted: JsonTokenizer) -> None:
+    own_words = tokenizer.decode(range(0, tokenizer.vocab_size, 1 + tokenizer.vocab_size // 2000))
+    if any(converted.encode(text) != tokenizer.encode(text) for text in (tokenizers.PROBE, own_words)):
+        _log.warning(
+            "The exported %s gives other ids than the model's tokenizer for some text. Use the one in %s/.",
+            tokenizer_json.FILE_NAME,
+            _ORIGINAL,
+        )
+    if isinstance(tokenizer, PieceTokenizer) and tokenizer.names_files():
+        _log.warning(
+            "%s/%s names the files that it was trained on. If those paths are private, delete it before you publish.",
+            _ORIGINAL,
+            tokenizers.FILE_NAME,
+        )

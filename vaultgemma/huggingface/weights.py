@@ -1,7 +1,6 @@
 """Weights as safetensors, in one file or several, by one table of names that is read in both directions."""
 
 import contextlib
-import json
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -11,8 +10,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from vaultgemma.errors import InputError
-from vaultgemma.huggingface.source import CONFIG, Source
+from vaultgemma.errors import InputError, RunError
+from vaultgemma.huggingface.source import CONFIG, Source, write_json
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 
@@ -159,10 +158,18 @@ def write(folder: Path, config: ModelConfig, weights: dict[str, np.ndarray], sha
     index: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else _SINGLE
-        # safetensors writes an array's memory as it lies, so a transposed view would come back scrambled.
-        tensors = {name: np.ascontiguousarray(tensor) for name, tensor in shard.items()}
-        safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
+        _save(folder / file, shard)
         index |= dict.fromkeys(shard, file)
     if len(shards) > 1:
         size = sum(weight.nbytes for weight in weights.values())
-        (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": index}, indent=2))
+        write_json(folder / _INDEX, {"metadata": {"total_size": size}, "weight_map": index})
+
+
+def _save(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    # safetensors writes an array's memory as it lies, so a transposed view would come back scrambled.
+    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    try:
+        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise RunError(f"{path.name} could not be written ({error}). Free some space, or change --out.") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # The library ignores the umask, and lets only the owner read.

@@ -1,0 +1,49 @@
+"""An export's README.md: the model card, with the guarantee before anything else."""
+
+import json
+from typing import Any
+
+from vaultgemma.huggingface import guarantee
+from vaultgemma.huggingface.configuration import ARCHITECTURES
+from vaultgemma.huggingface.source import is_hub_name
+from vaultgemma.pretrained import Model
+
+_USE = """```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+name = "."  # This folder, or its name on the hub.
+tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name)
+print(tokenizer.decode(model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=20)[0]))
+```"""
+_WARNING = "> [!WARNING]\n> **NOT PRIVATE.** These weights may reveal their training text. Guard them as you guard it."
+_AFTERWARDS = (
+    f"`{guarantee.REPORT}` holds the same as JSON. It is about the weights as exported, and training them elsewhere "
+    "is outside it. `vaultgemma report FOLDER` checks that they have not changed, and computes ε afresh."
+)
+
+
+def text(model: Model, report: dict[str, Any], dtype: str) -> str:
+    config, foreign, is_private = model.config, model.lineage.foreign, report["private"]
+    header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation"}
+    if is_private:
+        header["tags"] = ["differential-privacy", "dp-sgd"]
+    if foreign and is_hub_name(foreign[0]):
+        header["base_model"] = foreign[0].partition("@")[0]
+    about = (
+        f"A `{ARCHITECTURES[config.family]}` of {sum(weight.size for weight in model.weights.values()):,} parameters "
+        f"in {dtype}, which reads up to {config.window:,} tokens, exported by vaultgemma."
+    )
+    if foreign:
+        about += f" It descends from {' and '.join(foreign)}, whose licence terms still apply."
+    parts = [
+        "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
+        "# A language model " + ("trained with differential privacy" if is_private else "with no privacy guarantee"),
+        *([] if is_private else [_WARNING]),
+        about,
+        "## Privacy",
+        *filter(None, guarantee.in_words(report).split("\n")),
+        _AFTERWARDS,
+        "## Use",
+        _USE,
+    ]
+    return "\n\n".join(parts) + "\n"

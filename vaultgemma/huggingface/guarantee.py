@@ -1,0 +1,78 @@
+"""The lineage that an export carries in its config.json, and the guarantee that follows from it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vaultgemma import digests, files
+from vaultgemma.huggingface.source import CONFIG, OUR_KEY, Source
+from vaultgemma.privacy import report
+from vaultgemma.privacy.lineage import Lineage
+
+REPORT = "privacy.json"
+_VERSION = 1
+_UNSEEN = "No run of vaultgemma lies behind these weights, so nothing here bounds what they reveal of their text."
+_CHANGED = "The weights changed after their export, and no ledger saw how. They may reveal any text used since."
+
+
+class Stamp(NamedTuple):
+    """What an export says of itself. transformers keeps it when it saves the model again, trained further or not."""
+
+    lineage: Lineage
+    digests: list[str]  # Of the weights that the lineage is true of.
+
+    def lineage_of(self, weights: dict[str, np.ndarray], name: str) -> Lineage:
+        """Guarantee: other weights keep the runs, whose data they still reveal, and gain a foreign entry."""
+        if _digest(weights, "float32") in self.digests:
+            return self.lineage
+        return dataclasses.replace(self.lineage, foreign=(*self.lineage.foreign, name + _change_mark(self.lineage)))
+
+
+def stamp(lineage: Lineage, weights: dict[str, np.ndarray]) -> dict[str, Any]:
+    """The entry for config.json."""
+    # Loading and saving in bfloat16 is common, and reads no data.
+    accepted = [_digest(weights, dtype) for dtype in ("float32", "bfloat16")]
+    return {OUR_KEY: files.seal({"version": _VERSION, "lineage": dataclasses.asdict(lineage), "weights": accepted})}
+
+
+def read_stamp(source: Source) -> Stamp | None:
+    """Guarantee: a lineage that is damaged or lost is refused. Without it, a later ε would leave out its runs."""
+    record = source.sealed(CONFIG, _VERSION)
+    if record is None:
+        if "not_private_because" in (source.record(REPORT) or {}):
+            raise source.damaged(CONFIG, f"is missing, though {REPORT} shows that this is an export")
+        return None
+    try:
+        return Stamp(Lineage.from_dict(record["lineage"]), list(record["weights"]))
+    except (KeyError, TypeError, ValueError):
+        raise source.damaged(CONFIG, "holds no valid lineage") from None
+
+
+def of_lineage(lineage: Lineage) -> dict[str, Any]:
+    """Guarantee: weights are private only if the last thing that changed them was a private run of ours."""
+    unbounded = {"private": False, "epsilon": None, "planned_epsilon": None}
+    if not lineage.runs:
+        blank = {"version": 1, "delta": None, "unit": None, "mechanism": None, "steps_charged": 0, "steps_planned": 0}
+        return blank | unbounded | {"not_private_because": [_UNSEEN]}
+    content = report.of_lineage(lineage)
+    if any(name.endswith(_change_mark(lineage)) for name in lineage.foreign):
+        return content | unbounded | {"not_private_because": [_CHANGED, *content["not_private_because"]]}
+    return content
+
+
+def in_words(content: dict[str, Any]) -> str:
+    return report.in_words(content) if content["mechanism"] else f"This model has NO GUARANTEE. {_UNSEEN}"
+
+
+def _change_mark(lineage: Lineage) -> str:
+    """It names the run, so that it outlives a second export and lapses once another run of ours follows."""
+    return f" (changed after run {lineage.runs[-1].run_id})" if lineage.runs else ""
+
+
+def _digest(weights: dict[str, np.ndarray], rounding: str) -> str:
+    """Of the values, whatever dtype holds them. One weight at a time, to spare memory."""
+    wide = (
+        (name, weight.astype(rounding, copy=False).astype("float32", copy=False)) for name, weight in weights.items()
+    )
+    return files.digest({name: digests.sha256({name: weight}) for name, weight in wide})
