@@ -1,4 +1,7 @@
-"""YAML and dotted overrides into frozen dataclasses: defaults, then `base:`, then the file, then `a.b=value`."""
+"""YAML and dotted overrides into frozen dataclasses: defaults, then `base:`, then the file, then `a.b=value`.
+
+A top-level field of type `dict[str, Section]` holds sections that the user names, as in `silos.NAME.size`.
+"""
 
 import contextlib
 import dataclasses
@@ -20,6 +23,7 @@ _PACKAGE = Path(__file__).parent
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("null", "Null", "NULL", "~")
+_EMPTY = "{}"
 _MAX_DEPTH = 8
 
 
@@ -36,9 +40,7 @@ def shipped() -> dict[str, Path]:
 def load(cls: type[_Config], path: str | Path, overrides: Sequence[str] = ()) -> _Config:
     """Read a YAML file, or a shipped config by name, and apply `key=value` overrides."""
     settings = _read(_find(Path(path), Path()), ()) | dict(_parse_override(override) for override in overrides)
-    values = _values(cls, settings)
-    implied = getattr(cls, "_implied", None)  # Defaults that depend on other keys.
-    return _build(cls, "", (implied(values) if implied else {}) | values)
+    return _assemble(cls, _values(cls, settings))
 
 
 def changed(config: _Config, overrides: Sequence[str]) -> _Config:
@@ -53,11 +55,17 @@ def dump(config: Any) -> str:
 
 def _values(cls: type, settings: dict[str, _Setting]) -> dict[str, Any]:
     kinds, values = dict(_keys(cls, "")), {}
+    for field, section in _named_sections(cls).items():
+        values[field] = list(dict.fromkeys(key.split(".")[1] for key in settings if key.startswith(f"{field}.")))
+        for name in values[field] or ["NAME"]:
+            kinds |= _keys(section, f"{field}.{name}.")
+    if more := getattr(cls, "_more_keys", None):  # Another config, whose keys only `_implied` reads.
+        kinds = dict(_keys(more, "")) | kinds
     for key, setting in settings.items():
         if key in kinds:
             values[key] = _coerce(key, setting, kinds[key])
         elif inside := [known for known in kinds if known.startswith(f"{key}.")]:
-            if setting.text is not None:
+            if setting.text not in (None, _EMPTY):
                 raise InputError(f"{setting.origin}: {key} is a section. Set a key in it, such as {inside[0]}.")
         else:
             raise InputError(f"{setting.origin}: unknown key {key}. Did you mean {_nearest(key, list(kinds))}?")
@@ -106,7 +114,9 @@ def _flatten(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tup
         if key in seen:
             raise InputError(f"{origin}: {key} is set twice. Remove one of them.")
         seen.add(key)
-        if isinstance(node, yaml.MappingNode):
+        if isinstance(node, yaml.MappingNode) and not node.value:
+            yield key, _Setting(_EMPTY, origin)  # Or a named section with no keys would vanish.
+        elif isinstance(node, yaml.MappingNode):
             yield from _flatten(node, f"{key}.", path)
         elif isinstance(node, yaml.ScalarNode):
             yield key, _Setting(None if node.tag.endswith(":null") else node.value, origin)
@@ -126,8 +136,13 @@ def _keys(cls: type, prefix: str) -> Iterator[tuple[str, Any]]:
     for name, kind in typing.get_type_hints(cls).items():
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             yield from _keys(kind, f"{prefix}{name}.")
-        else:
+        elif typing.get_origin(kind) is not dict:
             yield prefix + name, kind
+
+
+def _named_sections(cls: type) -> dict[str, Any]:
+    kinds = typing.get_type_hints(cls)
+    return {name: typing.get_args(kind)[1] for name, kind in kinds.items() if typing.get_origin(kind) is dict}
 
 
 def _nearest(key: str, known: list[str]) -> str:
@@ -173,6 +188,22 @@ _PARSERS: dict[Any, Any] = {
     bool: (lambda text: _BOOLEANS[text.lower()], "true or false"),
     str: (str, "some text"),
 }
+
+
+def _assemble(cls: Any, values: dict[str, Any]) -> Any:
+    implied = getattr(cls, "_implied", None)  # Defaults that depend on other keys.
+    values = (implied(values) if implied else {}) | values
+    for field, section in _named_sections(cls).items():
+        values[field] = {name: _assemble_named(section, f"{field}.{name}", values) for name in values[field]}
+    return _build(cls, "", values)
+
+
+def _assemble_named(cls: Any, place: str, values: dict[str, Any]) -> Any:
+    own = {key.removeprefix(f"{place}."): value for key, value in values.items() if key.startswith(f"{place}.")}
+    try:
+        return _assemble(cls, own)
+    except InputError as error:
+        raise InputError(f"In {place}: {error}") from None
 
 
 def _build(cls: Any, prefix: str, values: dict[str, Any]) -> Any:
