@@ -1,17 +1,13 @@
 """The optimizers and their schedule. They see only the noisy gradient, so no setting here affects privacy."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 
 from vaultgemma.errors import check_range
-
-if TYPE_CHECKING:
-    import jax
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +21,7 @@ class OptimizerConfig:
     beta2: float = 0.999
     epsilon: float = 1e-8
     weight_decay: float = 0.0  # Decoupled; norm scales have none.
+    proximal: float = 0.0  # A decoupled pull towards the starting weights, which in a silo are the round's.
 
     def __post_init__(self) -> None:
         check_range("optimizer.learning_rate", self.learning_rate, above=0)
@@ -34,6 +31,11 @@ class OptimizerConfig:
         check_range("optimizer.beta2", self.beta2, at_least=0, below=1)
         check_range("optimizer.epsilon", self.epsilon, above=0)
         check_range("optimizer.weight_decay", self.weight_decay, at_least=0)
+        check_range("optimizer.proximal", self.proximal, at_least=0, at_most=1 / self.learning_rate)
+
+
+class _Anchored(NamedTuple):
+    anchor: dict[str, jax.Array]
 
 
 def learning_rate(config: OptimizerConfig, step: jax.Array | int, draw: jax.Array | int, budget: int) -> jax.Array:
@@ -64,7 +66,25 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
     decay = optax.add_decayed_weights(
         config.weight_decay, mask=lambda weights: {name: not name.endswith(".scale") for name in weights}
     )
-    return optax.chain(direction, decay, optax.scale(-1))
+    return optax.chain(direction, decay, *[_pull(config.proximal)] * bool(config.proximal), optax.scale(-1))
+
+
+def for_new_round(config: OptimizerConfig, state: Any, weights: dict[str, jax.Array]) -> Any:
+    """The state for local steps that begin at `weights`.
+
+    SGD's momentum starts at zero, as FedNova's closed form assumes. Adam's and Muon's averages carry on: after a
+    reset their first steps would follow the sign of the noise.
+    """
+    fresh = make_optimizer(config).init(weights)
+    return fresh if config.name == "sgd" else (state[0], *fresh[1:])
+
+
+def _pull(strength: float) -> optax.GradientTransformation:
+    def update(updates: Any, state: _Anchored, weights: Any) -> tuple[Any, _Anchored]:
+        return {name: updates[name] + strength * (weights[name] - state.anchor[name]) for name in updates}, state
+
+    # A copy, because the step consumes the weights and the state separately.
+    return optax.GradientTransformation(lambda weights: _Anchored(jax.tree.map(jnp.copy, weights)), update)
 
 
 def _muon_axes(weights: dict[str, Any]) -> dict[str, Any]:

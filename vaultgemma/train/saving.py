@@ -70,6 +70,8 @@ def _restore(folder: RunFolder, model: ModelConfig, optimizer: OptimizerConfig, 
         record = checkpoint.read_record(path)
         inputs.check_unchanged("model", ModelConfig(**record["model"]).architecture(), model.architecture())
         inputs.check_unchanged("optimizer", {"name": record["optimizer"]}, {"name": optimizer.name})
+        if set(placements) - set(record["arrays"]):
+            inputs.check_unchanged("optimizer", {"proximal": 0}, {"proximal": optimizer.proximal})
         arrays = checkpoint.restore(path, placements)
         return jax.tree.unflatten(jax.tree.structure(abstract), [arrays[name] for name in placements])
 
