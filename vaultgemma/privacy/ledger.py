@@ -40,6 +40,7 @@ class Plan:
     data_id: str  # Random. A fingerprint would let anyone test a guess at the text.
     settings: dict[str, Any]  # The request that the mechanism was calibrated from.
     start: Start | None = None
+    silo: str | None = None  # Its name in a federation, whose server replaces the weights between rounds.
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Self:
@@ -105,7 +106,10 @@ class Ledger:
             raise self._lost_race()
 
     def lineage(self) -> Lineage:
-        """Guarantee: every run behind the starting weights, and then this one with all that it has been charged."""
+        """Guarantee: every run behind the starting weights, and then this one with all that it has been charged.
+
+        A silo's weights also descend from whatever its server sent, and the lineage says so.
+        """
         plan = self.plan
         before = plan.start.lineage if plan.start else Lineage()
         own = Spending(
@@ -115,8 +119,10 @@ class Ledger:
             data_id=plan.data_id,
             not_private=self.not_private,
             earlier_data=plan.start.earlier_data if plan.start else "overlapping",
+            silo=plan.silo,
         )
-        return Lineage(foreign=before.foreign, runs=(*before.runs, own))
+        others = (f"the other silos of {plan.silo}'s federation",) if plan.silo else ()
+        return Lineage(foreign=(*before.foreign, *others), runs=(*before.runs, own))
 
     @property
     def head(self) -> str:

@@ -21,6 +21,7 @@ class Spending:
     data_id: str
     not_private: tuple[str, ...] = ()
     earlier_data: EarlierData = "overlapping"
+    silo: str | None = None  # Its name, if the run was part of a federation.
 
     def __post_init__(self) -> None:
         self.mechanism.draws_by_phase(self.draws)

@@ -39,6 +39,8 @@ _EARLIER = {
     "checks that. The weights reveal that data as far as those runs' own ε allows.",
     "public": "The data of {runs} behind the starting weights is declared public, and nothing checks that.",
 }
+_SILO = "A person whose text is in several silos bears the composed ε of those silos, which is more than any one's."
+_REPLY_TIMES = "When a silo's replies reach the server, which varies with the realised batches; see silo.round_seconds."
 _composed = functools.lru_cache(64)(accounting.composed)  # The planned ε takes seconds, and a pod would wait for it.
 
 
@@ -59,7 +61,8 @@ def of_lineage(lineage: Lineage) -> dict[str, Any]:
     reasons = [*own.not_private, *_without_guarantee(own)]
     for run in earlier:
         inherited = [*run.not_private, *(_without_guarantee(run) if run in lineage.protected() else [])]
-        reasons += (f"In an earlier run behind the starting weights: {reason}" for reason in inherited)
+        place = f"the silo {run.silo}" if run.silo else "an earlier run behind the starting weights"
+        reasons += (f"In {place}: {reason}" for reason in inherited)
     if len(units := {run.mechanism.unit for run in lineage.composed()}) > 1:
         reasons.append(f"Its runs protect different units ({', '.join(sorted(units))}), so they do not compose.")
     if planned is None and not reasons:
@@ -82,7 +85,12 @@ def of_lineage(lineage: Lineage) -> dict[str, Any]:
         "earlier_runs": [_summary(run, lineage) for run in earlier],
         "starting_weights": _about_start(lineage),
         "stopping": _STOPPING,
-        "outside_the_guarantee": [_PREPARATION.get(mechanism.unit, _PREPARATION["sequence"]), *_OUTSIDE],
+        "silo": own.silo,
+        "outside_the_guarantee": [
+            _PREPARATION.get(mechanism.unit, _PREPARATION["sequence"]),
+            *_OUTSIDE,
+            *[_REPLY_TIMES] * any(run.silo for run in lineage.runs),
+        ],
     }
 
 
@@ -105,6 +113,7 @@ def _without_guarantee(run: Spending) -> list[str]:
 def _summary(run: Spending, lineage: Lineage) -> dict[str, Any]:
     return {
         "data_id": run.data_id,
+        "silo": run.silo,
         "unit": run.mechanism.unit,
         "steps": run.draws,
         "own_epsilon": _epsilons((run,), run.mechanism.delta)[0],
@@ -122,6 +131,7 @@ def _about_start(lineage: Lineage) -> list[str]:
             _EARLIER[kind].format(runs="the run" if count == 1 else f"the {count} runs", unit=own.mechanism.unit)
             for kind, count in kinds.items()
         ),
+        *[_SILO] * any(run.silo for run in lineage.runs),
     ]
 
 
@@ -166,9 +176,13 @@ def _start_in_words(report: dict[str, Any]) -> list[str]:
     if not (about := report.get("starting_weights")):
         return []
     earlier = [
-        f"- An earlier run, on {run['data']} data: {run['steps']:,} steps, which alone give "
+        f"- {_called(run, 'An earlier run')}, on {run['data']} data: {run['steps']:,} steps, which alone give "
         f"ε = {format_epsilon(run['own_epsilon'])}, δ = {run['delta']} for each {run['unit']}."
         for run in report["earlier_runs"]
     ]
-    alone = [f"- This run alone has spent ε = {format_epsilon(report['own_epsilon'])}."] * bool(earlier)
-    return ["Starting weights:", *(f"- {item}" for item in about), *earlier, *alone, ""]
+    alone = f"- {_called(report, 'This run')} alone has spent ε = {format_epsilon(report['own_epsilon'])}."
+    return ["Starting weights:", *(f"- {item}" for item in about), *earlier, *[alone] * bool(earlier), ""]
+
+
+def _called(run: dict[str, Any], otherwise: str) -> str:
+    return f"The silo {run['silo']}" if run.get("silo") else otherwise

@@ -51,17 +51,20 @@ def row_shape(config: DataConfig, data: Sequences) -> tuple[int, int]:
     return 1 if data.unit == "sequence" else config.sequences_per_unit, data.sequence_length
 
 
-def make_plan(config: PrivacyConfig, data: Sequences, start: Start | None) -> Plan:
+def make_plan(config: PrivacyConfig, data: Sequences, start: Start | None, silo: str | None) -> Plan:
     if config.enabled:
         _log.info("Calibrating for %s %ss.", f"{data.units:,}", data.unit)
         if config.delta * data.units > 10:
             _log.warning("privacy.delta is far above 1/N = %.2g, which makes the guarantee weak.", 1 / data.units)
     mechanism = calibration.plan(config, data.units, data.unit)
-    return Plan(mechanism=mechanism, data_id=data.id, settings=_request(config), start=start)
+    return Plan(mechanism=mechanism, data_id=data.id, settings=_request(config), start=start, silo=silo)
 
 
-def check_resume(plan: Plan, config: PrivacyConfig, data: Sequences, start: Start | None) -> None:
+def check_resume(plan: Plan, config: PrivacyConfig, data: Sequences, start: Start | None, silo: str | None) -> None:
     """Guarantee: a run goes on only with the data, the privacy settings and the starting weights that it began with."""
+    if silo != plan.silo:
+        owner = f"the silo {plan.silo}, which only its federation" if plan.silo else "a run that only `train`"
+        raise InputError(f"run.dir holds {owner} can resume. Choose another run.dir.")
     if data.id != plan.data_id:
         raise InputError(
             f"data.train ({data.folder}) is not the prepared folder that this run began with, whose id is "

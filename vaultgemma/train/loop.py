@@ -66,8 +66,12 @@ def opened(
     devices: Sequence[Any] | None = None,
     stop: threading.Event | None = None,
     loss: Loss | None = None,
+    silo: str | None = None,
 ) -> Iterator["Job"]:
-    """A run that is ready to step, for callers that work between stretches of steps. It is saved when this ends."""
+    """A run that is ready to step, for callers that work between stretches of steps. It is saved when this ends.
+
+    A caller that puts in weights from a federation must give the `silo`'s name, for the ledger to record.
+    """
     if not (path := config.run.dir):
         raise InputError("run.dir is not set. Pass run.dir=FOLDER.")
     with signals.stop_requests(stop) as stop, hosts.explaining_loss(), contextlib.ExitStack() as held:
@@ -78,11 +82,11 @@ def opened(
         config = dataclasses.replace(config, model=inputs.fit_model(config.model, data, origin.start))
         hosts.check_agreement(inputs.shared_by_hosts(config, data, heldout))
         mesh = hosts.together(lambda: _fit_devices(config, devices))
-        hosts.on_leader(lambda: _claim(folder, config, data, origin.start, held))
+        hosts.on_leader(lambda: _claim(folder, config, data, origin.start, silo, held))
         hosts.check_shared(folder.path)
         ledger = hosts.together(folder.open_ledger)
         hosts.check_agreement({"the ledger": ledger.head, "the checkpoints": [path.name for path in folder.saved()]})
-        hosts.together(lambda: inputs.check_resume(ledger.plan, config.privacy, data, origin.start))
+        hosts.together(lambda: inputs.check_resume(ledger.plan, config.privacy, data, origin.start, silo))
         with memory.explaining_exhaustion(), contextlib.ExitStack() as running:
             yield Job(config, folder, ledger, origin, (data, heldout), mesh, stop, loss, running)
 
@@ -128,7 +132,8 @@ class Job:
         self.releases = Releases(config, folder, ledger, self.data)
         self.releases.begin(will_step=start < self._end)
         self._progress = Progress(draws=start, budget=mechanism.steps, end=self._end, guarantee=self.releases.guarantee)
-        running.enter_context(self._progress)
+        if not ledger.plan.silo:  # A process may hold many silos, and a terminal only one bar.
+            running.enter_context(self._progress)
         running.enter_context(contextlib.closing(self._batches))
         running.enter_context(self.releases)
         self.heldout_loss: float | None = None  # At the last release.
@@ -204,10 +209,15 @@ def _fit_devices(config: RunConfig, devices: Sequence[Any] | None) -> Mesh:
 
 
 def _claim(
-    folder: RunFolder, config: RunConfig, data: Sequences, start: Start | None, held: contextlib.ExitStack
+    folder: RunFolder,
+    config: RunConfig,
+    data: Sequences,
+    start: Start | None,
+    silo: str | None,
+    held: contextlib.ExitStack,
 ) -> None:
     """Take the folder for this job, and begin its ledger if the run is new."""
-    plan = inputs.make_plan(config.privacy, data, start) if folder.is_new() else None
+    plan = inputs.make_plan(config.privacy, data, start, silo) if folder.is_new() else None
     held.enter_context(folder.claim())
     if plan and folder.is_new():
         Ledger.create(folder.ledger, plan, [*data.not_private, *config.debug.not_private()])
