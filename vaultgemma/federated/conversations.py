@@ -1,0 +1,95 @@
+"""The server's side of the protocol in silo.py. An update goes to a temporary file, a piece at a time."""
+
+import os
+import tempfile
+from collections.abc import Generator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from vaultgemma import files
+from vaultgemma.federated import wire
+from vaultgemma.federated.roster import Roster
+from vaultgemma.federated.status import Stretch
+from vaultgemma.federated.switchboard import Conversation
+from vaultgemma.federated.wire import Message, ProtocolError, Task
+
+_SETBACKS = 4  # Of one conversation: a restart of the silo, or a turn that the server had not heard of.
+
+
+class Trained(NamedTuple):
+    task: Task
+    stretch: Stretch
+    update: BinaryIO | None  # None under secure aggregation.
+    key: str = ""
+
+
+class Conversations:
+    def __init__(self, roster: Roster, piece_bytes: int, spool: Path) -> None:
+        self._roster, self._piece, self._spool = roster, piece_bytes, spool
+
+    def greet(self, silo: str) -> Conversation:
+        self._roster.admit(silo, _expect((yield wire.pack("hello")), "hello"))
+
+    def train(self, silo: str, task: Task, weights: BinaryIO, length: int) -> Conversation:
+        """Returns a Trained, or None if the silo has retired. `length` is that of an update."""
+        if silo not in self._roster.admitted:
+            yield from self.greet(silo)
+        reply = yield from self._hand_over(silo, task, weights)
+        if reply.kind == "retired" and self._roster.admitted[silo].retired:
+            return None
+        _expect(reply, "trained" if task.secure else "update", task)
+        if len(numbers := reply.get("stretch", list)) != len(Stretch._fields):
+            raise ProtocolError("its steps are malformed")
+        stretch = Stretch(*(wire.field_of({"stretch": number}, "stretch", int) for number in numbers))
+        self._roster.check_stretch(silo, stretch)
+        if task.secure:
+            return Trained(task, stretch, None, reply.get("key", str))
+        update = self._spooled(reply)
+        del reply  # Or a piece for every silo would stay in memory.
+        return Trained(task, stretch, (yield from self._fetch(task, update, length)))
+
+    def mask(self, task: Task, cohort: dict[str, str], share: float, length: int) -> Conversation:
+        request = wire.pack("mask", task=vars(task), cohort=cohort, share=share, limit=self._piece)
+        return (yield from self._fetch(task, self._spooled(_expect((yield request), "update", task)), length))
+
+    def _hand_over(self, silo: str, task: Task, weights: BinaryIO) -> Generator[bytes, Message, Message]:
+        offset = setbacks = 0
+        while setbacks <= _SETBACKS:
+            header = {"task": vars(task), "turn": self._roster.admitted[silo].turn + 1, "limit": self._piece}
+            reply = yield wire.pack("train", os.pread(weights.fileno(), self._piece, offset), offset=offset, **header)
+            if _expect(reply, "more", "stale", "retired", "trained", "update", "stopping").kind == "more":
+                setbacks += reply.get("offset", int) <= offset
+                offset = reply.get("offset", int)
+                continue
+            self._roster.hear(silo, reply)
+            if reply.kind == "stopping":
+                raise ProtocolError("it is shutting down")
+            if reply.kind != "stale":
+                return reply
+            setbacks += 1
+        raise ProtocolError("it keeps losing the weights")
+
+    def _spooled(self, reply: Message) -> BinaryIO:
+        update = tempfile.TemporaryFile(dir=self._spool)  # noqa: SIM115 (It lasts until the update is dropped.)
+        update.write(reply.payload)
+        return update
+
+    def _fetch(self, task: Task, update: BinaryIO, length: int) -> Generator[bytes, Message, BinaryIO]:
+        while (offset := update.tell()) < length:
+            request = wire.pack("fetch", task=vars(task), offset=offset, limit=self._piece)
+            if not update.write(_expect((yield request), "piece").payload):
+                break
+        if update.tell() != length:
+            raise ProtocolError(f"its update has {update.tell():,} bytes instead of {length:,}")
+        return update
+
+
+def _expect(reply: Message, *wanted: str | Task) -> Message:
+    """A reply of one of these kinds and, if a task is among them, to that task."""
+    if reply.kind == "error":
+        raise ProtocolError(f"it answers {reply.get('reason', str)[:200]!r}")
+    if reply.kind not in wanted:
+        raise ProtocolError("its reply is of the wrong kind")
+    if any(isinstance(task, Task) and reply.get("task", str) != files.digest(vars(task)) for task in wanted):
+        raise ProtocolError("its reply is to another round")
+    return reply

@@ -1,0 +1,76 @@
+"""A silo's config as a run's: its local steps, its budget and its seed. No text is read to settle them."""
+
+import dataclasses
+import hashlib
+import logging
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from vaultgemma import hosts, sharding
+from vaultgemma.federated.settings import SiloConfig
+from vaultgemma.privacy.gradient import Batch
+from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy.settings import PrivacyConfig
+from vaultgemma.runs import RunFolder
+from vaultgemma.train import inputs, layout, memory
+from vaultgemma.train.settings import RunConfig
+from vaultgemma.train.starting import Origin
+from vaultgemma.train.step import abstract_state, init_state, make_step, stand_in_mechanism
+
+_log = logging.getLogger(__name__)
+_SHARE_FOR_STEPS = 0.8  # The rest of a round is for saving and encoding.
+
+
+def planned(config: SiloConfig, devices: Sequence[Any] | None) -> tuple[RunConfig, int]:
+    """The run, and its steps in a round. Guarantee: silos with different names get different debug seeds."""
+    own, seed = config.silo, config.debug.seed
+    steps = _fitting_steps(config, devices) if own.local_steps == "auto" else own.local_steps
+    if seed is not None:
+        seed = int.from_bytes(hashlib.sha256(f"{seed} {own.name}".encode()).digest()[:7])
+    privacy = PrivacyConfig(**vars(config.privacy) | {"steps": config.privacy.steps or steps * (own.rounds or 0)})
+    sections = {field.name: getattr(config, field.name) for field in dataclasses.fields(RunConfig)}
+    return RunConfig(**sections | {"privacy": privacy, "debug": dataclasses.replace(config.debug, seed=seed)}), steps
+
+
+def _fitting_steps(config: SiloConfig, devices: Sequence[Any] | None) -> int:
+    own, folder = config.silo, RunFolder(config.run.dir or "")
+    if own.rounds and config.privacy.steps is None and not hosts.on_leader(folder.is_new):
+        # The noise was calibrated for the first measurement.
+        return -(-hosts.together(folder.open_ledger).plan.mechanism.steps // own.rounds)
+    measured = step_seconds(config, folder, devices)
+    seconds = hosts.on_leader(lambda: measured)
+    steps = min(max(int(_SHARE_FOR_STEPS * (own.round_seconds or 0) / seconds), 1), 10**6)
+    _log.info("A full batch takes %.3g s, so the silo %s makes %d steps in a round.", seconds, own.name, steps)
+    return steps
+
+
+def step_seconds(config: SiloConfig, folder: RunFolder, devices: Sequence[Any] | None) -> float:
+    """Guarantee: timed on random tokens, with every row under the cap in use. A real batch's time tells its size."""
+    data, _ = hosts.together(lambda: inputs.open_data(config.data))
+    model = inputs.fit_model(config.model, data, hosts.together(lambda: Origin(config, folder, data).start))
+    privacy, row = config.privacy, inputs.row_shape(config.data, data)
+    mesh = hosts.together(lambda: layout.fit_mesh(config.mesh, model, privacy.batch_size, devices))
+    clip_norm = privacy.clip_norm if privacy.enabled else None
+    mechanism = stand_in_mechanism(privacy.batch_size, clip_norm, privacy.max_batch_size)
+    step = make_step(model, config.optimizer, mechanism, mesh, method=config.train.clipping)
+    shapes, room = abstract_state(model, config.optimizer, mesh), hosts.on_leader(lambda: memory.available(mesh))
+    size, step = memory.fit(step, shapes, mechanism.max_batch_size, row, config.train.microbatch_size, mesh, room)
+
+    shape, placement = sharding.batch_shape(mechanism.max_batch_size, size, mesh), NamedSharding(mesh, sharding.BATCH)
+    rows = (
+        np.random.default_rng(0).integers(model.vocab_size, size=(*shape, *row), dtype=np.int32),
+        np.ones(shape, bool),
+    )
+    batch = Batch(*(jax.make_array_from_callback(part.shape, placement, part.__getitem__) for part in rows))
+    state, key, times = init_state(model, config.optimizer, mesh, 0), Secret.from_debug_seed(0).noise_key(0), []
+    for draw in range(4):
+        began = time.perf_counter()
+        state, _ = jax.block_until_ready(step(state, batch, key, np.int32(draw)))
+        times.append(time.perf_counter() - began)
+    return statistics.median(times[1:])  # The first also loads the program.

@@ -1,0 +1,132 @@
+"""The server: start or resume a federation, run its rounds, and write its model. It never sees any private text."""
+
+import contextlib
+import json
+import logging
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vaultgemma import digests, files, signals
+from vaultgemma.errors import InputError, RunError
+from vaultgemma.federated import fednova
+from vaultgemma.federated.link import Link
+from vaultgemma.federated.roster import Roster
+from vaultgemma.federated.rounds import Rounds
+from vaultgemma.federated.settings import FederationConfig, ServerConfig
+from vaultgemma.federated.shared_model import SharedModel
+from vaultgemma.federated.store import Store
+from vaultgemma.federated.switchboard import StoppedError, Switchboard
+from vaultgemma.privacy import report
+
+_log = logging.getLogger(__name__)
+_PARTS = {"server", "metrics.jsonl", "model", "silos", "data", "lost+found"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    rounds: int
+    finished: bool  # Every round is done, or the silos' budgets are spent.
+    heldout_loss: float | None
+    silos: dict[str, dict[str, Any]]
+    private: bool
+    epsilon: float | None  # For a unit that is in every silo.
+    delta: float | None
+    weights_digest: str
+    bytes_sent: int  # In this start.
+    bytes_received: int
+    run_dir: str
+    model: str
+
+    def __str__(self) -> str:
+        ending = "" if self.finished else " Run the same command to resume."
+        lines = [f"The model after {self.rounds:,} rounds is in {self.model}.{ending}"]
+        lines += [] if self.heldout_loss is None else [f"Held-out loss: {self.heldout_loss:.3f} nats per token."]
+        for name, silo in self.silos.items():
+            lines.append(f"- {name}: {_spent(**silo)}, after {silo['steps']:,} steps in {silo['rounds']:,} rounds.")
+        composed = "A person in several silos bears their composed ε. For one unit in each of them"
+        return "\n".join([*lines, f"{composed}: {_spent(**vars(self))}."] if self.silos else lines)
+
+
+def serve(config: ServerConfig, link: Link, *, stop: threading.Event | None = None) -> Result:
+    """Run rounds until all are done, the silos are spent or `stop` is set; resume if run.dir holds a federation."""
+    folder, model = checked_folder(config.run.dir), SharedModel(config)
+    files.make_folder(folder / "server")
+    refusal = f"Another server is running in {folder}. Stop it, or change run.dir."
+    with signals.stop_requests(stop) as stop, files.claimed(folder / "server", refusal):
+        identity = model.identity | {"train.seed": config.train.seed}
+        store = Store(folder / "server", model.layout, identity, model.weights)
+        roster = Roster(config.silos, model.identity, store.roster)
+        board = Switchboard(link, config.federation, stop)
+        spent = False
+        with contextlib.suppress(StoppedError):
+            spent = _run(config.federation, model, store, roster, Rounds(config.federation, store, roster, board))
+        if roster.as_dict() != store.roster:
+            store.save(roster.as_dict())
+        return _result(model, store, roster, board, spent or store.round >= config.federation.rounds)
+
+
+def checked_folder(path: str | None) -> Path:
+    folder = files.local_path(path or "")
+    if folder.is_file() or set(files.entries(folder)) - _PARTS:
+        raise InputError(f"{folder} holds files that are not a federation's. Choose another run.dir.")
+    files.check_can_create(folder / "server", "run.dir")
+    return folder
+
+
+def _run(config: FederationConfig, model: SharedModel, store: Store, roster: Roster, rounds: Rounds) -> bool:
+    """Whether the silos ran out of budget."""
+    rounds.greet(list(roster.members))
+    roster.warn_of_imbalance(config)
+    last, spent = min(config.rounds, config.rounds if config.stop_after is None else config.stop_after), False
+    while store.round < last:
+        if spent := (outcome := rounds.next()) is None:
+            _log.info("Too few silos have any budget left for another round.")
+            break
+        gradient, silos = outcome
+        fednova.server_step(config, store.round, store.weights, store.velocity, gradient)
+        del gradient, outcome  # Or the next round would hold two.
+        if not np.isfinite(store.weights).all():
+            raise RunError(f"Round {store.round + 1} diverged. Resume with a lower federation.learning_rate.")
+        store.round += 1
+        store.history.append({"round": store.round, "heldout_loss": (loss := model.evaluate()), "silos": silos})
+        store.save(roster.as_dict())
+        lines = "".join(json.dumps(row) + "\n" for row in store.history)
+        files.write(store.folder.with_name("metrics.jsonl"), lines.encode(), replace=True)
+        shown = "" if loss is None else f"  held-out loss {loss:.3f}"
+        _log.info("round %d/%d  %d of %d silos%s", store.round, config.rounds, len(silos), len(roster.members), shown)
+    rounds.wind_up()
+    return spent
+
+
+def _result(model: SharedModel, store: Store, roster: Roster, board: Switchboard, finished: bool) -> Result:
+    silos, runs, folder = {}, roster.runs(), store.folder.parent
+    for name in dict.fromkeys(run.silo or "" for run in runs):
+        own = roster.runs(name)
+        guarantee = report.of_lineage(model.lineage(own))
+        silos[name] = {key: guarantee[key] for key in ("epsilon", "delta", "private")} | {
+            "steps": sum(run.draws for run in own),
+            "rounds": roster.rounds(name),
+            "retired": all(run.draws == run.mechanism.steps for run in own),
+        }
+    trained = model.model(runs)
+    composed = report.of_lineage(trained.lineage) if runs else {"private": True, "epsilon": 0.0, "delta": None}
+    return Result(
+        rounds=store.round,
+        finished=finished,
+        heldout_loss=store.history[-1]["heldout_loss"] if store.history else model.evaluate(),
+        silos=silos,
+        **{key: composed[key] for key in ("private", "epsilon", "delta")},
+        weights_digest=digests.sha256(trained.weights),
+        bytes_sent=board.bytes_sent,
+        bytes_received=board.bytes_received,
+        run_dir=str(folder),
+        model=str(folder / "model"),
+    )
+
+
+def _spent(private: bool, epsilon: float | None, delta: float | None, **_: Any) -> str:
+    return f"ε = {report.format_epsilon(epsilon)}, δ = {delta}" if private else "NOT PRIVATE"

@@ -1,0 +1,194 @@
+"""A silo: the trainer that stays with its data, its secret and its ledger, and answers a server that it need not trust.
+
+The requests are `hello`; `train`, with a piece of the weights; `mask`, with a cohort; and `fetch`, for a further piece
+of the update. A request chooses the weights that a round starts from and the encoding of its result, and nothing else.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import io
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from vaultgemma import files, hosts, signals
+from vaultgemma.errors import InputError
+from vaultgemma.federated import pace, wire
+from vaultgemma.federated.compression import Codec
+from vaultgemma.federated.journal import Begun, Journal, Stored
+from vaultgemma.federated.layout import Layout
+from vaultgemma.federated.masking import Masker
+from vaultgemma.federated.settings import OwnConfig, SiloConfig
+from vaultgemma.federated.status import Status, Stretch
+from vaultgemma.federated.trainer import Trainer
+from vaultgemma.federated.wire import Message, ProtocolError, Task
+from vaultgemma.train import loop
+
+_log = logging.getLogger(__name__)
+_LARGEST_WEIGHT = 1e6  # Beyond this the held-out loss could overflow, which would end the silo.
+
+
+@contextlib.contextmanager
+def opened(
+    config: SiloConfig, *, devices: Sequence[Any] | None = None, stop: threading.Event | None = None
+) -> Iterator["Silo"]:
+    """Start or resume a silo. After `hosts.join` every host opens it; then host 0 handles, and the others follow."""
+    if not config.run.dir:
+        raise InputError("run.dir is not set. Pass run.dir=FOLDER.")
+    with signals.stop_requests(stop) as stop, hosts.explaining_loss():
+        hosts.check_agreement({"the section silo": vars(config.silo)})
+        run, steps = pace.planned(config, devices)
+        with loop.opened(run, devices=devices, stop=stop, silo=config.silo.name) as job:
+            job.releases.settle()
+            layout = hosts.together(lambda: Layout(job.config.model, config.silo.personal, "silo.personal"))
+            journal = hosts.together(lambda: Journal(job.folder.path / "rounds"))
+            with Trainer(job, layout, stop) as trainer:
+                yield Silo(config.silo, steps, job, layout, journal, trainer, stop)
+
+
+class Silo:
+    """Guarantee: a reply holds settings, counts of charged draws, and functions of weights that are paid for."""
+
+    def __init__(
+        self,
+        own: OwnConfig,
+        steps: int,
+        job: loop.Job,
+        layout: Layout,
+        journal: Journal,
+        trainer: Trainer,
+        stop: threading.Event,
+    ) -> None:
+        self.name, self.stop, self.follow = own.name, stop, trainer.follow
+        self._own, self._steps, self._job, self._layout = own, steps, job, layout
+        self._journal, self._trainer = journal, trainer
+        self._arriving, self._weights = "", bytearray()
+        self._masker = Masker()
+
+    def handle(self, request: bytes) -> bytes:
+        """The reply to any bytes. It raises only for the silo's own failure, whose text is not for the server."""
+        handlers = {"hello": self._hello, "train": self._train, "mask": self._mask, "fetch": self._fetch}
+        try:
+            message = wire.unpack(request)
+            if message.kind not in handlers:
+                raise ProtocolError("the request is of an unknown kind")
+            return handlers[message.kind](message)
+        except ProtocolError as error:
+            _log.warning("The silo %s refused a request: %s.", self.name, error)
+            return wire.pack("error", reason=str(error))
+
+    def _status(self) -> Status:
+        return Status(
+            size=self._own.size or self._job.data.units,
+            local_steps=self._steps,
+            optimizer=self._job.config.optimizer,
+            spending=self._job.ledger.lineage().runs[-1],
+            turn=self._journal.begun.turn,
+        )
+
+    def _reply(self, kind: str, payload: bytes = b"", **header: Any) -> bytes:
+        return wire.pack(kind, payload, status=self._status().as_dict(), **header)
+
+    def _hello(self, _request: Message) -> bytes:
+        job, start = self._job, self._job.ledger.plan.start
+        digest = start.weights_digest if start else None
+        identity = self._layout.identity(job.config.model, job.data.tokenizer.identity, digest)
+        return self._reply("hello", identity=identity)
+
+    def _train(self, request: Message) -> bytes:
+        """Guarantee: a task gets the stored update, or one from draws that no other update has."""
+        task, turn, limit = Task.of(request), request.get("turn", int), request.get("limit", int)
+        digest, begun, stored = files.digest(vars(task)), self._journal.begun, self._journal.stored
+        if not (stored and stored.task == digest):
+            if task.layout != self._layout.digest:
+                raise ProtocolError("the weights have other names or shapes than this silo's")
+            if digest != begun.task and turn <= begun.turn:
+                return self._reply("stale")
+            if self._status().retired and not self._can_go_on(digest):
+                return self._reply("retired")
+            if (start := self._receive(task, request)) is None:
+                return wire.pack("more", offset=len(self._weights))
+            if (stored := self._round(task, digest, turn, start)) is None:
+                return self._reply("stopping")
+        if not task.secure:
+            return self._reply("update", stored.update[:limit], task=digest, stretch=stored.stretch)
+        key = stored.cohort["key"] if stored.cohort else self._masker.public
+        return self._reply("trained", task=digest, stretch=stored.stretch, key=key)
+
+    def _receive(self, task: Task, request: Message) -> np.ndarray | None:
+        """The weights, once their last piece is here."""
+        if task.weights != self._arriving:
+            self._arriving, self._weights = task.weights, bytearray()
+        if request.get("offset", int) == len(self._weights):
+            self._weights += request.payload
+        if len(self._weights) < 4 * self._layout.size:
+            return None
+        content, self._weights = self._weights, bytearray()
+        if len(content) > 4 * self._layout.size or hashlib.sha256(content).hexdigest() != task.weights:
+            raise ProtocolError("the weights do not match their size or their digest")
+        if not np.abs(weights := np.frombuffer(content, "<f4")).max() < _LARGEST_WEIGHT:
+            raise ProtocolError("the weights are not finite, or far too large")
+        return weights
+
+    def _can_go_on(self, digest: str) -> bool:
+        """Whether the weights are part or all of the way through this task, with none of its draws lost."""
+        task, _, stretch = self._journal.begun
+        made = int(self._job.state.step) - stretch.first_step
+        return task == digest and 0 < made == self._job.draws - stretch.first_draw
+
+    def _round(self, task: Task, digest: str, turn: int, start: np.ndarray) -> Stored | None:
+        """None if the silo was stopped part of the way. The same task then goes on from there."""
+        job, journal, began = self._job, self._journal, time.monotonic()
+        if not (goes_on := self._can_go_on(digest)):
+            stretch = Stretch(int(job.state.step), job.draws, self._status().steps_from(job.draws))
+            journal.begin(Begun(digest, max(turn, journal.begun.turn), stretch))
+        stretch = journal.begun.stretch
+        last = stretch.first_draw + stretch.steps
+        end = self._trainer.train(None if goes_on else start, last - job.draws)
+        if job.draws < last:
+            return None
+        direction = (start - end) / np.float32(self._status().work(stretch).total)
+        if journal.stored and journal.stored.residual.size == direction.size:
+            direction += journal.stored.residual
+        codec = Codec(task.compression, task.topk_fraction, direction.size)
+        update = codec.encode(direction)
+        for block, sent in codec.decode(io.BytesIO(update)):
+            direction[block] -= sent
+        self._masker = Masker()
+        journal.store(stored := Stored(digest, stretch, update, direction if direction.any() else direction[:0]))
+        if period := self._own.round_seconds:
+            self.stop.wait(period - (time.monotonic() - began) % period)  # The time taken tells the batches' sizes.
+        return stored
+
+    def _mask(self, request: Message) -> bytes:
+        """Guarantee: an update is masked for one cohort only. Two sums that differed by a silo would reveal it."""
+        task, stored = self._stored(request)
+        cohort, share = request.get("cohort", dict), request.get("share", float)
+        asked = files.digest({"cohort": cohort, "share": share})
+        if not task.secure or (stored.cohort and stored.cohort["asked"] != asked):
+            raise ProtocolError("its update cannot be masked for this cohort")
+        if not stored.cohort:
+            terms = self._status().terms(task.algorithm, stored.stretch)
+            values = np.append(np.frombuffer(stored.update, "<f4") * np.float64(terms.weight), terms.length)
+            masked = self._masker.mask(values, share, self.name, cohort, stored.task)
+            stored = stored._replace(update=masked, cohort={"key": self._masker.public, "asked": asked})
+            self._journal.store(stored)
+            self._masker = Masker()  # The key that could undo the masks is dropped.
+        return self._reply("update", stored.update[: request.get("limit", int)], task=stored.task)
+
+    def _fetch(self, request: Message) -> bytes:
+        (task, stored), offset = self._stored(request), request.get("offset", int)
+        if task.secure and not stored.cohort:
+            raise ProtocolError("its update is not masked yet")
+        return wire.pack("piece", stored.update[offset : offset + request.get("limit", int)], offset=offset)
+
+    def _stored(self, request: Message) -> tuple[Task, Stored]:
+        task, stored = Task.of(request), self._journal.stored
+        if not stored or stored.task != files.digest(dataclasses.asdict(task)):
+            raise ProtocolError("it has no update for this task")
+        return task, stored

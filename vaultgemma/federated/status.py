@@ -1,0 +1,98 @@
+"""What a silo says about itself, and what follows from it. All of it is settings and counts; none depends on text."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from vaultgemma.errors import check_range
+from vaultgemma.federated import fednova
+from vaultgemma.federated.settings import Algorithm
+from vaultgemma.federated.wire import Message, ProtocolError, field_of
+from vaultgemma.privacy.lineage import Lineage, Spending
+from vaultgemma.train.optimizer import OptimizerConfig, learning_rate
+
+
+class Stretch(NamedTuple):
+    """A round's local steps."""
+
+    first_step: int
+    first_draw: int
+    steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    size: int
+    local_steps: int
+    optimizer: OptimizerConfig
+    spending: Spending
+    turn: int  # Of the last task that it began. A new task needs a higher one.
+
+    @classmethod
+    def of(cls, message: Message) -> Self:
+        record = message.get("status", dict)
+        counts = {name: field_of(record, name, int) for name in ("size", "local_steps", "turn")}
+        try:
+            check_range("size", counts["size"], at_least=1)
+            check_range("local_steps", counts["local_steps"], at_least=1, at_most=10**6)
+            (spending,) = Lineage.from_dict({"foreign": [], "runs": [record["spending"]]}).runs
+            (phase,) = spending.mechanism.phases
+            for text in (spending.run_id, spending.data_id, spending.mechanism.unit, *spending.not_private):
+                field_of({"spending": text}, "spending", str)
+            for count in (spending.draws, spending.mechanism.dataset_size, phase.batch_size, phase.steps):
+                field_of({"spending": count}, "spending", int)
+            optimizer = OptimizerConfig(**record["optimizer"])
+            learning_rate(optimizer, 0, 0, 1)
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise ProtocolError("its status is malformed") from None
+        return cls(**counts, optimizer=optimizer, spending=spending)
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @property
+    def retired(self) -> bool:
+        return self.spending.draws == self.spending.mechanism.steps
+
+    def steps_from(self, draw: int) -> int:
+        """A round's steps. The last round has what is left of the budget."""
+        return min(self.local_steps, self.spending.mechanism.steps - draw)
+
+    def work(self, stretch: Stretch) -> fednova.Work:
+        """Exact for SGD. For Adam and Muon it is the sum of the learning rates, which is a heuristic."""
+        return fednova.work(*self._recipe(stretch))
+
+    def terms(self, algorithm: Algorithm, stretch: Stretch) -> fednova.Terms:
+        return fednova.terms(algorithm, self.work(stretch), 1.0 if self._is_sgd else self._noise or 1.0)
+
+    def noise_variance(self, stretch: Stretch) -> float:
+        """Of one coordinate of its direction. Adam and Muon scale the noise to about 1."""
+        parts = np.array(fednova.coefficients(*self._recipe(stretch)))
+        deviation = self._noise if self._is_sgd else bool(self._noise)
+        return float(deviation**2 * (parts @ parts) / parts.sum() ** 2)
+
+    def usual_norm(self, weights: np.ndarray) -> float:
+        """About the most that its direction can measure. SGD without clipping has no such limit."""
+        clip_norm, root = self.spending.mechanism.clip_norm, math.sqrt(weights.size)
+        step = (clip_norm or math.inf) + self._noise * root if self._is_sgd else root
+        return step + self.optimizer.weight_decay * float(np.linalg.norm(weights))
+
+    def _recipe(self, stretch: Stretch) -> tuple[list[float], float, float]:
+        steps, draws = (first + np.arange(stretch.steps) for first in (stretch.first_step, stretch.first_draw))
+        rates: Any = learning_rate(self.optimizer, steps, draws, self.spending.mechanism.steps)  # type: ignore[arg-type]
+        # In float32 the end of a long decay can be zero, and a_k is a divisor.
+        rates = np.maximum(rates, 1e-7 * self.optimizer.learning_rate)
+        return rates.tolist(), self.optimizer.momentum * self._is_sgd, self.optimizer.proximal
+
+    @property
+    def _is_sgd(self) -> bool:
+        return self.optimizer.name == "sgd"
+
+    @property
+    def _noise(self) -> float:
+        """σC/B."""
+        mechanism = self.spending.mechanism
+        return mechanism.phases[0].noise_multiplier * (mechanism.clip_norm or 0) / mechanism.phases[0].batch_size
