@@ -1,0 +1,90 @@
+"""A model's loss on a prepared folder, per token and per byte of text."""
+
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from vaultgemma import sharding
+from vaultgemma.data.sequences import PADDING, Sequences
+from vaultgemma.errors import InputError, RunError, check_range
+from vaultgemma.evals.token_bytes import TokenBytes
+from vaultgemma.pretrained import Model
+from vaultgemma.train.heldout import heldout_loss
+
+_log = logging.getLogger(__name__)
+_TOKENS_PER_MICROBATCH = 1024
+_TOKENS_PER_READ = 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss:
+    loss: float  # Nats per token.
+    bits_per_byte: float | None  # None if the tokens stand for no text.
+    sequences: int
+    tokens: int
+    bytes: int
+    training_data: bool  # Whether a run behind the model trained on this folder.
+
+
+def evaluate_loss(
+    model: Model, folder: str | Path, *, limit: int | None = None, completions_only: bool = False
+) -> Loss:
+    """Over all the sequences, or `limit` evenly spaced ones. No noise is added.
+
+    Guarantee: a figure from a folder that any run behind the model trained on is marked, and gets a warning.
+    """
+    check_range("--limit", limit, at_least=1)
+    data = Sequences(folder, mark_prompts=completions_only)
+    _check_fit(model, data, completions_only)
+    count = min(limit or len(data), len(data))
+    tokens, size = _tokens_and_bytes(data, np.arange(count) * len(data) // count)  # The sequences of heldout_loss.
+    if not tokens:
+        raise InputError(f"The chosen sequences of {folder} hold only prompts. Raise --limit.")
+    if training_data := any(run.data_id == data.id for run in model.lineage.runs):
+        _log.warning(
+            "The model was trained on %s. These figures are computed from that text without noise, so they are "
+            "outside the guarantee: keep them as private as the text.",
+            folder,
+        )
+    _log.info("Scoring %s tokens.", f"{tokens:,}")
+    mesh, rows = sharding.make_mesh(jax.local_devices()), max(_TOKENS_PER_MICROBATCH // data.sequence_length, 1)
+    loss = heldout_loss(model.config, model.weights, data, mesh, microbatch_size=rows, limit=limit)
+    if not math.isfinite(loss):
+        raise RunError("The loss is not finite. The weights may have diverged in training.")
+    bits = loss * tokens / math.log(2) / size if size else None
+    return Loss(loss=loss, bits_per_byte=bits, sequences=count, tokens=tokens, bytes=size, training_data=training_data)
+
+
+def _check_fit(model: Model, data: Sequences, completions_only: bool) -> None:
+    if data.tokenizer.identity != model.tokenizer.identity:
+        raise InputError(
+            f"{data.folder} was prepared with another tokenizer than the model's, so its ids mean nothing to the "
+            "model. Prepare it again, with the model as --tokenizer."
+        )
+    if data.sequence_length > model.config.window:
+        raise InputError(
+            f"{data.folder} has sequences of {data.sequence_length} tokens, and the model reads at most "
+            f"{model.config.window}. Prepare it again with --seq-len {model.config.window}."
+        )
+    if completions_only and not data.has_prompts:
+        raise InputError(
+            f"--loss-on is completions, but {data.folder} has no prompts. Prepare it with --prompt-field, or use "
+            "--loss-on all."
+        )
+
+
+def _tokens_and_bytes(data: Sequences, indices: np.ndarray) -> tuple[int, int]:
+    """Of the tokens that have a loss."""
+    sizes, tokens, size = TokenBytes(data.tokenizer), 0, 0
+    for part in np.array_split(indices, 1 + len(indices) * data.sequence_length // _TOKENS_PER_READ):
+        rows, earlier = data.read(part), data.read(part - 1)
+        # A sequence begins a text unless the one before it was cut short of its end.
+        before = np.concatenate([earlier[:, -1:], rows[:, :-1]], axis=1)
+        is_first, scored = np.isin(before, (PADDING, data.tokenizer.eos_id)), rows >= 0
+        tokens += int(scored.sum())
+        size += sizes.count(rows[scored & is_first], first=True) + sizes.count(rows[scored & ~is_first], first=False)
+    return tokens, size
