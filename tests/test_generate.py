@@ -8,7 +8,7 @@ from tests import small
 from tests.model.test_decoder import slow_logits
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
-from vaultgemma.generate import decoding, generate, generate_batch, stream
+from vaultgemma.generate import arrangement, decoding, generate, generate_batch, stream
 from vaultgemma.generate.sampling import Sampler
 from vaultgemma.generate.settings import Settings
 from vaultgemma.runs import Model
@@ -149,3 +149,26 @@ def test_a_batch_needs_a_list_and_a_size():
         generate_batch(MODEL, "AB")
     with pytest.raises(InputError, match="--batch-size"):
         generate_batch(MODEL, ["A"], batch_size=0)
+
+
+@pytest.mark.parametrize("prompts", [["HI"], PROMPTS[2:]])
+def test_bfloat16_stays_near_float32(prompts):
+    def logits(dtype):
+        config, weights = arrangement.arrange(dataclasses.replace(small.MODEL, dtype=dtype), small.weights(), "cpu")
+        tokens = np.array([np.resize(Letters().encode(prompt), 3) for prompt in prompts])
+        state, ones = decoding.empty_state(config, len(prompts), 12), np.ones(len(prompts), np.int32)
+        for position in range(3):
+            state = decoding.read(config, weights, state, tokens[:, position, None], position * ones, ones)
+        assert state.hidden.dtype == dtype
+        return arrangement.logits(state.hidden, weights["embedding.table"])
+
+    assert 0 < small.distance(logits("bfloat16"), logits("float32")) < 0.05 * np.linalg.norm(logits("float32"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_cpu_holds_the_weights_once(dtype):
+    name, config = "blocks.mlp.up.kernel", dataclasses.replace(small.MODEL, dtype=dtype)
+    stack = jax.numpy.asarray(WEIGHTS[name], dtype) + 0
+    layers = jax.tree.leaves(arrangement.arrange(config, {name: stack}, "cpu")[1])
+    offsets = [layer.unsafe_buffer_pointer() - stack.unsafe_buffer_pointer() for layer in layers]
+    assert offsets == [0, stack.nbytes // 2] or jax.default_backend() != "cpu"

@@ -68,7 +68,7 @@ def test_logits_and_loss_equal_the_architecture_written_out(kv_heads):
 @pytest.mark.parametrize("scan_layers", [True, False])
 def test_cached_decoding_equals_the_whole_sequence(scan_layers):
     model = dataclasses.replace(MODEL, scan_layers=scan_layers)
-    tokens, cache, pieces = small.rows(3)[2], decoder.empty_caches(model, 1, 12), []
+    tokens, cache, pieces = small.rows(3)[2], decoder.empty_caches(model, 1, 12, "float32"), []
     for start, end in [(0, 5), *((position, position + 1) for position in range(5, 12))]:
         piece, cache = logits(model, small.weights(), tokens[start:end], cache, start)
         pieces.append(piece)

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vaultgemma.generate import arrangement
 from vaultgemma.generate.sampling import Sampler
 from vaultgemma.generate.settings import Settings
 from vaultgemma.model import decoder
@@ -43,12 +44,14 @@ def decode(
     """A prompt's number and its next token, until it has `max_tokens` or the caller puts it in `finished`."""
     if not prompts or not settings.max_tokens:
         return
-    model, rows = _arranged(model), min(_power_of_two(len(prompts)), settings.batch_size)
+    config, weights = arrangement.arrange(model.config, model.weights, jax.default_backend())
+    model = dataclasses.replace(model, config=config, weights=weights)
+    rows = min(_power_of_two(len(prompts)), settings.batch_size)
     seed = np.uint32(secrets.randbits(32) if settings.seed is None else settings.seed)
     # A model's table may be padded with rows that its tokenizer cannot decode.
-    ids = np.arange(model.config.vocab_size)
+    ids = np.arange(config.vocab_size)
     known = jnp.asarray((ids < model.tokenizer.vocab_size) | np.isin(ids, model.stop_ids))
-    choose_next = functools.partial(choose, model.config, model.weights, Sampler.of(settings), known, seed)
+    choose_next = functools.partial(choose, config, weights, Sampler.of(settings), known, seed)
 
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     for first in range(0, len(order), rows):
@@ -126,7 +129,8 @@ def prefill_width(rows: int, longest: int) -> int:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def empty_state(config: ModelConfig, rows: int, capacity: int) -> State:
-    return State(decoder.empty_caches(config, rows, capacity), jnp.zeros((rows, config.width), config.dtype))
+    caches = decoder.empty_caches(config, rows, capacity, arrangement.cache_dtype(config))
+    return State(caches, jnp.zeros((rows, config.width), config.dtype))
 
 
 @functools.partial(jax.jit, static_argnames="config", donate_argnames="state")
@@ -156,18 +160,10 @@ def choose(
     hidden: Float[Array, "U D"],
 ) -> Int[Array, "U 1"]:
     """A draw depends on the prompt's number and not on its row, so the batch size does not change it."""
-    logits = jnp.where(known, decoder.assemble(config, weights).output.logits(hidden), -jnp.inf)
+    table = decoder.assemble(config, weights).output.table.get_value()
+    logits = jnp.where(known, arrangement.logits(hidden, table), -jnp.inf)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(jax.random.key(seed), step), numbers)
     return jax.vmap(sampler.draw)(logits, keys)[:, None]
-
-
-def _arranged(model: Model) -> Model:
-    """On a CPU, a scan would copy each layer's weights for every token. There they are unrolled, as views."""
-    on_cpu = jax.default_backend() == "cpu"
-    config = dataclasses.replace(model.config, scan_layers=not on_cpu)
-    weights = decoder.for_compute(config, model.weights)
-    arranged = decoder.by_layer(config, jax.device_get(weights) if on_cpu else weights)
-    return dataclasses.replace(model, config=config, weights=jax.device_put(arranged))
 
 
 def _power_of_two(least: int) -> int:

@@ -137,11 +137,11 @@ def assemble(config: ModelConfig, weights: Weights) -> Decoder:
     return nnx.merge(_structure(config), traverse_util.unflatten_dict(weights, sep="."))
 
 
-def empty_caches(config: ModelConfig, sequences: int, length: int) -> list[Cache]:
+def empty_caches(config: ModelConfig, sequences: int, length: int, dtype: str) -> list[Cache]:
     """One for all layers if they are scanned, and otherwise one for each."""
     count = 1 if config.scan_layers else config.layers
     shape = (config.layers // count, sequences, config.kv_heads, length, config.head_size)
-    return [Cache(jnp.zeros(shape, config.dtype), jnp.zeros(shape, config.dtype)) for _ in range(count)]
+    return [Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(count)]
 
 
 def token_losses(config: ModelConfig, weights: Weights, tokens: Int[Array, "*U T"]) -> Float32[Array, "*U T"]:

@@ -32,9 +32,13 @@ class Cache(NamedTuple):
         """For arguments of shape [U, T, heads, E]. Padding may lie past the end, and is then not stored."""
         sequences, heads = jnp.arange(len(keys))[:, None, None], jnp.arange(keys.shape[2])
         places = self.layer, sequences, heads, positions[..., None]
-        keys, values = self.keys.at[places].set(keys, mode="drop"), self.values.at[places].set(values, mode="drop")
-        own = (part[self.layer].swapaxes(1, 2) for part in (keys, values))
-        return jax.vmap(attention.from_position)(queries, *own, positions[:, 0]), Cache(keys, values)
+        stored = [
+            old.at[places].set(new.astype(old.dtype), mode="drop")
+            for old, new in ((self.keys, keys), (self.values, values))
+        ]
+        own = (part[self.layer].swapaxes(1, 2) for part in stored)
+        attended = jax.vmap(attention.from_position)(queries, *own, positions[:, 0])
+        return attended.astype(queries.dtype), Cache(stored[0], stored[1])
 
 
 class Linear(nnx.Module):
