@@ -27,6 +27,7 @@ from vaultgemma.privacy import report
 
 _log = logging.getLogger(__name__)
 _Loaded = TypeVar("_Loaded")
+SERVER, SERVERS_MODEL = "server", "model"  # In a federation's folder.
 _MODELS = "the run.dir of a training run, a Hugging Face folder, or a hub name as OWNER/MODEL"
 
 
@@ -177,6 +178,10 @@ def _is_absent(name: str | Path) -> bool:
 def _find(name: str | Path) -> RunFolder | Source:
     if _is_absent(name):
         raise InputError(f"{name} is not a run folder or a model: it does not exist. Give {_MODELS}.")
+    if (path := files.stored_path(name)).joinpath(SERVER).is_dir() and not RunFolder(name).ledger.exists():
+        if not (source := locate(path / SERVERS_MODEL)):
+            raise InputError(f"The federation in {name} has written no model yet. Let it finish, or stop it cleanly.")
+        return source
     # An export has a privacy.json too, and a run folder may have been given a stray config.json.
     if (source := locate(name)) and not RunFolder(name).ledger.exists():
         return source

@@ -29,10 +29,11 @@ class Spending:
             raise InputError(f"earlier_data is {self.earlier_data!r}; set it to {' or '.join(get_args(EarlierData))}.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Lineage:
     foreign: tuple[str, ...] = ()  # Names of weights whose training no ledger of ours saw.
     runs: tuple[Spending, ...] = ()  # Oldest first.
+    side_by_side: int = 0  # In a federation's model, how many of the last runs are its silos.
 
     def protected(self) -> tuple[Spending, ...]:
         """The runs whose data no later run has declared public."""
@@ -53,4 +54,4 @@ class Lineage:
             run | {"mechanism": Mechanism.from_dict(run["mechanism"]), "not_private": tuple(run["not_private"])}
             for run in record["runs"]
         )
-        return cls(foreign=tuple(record["foreign"]), runs=tuple(Spending(**run) for run in runs))
+        return cls(tuple(record["foreign"]), tuple(Spending(**run) for run in runs), record.get("side_by_side", 0))

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from vaultgemma.privacy import accounting
@@ -55,6 +56,8 @@ def of_lineage(lineage: Lineage) -> dict[str, Any]:
     Guarantee: epsilon is composed over every run that such a unit may have been in. `private` is true only if it is
     finite and no start of any run broke a rule.
     """
+    if lineage.side_by_side:
+        return _of_federation(lineage)
     *earlier, own = lineage.runs
     mechanism = own.mechanism
     spent, planned = _epsilons(lineage.composed(), mechanism.delta)
@@ -83,7 +86,7 @@ def of_lineage(lineage: Lineage) -> dict[str, Any]:
         "accountant": "privacy loss distributions (dp-accounting)",
         "data_id": own.data_id,
         "earlier_runs": [_summary(run, lineage) for run in earlier],
-        "starting_weights": _about_start(lineage),
+        "starting_weights": _about_start(earlier, lineage) + [_SILO] * any(run.silo for run in lineage.runs),
         "stopping": _STOPPING,
         "silo": own.silo,
         "outside_the_guarantee": [
@@ -91,6 +94,30 @@ def of_lineage(lineage: Lineage) -> dict[str, Any]:
             *_OUTSIDE,
             *[_REPLY_TIMES] * any(run.silo for run in lineage.runs),
         ],
+    }
+
+
+def _of_federation(lineage: Lineage) -> dict[str, Any]:
+    """Guarantee: epsilon is for a person who has one unit in every silo, whatever each silo takes for a unit."""
+    earlier, silos = lineage.runs[: -lineage.side_by_side], lineage.runs[-lineage.side_by_side :]
+    unit = " or ".join(sorted({run.mechanism.unit for run in lineage.composed()}))
+    delta = max(run.mechanism.delta for run in silos)
+    alike = [dataclasses.replace(run, mechanism=dataclasses.replace(run.mechanism, unit=unit)) for run in lineage.runs]
+    content = of_lineage(Lineage(lineage.foreign, tuple(alike)))
+    spent, planned = _epsilons(lineage.composed(), delta)
+    return content | {
+        "epsilon": spent,
+        "planned_epsilon": planned,
+        "own_epsilon": _epsilons(silos, delta)[0],
+        "delta": delta,
+        "steps_charged": sum(run.draws for run in silos),
+        "steps_planned": sum(run.mechanism.steps for run in silos),
+        "mechanism": {"name": f"{content['mechanism']['name']}, in each silo"},
+        "data_id": None,
+        "silo": None,
+        "silos": [_summary(run, lineage) | {"mechanism": dataclasses.asdict(run.mechanism)} for run in silos],
+        "earlier_runs": [_summary(run, lineage) for run in earlier],
+        "starting_weights": _about_start(earlier, lineage),
     }
 
 
@@ -122,8 +149,8 @@ def _summary(run: Spending, lineage: Lineage) -> dict[str, Any]:
     }
 
 
-def _about_start(lineage: Lineage) -> list[str]:
-    *earlier, own = lineage.runs
+def _about_start(earlier: Sequence[Spending], lineage: Lineage) -> list[str]:
+    own = lineage.runs[-1]
     kinds = collections.Counter(_summary(run, lineage)["data"] for run in earlier)
     return [
         *([_FOREIGN.format(names=" and ".join(lineage.foreign))] if lineage.foreign else []),
@@ -131,7 +158,6 @@ def _about_start(lineage: Lineage) -> list[str]:
             _EARLIER[kind].format(runs="the run" if count == 1 else f"the {count} runs", unit=own.mechanism.unit)
             for kind, count in kinds.items()
         ),
-        *[_SILO] * any(run.silo for run in lineage.runs),
     ]
 
 
@@ -149,6 +175,9 @@ def in_words(report: dict[str, Any]) -> str:
         reasons = [f"- {reason}" for reason in report["not_private_because"]]
         nominal = [f"A private run with these settings would have ε = {spent}, δ = {delta}."] * (spent != "∞")
         return "\n".join(["This run is NOT PRIVATE. It has no guarantee, because:", *reasons, f"{steps}.", *nominal])
+    outside = ["Outside the guarantee:", *(f"- {item}" for item in report["outside_the_guarantee"])]
+    if "silos" in report:
+        return "\n".join([*_silos_in_words(report), "", *_start_in_words(report), *outside])
     phases = "; then ".join(
         f"{phase['steps']:,} steps with an expected batch of {phase['batch_size']:,}, a cap of "
         f"{phase['max_batch_size'] or mechanism['dataset_size']:,} and noise multiplier {phase['noise_multiplier']}"
@@ -166,10 +195,25 @@ def in_words(report: dict[str, Any]) -> str:
             f"Mechanism: {mechanism['name']} and clip norm {mechanism['clip_norm']}; {phases}.",
             "",
             *_start_in_words(report),
-            "Outside the guarantee:",
-            *(f"- {item}" for item in report["outside_the_guarantee"]),
+            *outside,
         ]
     )
+
+
+def _silos_in_words(report: dict[str, Any]) -> list[str]:
+    return [
+        f"This model was trained across silos, with {report['mechanism']['name']}. Each has its own guarantee, "
+        "under zero-out adjacency, and discloses its number of units:",
+        *(
+            f"- {run['silo']}: ε = {format_epsilon(run['own_epsilon'])}, δ = {run['delta']} for each {run['unit']}, "
+            f"after {run['steps']:,} steps."
+            for run in report["silos"]
+        ),
+        "",
+        f"{_SILO} With one {report['unit']} in every silo it is ε = {format_epsilon(report['epsilon'])}, "
+        f"δ = {report['delta']}, and the whole plans spend ε = {format_epsilon(report['planned_epsilon'])}. "
+        f"{report['stopping']}",
+    ]
 
 
 def _start_in_words(report: dict[str, Any]) -> list[str]:
