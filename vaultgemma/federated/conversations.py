@@ -9,6 +9,7 @@ from typing import BinaryIO, NamedTuple
 from vaultgemma import files
 from vaultgemma.federated import wire
 from vaultgemma.federated.roster import Roster
+from vaultgemma.federated.settings import FederationConfig
 from vaultgemma.federated.status import Stretch
 from vaultgemma.federated.switchboard import Conversation
 from vaultgemma.federated.wire import Message, ProtocolError, Task
@@ -24,17 +25,20 @@ class Trained(NamedTuple):
 
 
 class Conversations:
-    def __init__(self, roster: Roster, piece_bytes: int, spool: Path) -> None:
-        self._roster, self._piece, self._spool = roster, piece_bytes, spool
+    def __init__(self, roster: Roster, config: FederationConfig, spool: Path) -> None:
+        self._roster, self._piece, self._spool = roster, config.piece_bytes, spool
+        self._max_scale = config.max_scale
 
     def greet(self, silo: str) -> Conversation:
         self._roster.admit(silo, _expect((yield wire.pack("hello")), "hello"))
 
     def train(self, silo: str, task: Task, weights: BinaryIO, length: int) -> Conversation:
         """Returns a Trained, or None if the silo has retired. `length` is that of an update."""
-        if silo not in self._roster.admitted:
-            yield from self.greet(silo)
-        reply = yield from self._hand_over(silo, task, weights)
+        with weights:
+            if silo not in self._roster.admitted:
+                yield from self.greet(silo)
+            self._roster.check_rate(silo, self._max_scale)
+            reply = yield from self._hand_over(silo, task, weights)
         if reply.kind == "retired" and self._roster.admitted[silo].retired:
             return None
         _expect(reply, "trained" if task.secure else "update", task)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import operator
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from vaultgemma.errors import InputError
 from vaultgemma.federated import demo_text, server, silo
 from vaultgemma.federated.link import Reply
 from vaultgemma.federated.settings import LocalConfig, Member, ServerConfig, SiloConfig
+from vaultgemma.federated.shared_model import SharedModel
 from vaultgemma.train import inputs
 
 _log = logging.getLogger(__name__)
@@ -49,13 +51,14 @@ def federate(
     config = demo_text.prepared(config, server.checked_folder(config.run.dir) / "data")
     with signals.stop_requests(stop) as stop, _quiet_silos(), contextlib.ExitStack() as held:
         own = _server_config(config)
+        model = SharedModel(own)
         handlers = {}
         for name, settings in config.silos.items():
             _log.info("Starting the silo %s.", name)
             with _about(name):
                 opened = held.enter_context(silo.opened(_silo_config(config, settings), devices=devices, stop=stop))
             handlers[name] = opened.handle
-        return server.serve(own, LocalLink(handlers), stop=stop)
+        return server.serve(own, LocalLink(handlers), stop=stop, model=model)
 
 
 def _server_config(config: LocalConfig) -> ServerConfig:
@@ -65,6 +68,7 @@ def _server_config(config: LocalConfig) -> ServerConfig:
         with _about(name):
             if settings.silo.name != name:
                 raise InputError("silo.name is the section's name here. Remove that key.")
+            _check_one_model(config, settings)
             train, _ = inputs.open_data(dataclasses.replace(settings.data, heldout=data.heldout))
         if not (data.heldout or data.tokenizer or config.train.init_from):
             saved = [str(path) for path in sorted(train.folder.glob("tokenizer.*"))]
@@ -73,6 +77,13 @@ def _server_config(config: LocalConfig) -> ServerConfig:
     federation = dataclasses.replace(config.federation, **waits)
     members = dict.fromkeys(config.silos, Member())
     return ServerConfig(**vars(config) | {"data": data, "federation": federation, "silos": members})
+
+
+def _check_one_model(config: LocalConfig, settings: SiloConfig) -> None:
+    ours = {f"model.{name}": value for name, value in config.model.architecture().items()}
+    ours |= {"train.init_from": config.train.init_from, "silo.personal": config.federation.personal}
+    if differing := [key for key, value in ours.items() if operator.attrgetter(key)(settings) != value]:
+        raise InputError(f"All silos train one model, so {differing[0]} cannot be this one's own. Remove it here.")
 
 
 def _silo_config(config: LocalConfig, settings: SiloConfig) -> SiloConfig:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import statistics
 from typing import Any
 
 from vaultgemma.federated import fednova
@@ -20,10 +21,10 @@ class Roster:
         self.absent: dict[str, str] = {}  # Those whose last conversation failed, and why.
         runs = Lineage.from_dict({"foreign": [], "runs": saved.get("runs", [])}).runs
         self._runs = {(run.silo, run.run_id): run for run in runs}
-        self._added: dict[str, dict[str, Any]] = saved.get("added", {})
+        self._added: dict[str, dict[str, Any]] = dict(saved.get("added", {}))
 
     def as_dict(self) -> dict[str, Any]:
-        return {"runs": [dataclasses.asdict(run) for run in self.runs()], "added": self._added}
+        return {"runs": [dataclasses.asdict(run) for run in self.runs()], "added": dict(self._added)}
 
     def runs(self, silo: str | None = None) -> list[Spending]:
         """Guarantee: a silo that began a new ledger keeps its old one here, and no count of draws ever falls."""
@@ -55,6 +56,15 @@ class Roster:
             raise ProtocolError(f"it makes {status.local_steps} local steps, and the server's plan has {agreed}")
         return status
 
+    def check_rate(self, silo: str, max_scale: float) -> None:
+        """An update is as long as its learning rate makes it, so one wrong rate would carry off the model."""
+        own = self.admitted[silo].optimizer
+        rates = [
+            status.optimizer.learning_rate for status in self.admitted.values() if status.optimizer.name == own.name
+        ]
+        if own.learning_rate > max_scale * statistics.median_low(rates):
+            raise ProtocolError("its learning rate is over federation.max_scale times the silos' median")
+
     def check_stretch(self, silo: str, stretch: Stretch) -> None:
         status, last = self.admitted[silo], self._added.get(silo, {})
         end = stretch.first_draw + stretch.steps
@@ -69,9 +79,18 @@ class Roster:
         """Note that an update has gone into the model."""
         run_id, through = self.admitted[silo].spending.run_id, stretch.first_draw + stretch.steps
         self._added[silo] = {"run_id": run_id, "through": through, "rounds": self.rounds(silo) + 1}
+        if self.is_used_up(silo):
+            _log.info("The silo %s has spent its budget, and retires.", silo)
 
     def rounds(self, silo: str) -> int:
         return self._added.get(silo, {}).get("rounds", 0)
+
+    def is_used_up(self, silo: str) -> bool:
+        """Whether its last step is in the model, and it has shown no new budget."""
+        last, status = self._added.get(silo), self.admitted.get(silo)
+        if not last or (status and status.spending.run_id != last["run_id"]):
+            return False
+        return bool(last["through"] == self._runs[silo, last["run_id"]].mechanism.steps)
 
     def shares(self, silos: list[str]) -> dict[str, float]:
         return fednova.shares({silo: self.members[silo].size or self.admitted[silo].size for silo in silos})

@@ -6,6 +6,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from vaultgemma import files
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.federated import compression, fednova, masking
 from vaultgemma.federated.conversations import Conversations, Trained
@@ -26,7 +27,7 @@ class Outcome(NamedTuple):
 class Rounds:
     def __init__(self, config: FederationConfig, store: Store, roster: Roster, board: Switchboard) -> None:
         self._config, self._store, self._roster, self._board = config, store, roster, board
-        self._talk = Conversations(roster, config.piece_bytes, store.folder)
+        self._talk = Conversations(roster, config, store.folder)
         self._codec = compression.Codec(config.compression, config.topk_fraction, store.layout.size)
         self._spent: set[str] = set()
 
@@ -45,11 +46,11 @@ class Rounds:
         attempt = 0
         for failures in range(self._config.retries + 1):
             self._board.pause(min(self._config.patience_seconds, 10) if failures else 0)
-            updates, needed = self._buffered() if self._config.buffer else self._gathered(attempt)
+            updates, needed = (self._buffered(), 1) if self._config.buffer else self._gathered(attempt)
             if len(updates) >= needed:
                 if outcome := self._unmasked(updates) if self._config.secure_aggregation else self._summed(updates):
                     for silo, update in updates.items():
-                        self._note(silo, update)
+                        self._roster.add(silo, update.stretch)
                     return outcome
                 attempt += 1  # Some silos have masked their updates, and will mask them for no other cohort.
             elif len(self._candidates()) < needed:
@@ -61,18 +62,11 @@ class Rounds:
             "are saved. Mend the silos or lower federation.quorum, then run the same command to resume."
         )
 
-    def _note(self, silo: str, update: Trained) -> None:
-        self._roster.add(silo, update.stretch)
-        if self._roster.admitted[silo].retired:
-            self._retire(silo)
-
-    def _retire(self, silo: str) -> None:
-        _log.info("The silo %s has spent its budget, and retires.", silo)
-        self._spent.add(silo)
-
     def _candidates(self) -> list[str]:
         """Least used first. A spent silo counts until it says so: it may hold an update that a crash kept from us."""
-        return sorted((silo for silo in self._roster.members if silo not in self._spent), key=self._roster.rounds)
+        roster, drawn = self._roster, self._store.round
+        left = [silo for silo in roster.members if silo not in self._spent and not roster.is_used_up(silo)]
+        return sorted(left, key=lambda silo: (roster.rounds(silo), files.digest({silo: drawn})))
 
     def _conversation(self, silo: str, attempt: int = 0) -> Any:
         config, store = self._config, self._store
@@ -90,12 +84,12 @@ class Rounds:
         return self._talk.train(silo, task, store.open_weights(), self._codec.length)
 
     def _gathered(self, attempt: int) -> tuple[dict[str, Trained], int]:
-        """The updates, and how many the round needs. Another silo stands in for one that turns out to be spent."""
-        config, waiting, updates, asked = self._config, self._reachable(), {}, 0
-        while chosen := waiting[: (config.participants or len(self._roster.members)) - asked]:
+        """The updates, and how many the round needs. Where not all are asked, others stand in for those that fail."""
+        config, waiting = self._config, self._reachable()
+        updates: dict[str, Trained] = {}
+        while chosen := waiting[: (config.participants or len(self._roster.members)) - len(updates)]:
             waiting = waiting[len(chosen) :]
             updates |= self._accepted(self._board.all({silo: self._conversation(silo, attempt) for silo in chosen}))
-            asked += len(set(chosen) - self._spent)
         majority = min(config.participants or math.inf, len(self._candidates())) // 2 + 1
         return dict(sorted(updates.items())), config.quorum or max(int(majority), 1 + config.secure_aggregation)
 
@@ -104,8 +98,8 @@ class Rounds:
         online = self._board.link.online()
         return [silo for silo in self._candidates() if silo in online or silo not in self._roster.absent]
 
-    def _buffered(self) -> tuple[dict[str, Trained], int]:
-        """The next updates to arrive, from whichever weights they began. A silo has one task in a round at most."""
+    def _buffered(self) -> dict[str, Trained]:
+        """The next updates to arrive, from whichever weights they began. Fewer only if no silo has one to send."""
         for silo in self._reachable():
             if silo not in self._board.busy():
                 self._board.begin(silo, self._conversation(silo))
@@ -116,7 +110,7 @@ class Rounds:
             updates |= self._accepted({silo: ProtocolError("its update is too stale") if is_stale else outcome})
             if is_stale:
                 self._board.begin(silo, self._conversation(silo))
-        return dict(sorted(updates.items())), max(min(self._config.buffer or 0, len(self._reachable())), 1)
+        return dict(sorted(updates.items()))
 
     def _staleness(self, update: Trained) -> int:
         return self._store.round - update.task.round
@@ -132,7 +126,7 @@ class Rounds:
     def _accepted(self, outcomes: dict[str, Any]) -> dict[str, Trained]:
         for silo, outcome in outcomes.items():
             if outcome is None:
-                self._retire(silo)
+                self._spent.add(silo)
             elif isinstance(outcome, Trained) and outcome.update:
                 try:
                     self._check(silo, outcome.update)

@@ -20,10 +20,13 @@ from vaultgemma.federated.settings import FederationConfig, ServerConfig
 from vaultgemma.federated.shared_model import SharedModel
 from vaultgemma.federated.store import Store
 from vaultgemma.federated.switchboard import StoppedError, Switchboard
+from vaultgemma.huggingface import exporting
+from vaultgemma.pretrained import Model
 from vaultgemma.privacy import report
+from vaultgemma.runs import SERVER, SERVERS_MODEL
 
 _log = logging.getLogger(__name__)
-_PARTS = {"server", "metrics.jsonl", "model", "silos", "data", "lost+found"}
+_PARTS = {SERVER, SERVERS_MODEL, "metrics.jsonl", "silos", "data", "lost+found"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,29 +54,35 @@ class Result:
         return "\n".join([*lines, f"{composed}: {_spent(**vars(self))}."] if self.silos else lines)
 
 
-def serve(config: ServerConfig, link: Link, *, stop: threading.Event | None = None) -> Result:
-    """Run rounds until all are done, the silos are spent or `stop` is set; resume if run.dir holds a federation."""
-    folder, model = checked_folder(config.run.dir), SharedModel(config)
-    files.make_folder(folder / "server")
+def serve(
+    config: ServerConfig, link: Link, *, stop: threading.Event | None = None, model: SharedModel | None = None
+) -> Result:
+    """Run rounds until all are done, the silos are spent or `stop` is set; resume if run.dir holds a federation.
+
+    `model` is for a caller that has built it already, to find a wrong setting early.
+    """
+    folder, model = checked_folder(config.run.dir), model or SharedModel(config)
+    files.make_folder(folder / SERVER)
     refusal = f"Another server is running in {folder}. Stop it, or change run.dir."
-    with signals.stop_requests(stop) as stop, files.claimed(folder / "server", refusal):
+    with signals.stop_requests(stop) as stop, files.claimed(folder / SERVER, refusal):
         identity = model.identity | {"train.seed": config.train.seed}
-        store = Store(folder / "server", model.layout, identity, model.weights)
+        store = Store(folder / SERVER, model.layout, identity, model.weights)
         roster = Roster(config.silos, model.identity, store.roster)
         board = Switchboard(link, config.federation, stop)
         spent = False
         with contextlib.suppress(StoppedError):
             spent = _run(config.federation, model, store, roster, Rounds(config.federation, store, roster, board))
-        if roster.as_dict() != store.roster:
+        if files.digest(roster.as_dict()) != files.digest(store.roster):
             store.save(roster.as_dict())
         return _result(model, store, roster, board, spent or store.round >= config.federation.rounds)
 
 
 def checked_folder(path: str | None) -> Path:
     folder = files.local_path(path or "")
-    if folder.is_file() or set(files.entries(folder)) - _PARTS:
+    ours = _PARTS if (folder / SERVER).is_dir() else _PARTS - {SERVERS_MODEL, "metrics.jsonl"}  # Both get replaced.
+    if folder.is_file() or set(files.entries(folder)) - ours:
         raise InputError(f"{folder} holds files that are not a federation's. Choose another run.dir.")
-    files.check_can_create(folder / "server", "run.dir")
+    files.check_can_create(folder / SERVER, "run.dir")
     return folder
 
 
@@ -83,8 +92,9 @@ def _run(config: FederationConfig, model: SharedModel, store: Store, roster: Ros
     roster.warn_of_imbalance(config)
     last, spent = min(config.rounds, config.rounds if config.stop_after is None else config.stop_after), False
     while store.round < last:
-        if spent := (outcome := rounds.next()) is None:
+        if (outcome := rounds.next()) is None:
             _log.info("Too few silos have any budget left for another round.")
+            spent = True
             break
         gradient, silos = outcome
         fednova.server_step(config, store.round, store.weights, store.velocity, gradient)
@@ -106,14 +116,15 @@ def _result(model: SharedModel, store: Store, roster: Roster, board: Switchboard
     silos, runs, folder = {}, roster.runs(), store.folder.parent
     for name in dict.fromkeys(run.silo or "" for run in runs):
         own = roster.runs(name)
-        guarantee = report.of_lineage(model.lineage(own))
+        on_its_data = [run for run in runs if run.data_id in {run.data_id for run in own}]
+        guarantee = report.of_lineage(model.lineage(on_its_data))
         silos[name] = {key: guarantee[key] for key in ("epsilon", "delta", "private")} | {
             "steps": sum(run.draws for run in own),
             "rounds": roster.rounds(name),
             "retired": all(run.draws == run.mechanism.steps for run in own),
         }
     trained = model.model(runs)
-    composed = report.of_lineage(trained.lineage) if runs else {"private": True, "epsilon": 0.0, "delta": None}
+    composed = _write(trained, folder / SERVERS_MODEL)
     return Result(
         rounds=store.round,
         finished=finished,
@@ -124,8 +135,18 @@ def _result(model: SharedModel, store: Store, roster: Roster, board: Switchboard
         bytes_sent=board.bytes_sent,
         bytes_received=board.bytes_received,
         run_dir=str(folder),
-        model=str(folder / "model"),
+        model=str(folder / SERVERS_MODEL),
     )
+
+
+def _write(model: Model, folder: Path) -> dict[str, Any]:
+    """Its report. An earlier model stays until this one is whole."""
+    fresh = folder.with_name(SERVER) / f"{files.PARTIAL}model"
+    files.remove(fresh)
+    guarantee = exporting.export(model, fresh)
+    files.remove(folder)
+    fresh.rename(folder)
+    return guarantee
 
 
 def _spent(private: bool, epsilon: float | None, delta: float | None, **_: Any) -> str:

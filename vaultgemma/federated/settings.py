@@ -188,9 +188,9 @@ class LocalConfig(_Federation):
     def _implied(values: dict[str, Any]) -> dict[str, Any]:
         implied, names = RunConfig._implied(values), values["silos"]
         defaults = {"silo.personal": values.get("federation.personal")}
-        if (rounds := values.get("federation.rounds", 0)) > 0 and names:
-            asked = min(max(values.get("federation.participants") or len(names), 1), len(names))
-            defaults["silo.rounds"] = -(-rounds * asked // len(names))  # The server asks the silos in turn.
+        # The server asks the silos in turn. A wrong number here is refused later, under its own name.
+        turns = values.get("federation.rounds", 1) * (values.get("federation.participants") or len(names))
+        defaults["silo.rounds"] = max(-(-turns // max(len(names), 1)), 1)
         defaults |= {key: value for key, value in values.items() if not key.startswith("silos")}
         for name in names:
             own = defaults | {"silo.name": name, "run.dir": f"{values.get('run.dir')}/silos/{name}"}

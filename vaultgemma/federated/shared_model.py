@@ -28,6 +28,10 @@ class SharedModel:
         self._config = model = dataclasses.replace(config.model, sequence_length=length, **fixed)
         if model.lora_rank and not start:
             raise InputError("model.lora_rank would freeze random weights. Set train.init_from, or model.lora_rank=0.")
+        if model.width % model.heads:
+            raise InputError(
+                "A federation's model is a Hugging Face folder. Make model.width a multiple of model.heads."
+            )
         self.layout = Layout(model, config.federation.personal, "federation.personal")
         self.identity = self.layout.identity(
             model, tokenizer.identity, digests.sha256(start.weights) if start else None
@@ -62,7 +66,7 @@ class SharedModel:
                 dataclasses.replace(run, earlier_data="overlapping" if index else first)  # type: ignore[arg-type]
                 for index, run in enumerate(runs)
             ]
-        return Lineage(foreign=self._before.foreign, runs=(*self._before.runs, *runs))
+        return Lineage(foreign=self._before.foreign, runs=(*self._before.runs, *runs), side_by_side=len(runs))
 
     def model(self, runs: list[Spending]) -> Model:
         weights: dict[str, np.ndarray] = lora.merged(self._config, self._named)

@@ -5,7 +5,6 @@ of the update. A request chooses the weights that a round starts from and the en
 """
 
 import contextlib
-import dataclasses
 import hashlib
 import io
 import logging
@@ -169,6 +168,7 @@ class Silo:
         """Guarantee: an update is masked for one cohort only. Two sums that differed by a silo would reveal it."""
         task, stored = self._stored(request)
         cohort, share = request.get("cohort", dict), request.get("share", float)
+        cohort = {name: wire.field_of({"cohort": key}, "cohort", str) for name, key in cohort.items()}
         asked = files.digest({"cohort": cohort, "share": share})
         if not task.secure or (stored.cohort and stored.cohort["asked"] != asked):
             raise ProtocolError("its update cannot be masked for this cohort")
@@ -189,6 +189,6 @@ class Silo:
 
     def _stored(self, request: Message) -> tuple[Task, Stored]:
         task, stored = Task.of(request), self._journal.stored
-        if not stored or stored.task != files.digest(dataclasses.asdict(task)):
+        if not stored or stored.task != files.digest(vars(task)):
             raise ProtocolError("it has no update for this task")
         return task, stored

@@ -40,13 +40,19 @@ class Status:
             check_range("local_steps", counts["local_steps"], at_least=1, at_most=10**6)
             (spending,) = Lineage.from_dict({"foreign": [], "runs": [record["spending"]]}).runs
             (phase,) = spending.mechanism.phases
-            for text in (spending.run_id, spending.data_id, spending.mechanism.unit, *spending.not_private):
+            optimizer = OptimizerConfig(**record["optimizer"])
+            for text in (
+                spending.run_id,
+                spending.data_id,
+                spending.mechanism.unit,
+                optimizer.name,
+                *spending.not_private,
+            ):
                 field_of({"spending": text}, "spending", str)
             for count in (spending.draws, spending.mechanism.dataset_size, phase.batch_size, phase.steps):
                 field_of({"spending": count}, "spending", int)
-            optimizer = OptimizerConfig(**record["optimizer"])
             learning_rate(optimizer, 0, 0, 1)
-        except (ValueError, TypeError, KeyError, AttributeError):
+        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError):
             raise ProtocolError("its status is malformed") from None
         return cls(**counts, optimizer=optimizer, spending=spending)
 

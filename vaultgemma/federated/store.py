@@ -24,11 +24,11 @@ class Store:
     def __init__(self, folder: Path, layout: Layout, identity: dict[str, Any], first: np.ndarray) -> None:
         """Resume, or begin at the weights `first`. A resume reads into that array."""
         self.folder, self.layout, self._identity = folder, layout, identity
-        self.weights, self.velocity = first, np.zeros_like(first)
+        self.weights, self.velocity = first, np.zeros(first.shape, first.dtype)  # Takes no memory until used.
         self.id, self.round, self.digest = secrets.token_hex(16), 0, ""
         self.roster: dict[str, Any] = {}
         self.history: list[dict[str, Any]] = []
-        saves = files.entries(folder)
+        saves = [name for name in files.entries(folder) if name.isdecimal()]
         self._number = int(saves[-1]) if saves else 0
         if not any(self._load(folder / name) for name in reversed(saves)):
             if saves:
@@ -45,11 +45,12 @@ class Store:
         sums = {name: _sha256(getattr(self, name)) for name in files.entries(partial)}
         record = {"id": self.id, "round": self.round, "identity": self._identity, "history": self.history}
         files.write_sealed(partial / "round.json", {"version": _VERSION, **record, "roster": roster, "arrays": sums})
-        self._number += 1
+        self._number, self.roster = self._number + 1, roster
         self._path, self.digest = partial.rename(self.folder / f"{self._number:08d}"), sums["weights"]
         files.sync(self.folder)
-        for name in set(files.all_entries(self.folder)) - set(files.entries(self.folder)[-_KEPT:]):
-            files.remove(self.folder / name)
+        for name in files.all_entries(self.folder):
+            if name.startswith(files.PARTIAL) or (name.isdecimal() and int(name) <= self._number - _KEPT):
+                files.remove(self.folder / name)
 
     def open_weights(self) -> BinaryIO:
         """The file stays readable after later rounds have removed it, which a slow silo needs."""
@@ -63,7 +64,7 @@ class Store:
                     f"{', '.join(changed)} changed since this federation began. Restore the settings, or choose "
                     "another run.dir."
                 )
-            self.velocity = np.zeros_like(self.weights)
+            self.velocity = np.zeros(self.weights.shape, self.weights.dtype)
             for name, digest in record["arrays"].items():
                 with (path / name).open("rb") as file:
                     file.readinto(getattr(self, name).data)

@@ -1,0 +1,43 @@
+# Three silos, each with an era of the demo's speeches and its own number of local steps: minutes on two CPU cores.
+# For your own text, give data.heldout and each silos.NAME.data.train a prepared folder.
+run:
+  dir: runs/federated_demo
+data:
+  heldout: speeches:heldout
+model:
+  layers: 2
+  width: 64
+  heads: 4
+  kv_heads: 1
+  head_size: 16
+  mlp_width: 256
+  vocab_size: 1024
+  sequence_length: 32
+  scan_layers: false
+federation:
+  rounds: 20
+
+# Every silo's defaults. Each calibrates its noise to the rounds times its own local steps.
+privacy:
+  epsilon: 2.0
+  delta: 1.0e-5
+  batch_size: 256
+  clip_norm: 0.1
+optimizer:
+  name: muon
+  learning_rate: 0.03
+  warmup_steps: 4
+train:
+  microbatch_size: 32
+  heldout_sequences: 1024
+
+silos:
+  early:
+    data: {train: "speeches:1850-1899"}
+    silo: {local_steps: 6}
+  middle:
+    data: {train: "speeches:1900-1969"}
+    silo: {local_steps: 4}
+  late:
+    data: {train: "speeches:1970-2099"}
+    silo: {local_steps: 2}
