@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import safetensors.numpy
 
@@ -10,6 +11,7 @@ from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.pretrained import Model
 from vaultgemma.privacy.lineage import Lineage, Spending
 
+STORED = Path(__file__).parent.parent / "stored/version_1"
 GEMMA = dataclasses.replace(small.MODEL, vocab_size=260, sequence_length=48)
 LLAMA = dataclasses.replace(
     GEMMA,

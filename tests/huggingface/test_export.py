@@ -1,21 +1,18 @@
 import dataclasses
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 import yaml
 
-from tests.huggingface.folders import GEMMA, LLAMA, PRIVATE, model, same_weights
+from tests.huggingface.folders import GEMMA, LLAMA, PRIVATE, STORED, model, same_weights
 from tests.running import snapshot
 from tests.test_cli import ask, call  # noqa: F401
 from vaultgemma import runs
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.huggingface.exporting import export
-
-STORED = Path(__file__).parent.parent / "stored/version_1"
 
 
 @pytest.mark.parametrize("config", [GEMMA, LLAMA], ids=["gemma", "llama"])

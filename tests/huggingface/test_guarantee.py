@@ -4,7 +4,18 @@ import json
 import pytest
 import yaml
 
-from tests.huggingface.folders import ABSENT, PRIVATE, QUERY, RUN, disown, edit_json, edit_tensors, model, tensors
+from tests.huggingface.folders import (
+    ABSENT,
+    PRIVATE,
+    QUERY,
+    RUN,
+    STORED,
+    disown,
+    edit_json,
+    edit_tensors,
+    model,
+    tensors,
+)
 from vaultgemma import files, runs
 from vaultgemma.errors import InputError
 from vaultgemma.huggingface import guarantee
@@ -66,6 +77,11 @@ def test_rounding_to_bfloat16_is_no_change(exported):
     folder = exported()
     edit_tensors(folder, {name: tensor.astype("bfloat16") for name, tensor in tensors(folder).items()})
     assert runs.read_model(folder).lineage == PRIVATE
+
+
+def test_an_export_of_format_1_is_still_known_as_unchanged():
+    stored = runs.read_model(STORED.with_name("export_1"))
+    assert (stored.lineage, stored.tokenizer.identity) == (PRIVATE, "bytes")
 
 
 def test_the_report_does_not_trust_privacy_json(exported):

@@ -11,6 +11,7 @@ from tests.huggingface.folders import (
     GEMMA,
     LLAMA,
     QUERY,
+    STORED,
     disown,
     edit_json,
     edit_tensors,
@@ -18,7 +19,6 @@ from tests.huggingface.folders import (
     same_weights,
     tensors,
 )
-from tests.huggingface.test_export import STORED
 from vaultgemma import runs
 from vaultgemma.errors import InputError
 
@@ -100,6 +100,21 @@ def test_the_configs_bos_counts_where_the_tokenizer_adds_none(exported):
     edit_json(folder / "config.json", {"bos_token_id": 7})
     back = runs.read_model(folder)
     assert (back.config, back.adds_bos) == (dataclasses.replace(GEMMA, bos_id=7), False)
+
+
+def test_a_tokenizer_may_have_special_tokens_that_the_model_lacks(exported):
+    added = json.loads((path := exported() / "tokenizer.json").read_text())["added_tokens"]
+    image = added[0] | {"id": 260, "content": "<image>"}
+    edit_json(path, {"added_tokens": [*added, image]})
+    assert max(runs.read_model(path.parent).tokenizer.encode("<image>")) < 260
+    edit_json(path, {"added_tokens": [*added, image | {"special": False}]})
+    refused(path.parent, "tokenizer needs 261 ids")
+
+
+def test_a_tokenizer_that_adds_more_than_bos_is_refused(exported):
+    template = json.loads((path := exported() / "tokenizer.json").read_text())["post_processor"]
+    edit_json(path, {"post_processor": template | {"single": template["single"][:1] + template["single"]}})
+    refused(path.parent, "puts 2 tokens before a text")
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,7 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Tokenizer
 
 from tests.data.test_foreign_tokenizers import KINDS, LINES, LLAMA, pieces
-from tests.huggingface.folders import edit_json, model
-from tests.huggingface.test_export import STORED
+from tests.huggingface.folders import STORED, edit_json, model
 from vaultgemma import runs
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.huggingface import tokenizing

@@ -72,6 +72,11 @@ class JsonTokenizer:
         encoded = self._inner.encode("a")
         return encoded.ids[: [*encoded.special_tokens_mask, 0].index(0)]
 
+    def ids_in_use(self) -> int:
+        """`vocab_size` without the special tokens at its end that no text and no sequence of ours holds."""
+        spare = self._special.keys() - {self.eos_id, self.bos_id}
+        return next(size for size in range(self.vocab_size, 0, -1) if size - 1 not in spare)
+
     def description(self) -> dict[str, Any]:
         """The file's content as it is set up here."""
         return json.loads(self._inner.to_str())

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from vaultgemma.data.tokenizer import Tokenizer
+from vaultgemma.data.tokenizer_json import JsonTokenizer
 from vaultgemma.errors import InputError
 from vaultgemma.huggingface import configuration, guarantee, tokenizing, weights
 from vaultgemma.huggingface.source import CONFIG, GENERATION_CONFIG, Source
@@ -39,9 +40,11 @@ def read_report(source: Source) -> dict[str, Any]:
 
 
 def _check_fit(source: Source, config: ModelConfig, tokenizer: Tokenizer, prefix: list[int]) -> None:
-    if tokenizer.vocab_size > config.vocab_size:
+    # Tokenizers often gain a padding or image token for which the model has no row.
+    needed = tokenizer.ids_in_use() if isinstance(tokenizer, JsonTokenizer) else tokenizer.vocab_size
+    if needed > config.vocab_size:
         raise InputError(
-            f"{source.name}: the tokenizer needs {tokenizer.vocab_size} ids with its end token, and vocab_size in "
+            f"{source.name}: the tokenizer needs {needed} ids with its end token, and vocab_size in "
             f"{CONFIG} is {config.vocab_size}. Put the model's own tokenizer there."
         )
     if len(prefix) > 1:

@@ -64,12 +64,13 @@ def write(folder: Path, model: Model) -> None:
     tokenizer.save_in(folder / _ORIGINAL)
     _warn_of_faults(tokenizer, JsonTokenizer(content))
     names = conversion.names(description)
+    pads = [name for index, name in names.items() if name == "<pad>" and index < model.config.vocab_size]
     note = {"version": _VERSION, "original": tokenizer.identity, "converted": hashlib.sha256(content).hexdigest()}
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # A model's own class would rebuild the pipeline its own way.
         "bos_token": names[bos_id],
         "eos_token": names[tokenizer.eos_id],
-        "pad_token": "<pad>" if "<pad>" in names.values() else names[tokenizer.eos_id],
+        "pad_token": pads[0] if pads else names[tokenizer.eos_id],
         "model_max_length": model.config.window,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
