@@ -149,7 +149,7 @@ def test_a_tied_table_may_have_either_name_and_dtypes_may_differ(exported):
 @pytest.mark.parametrize("kept", [0, 5, 200, -1])
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("model.safetensors", "truncated"), ("config.json", "not a JSON object"), ("tokenizer.json", "not a usable")],
+    [("model.safetensors", "truncated"), ("config.json", "not JSON"), ("tokenizer.json", "not a usable")],
 )
 def test_a_truncated_file_is_refused(exported, name, words, kept):
     path = exported() / name

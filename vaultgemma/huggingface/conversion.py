@@ -87,7 +87,8 @@ def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
 
 
 def _normalizers(model: Any) -> list[Description]:
-    spec, steps = model.normalizer_spec, []
+    spec = model.normalizer_spec
+    steps: list[Description] = []
     if table := spec.precompiled_charsmap:
         steps.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()})
     if spec.remove_extra_whitespaces:

@@ -70,7 +70,7 @@ def _change_mark(lineage: Lineage) -> str:
     return f" (changed after run {lineage.runs[-1].run_id})" if lineage.runs else ""
 
 
-def _digest(weights: dict[str, np.ndarray], rounding: str) -> str:
+def _digest(weights: dict[str, Any], rounding: str) -> str:
     """Of the values, whatever dtype holds them. One weight at a time, to spare memory."""
     wide = (
         (name, weight.astype(rounding, copy=False).astype("float32", copy=False)) for name, weight in weights.items()

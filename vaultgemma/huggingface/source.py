@@ -43,8 +43,8 @@ class Source:
             return None
         try:
             record = json.loads(content)
-        except (ValueError, RecursionError):
-            record = None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self.name}/{name} is not JSON ({error}). Mend it, or copy it again.") from None
         if not isinstance(record, dict):
             raise InputError(f"{self.name}/{name} is not a JSON object. Copy or download it again.")
         return record
