@@ -160,7 +160,9 @@ def read_model(path: str | Path) -> Model:
 
 def load_tokenizer(name: str | Path) -> tokenizers.Tokenizer:
     """The word "bytes", a tokenizer file, or the tokenizer of any model, whose weights are left alone."""
-    if name == tokenizers.BYTES or files.stored_path(name).is_file() or _is_absent(name):
+    path = files.stored_path(name)
+    is_file = not files.is_remote(path) and path.exists() and not path.is_dir()  # A pipe will do.
+    if name == tokenizers.BYTES or is_file or _is_absent(name):
         return tokenizers.load(name)
     found = _find(name)
     if isinstance(found, Source):
