@@ -73,3 +73,9 @@ def test_weights_that_diverged_give_an_error_and_no_score():
     weights = {name: weight * np.nan for name, weight in MODEL.weights.items()}
     with pytest.raises(RunError, match="not finite"):
         log_likelihoods(dataclasses.replace(MODEL, weights=weights), [("a", "b")])
+
+
+def test_bfloat16_comes_close():
+    narrow = dataclasses.replace(MODEL, config=dataclasses.replace(CONFIG, dtype="bfloat16"))
+    [(total, _)] = log_likelihoods(narrow, [("Q:", " an answer")])
+    assert total == pytest.approx(slow_score(BOS + encode("Q:"), encode(" an answer"))[0].expected, rel=1e-2)

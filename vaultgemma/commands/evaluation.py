@@ -1,6 +1,8 @@
 """The commands that score a model."""
 
 import dataclasses
+import os
+import sys
 from typing import Annotated, Any, Literal
 
 import typer
@@ -28,6 +30,9 @@ def eval(
     if data is None and loss_on != "all":
         raise InputError("--loss-on goes with --data. Leave it out with --tasks.")
     check_range("--limit", limit, at_least=1)
+    if not sys.stderr.isatty():  # The harness's bars would fill a log. Each variable is read at its library's import.
+        os.environ.setdefault("TQDM_DISABLE", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     from vaultgemma import runs
 
     if data is not None:
@@ -40,7 +45,7 @@ def eval(
         from vaultgemma.evals.benchmarks import Benchmarks
 
         with libraries_to_standard_error():
-            benchmarks = Benchmarks(tasks.replace(",", " ").split(), task_files=task_files, shots=shots)
+            benchmarks = Benchmarks(tasks, task_files=task_files, shots=shots)
             scores = benchmarks.score(runs.load_model(model, dtype=dtype), limit=limit)
         show(as_json, dataclasses.asdict(scores), _table(scores))
 

@@ -38,8 +38,12 @@ class Scores:
 class Benchmarks:
     """Tasks with their data, loaded and checked once, to score any number of models."""
 
-    def __init__(self, tasks: Sequence[str], *, task_files: str | Path | None = None, shots: int | None = None) -> None:
+    def __init__(
+        self, tasks: str | Sequence[str], *, task_files: str | Path | None = None, shots: int | None = None
+    ) -> None:
         check_range("--shots", shots, at_least=0)
+        if isinstance(tasks, str):
+            tasks = tasks.replace(",", " ").split()
         if not tasks:
             raise InputError(f"--tasks names no task. Give names with commas between them, or {PRESET}.")
         wanted: dict[str, int | None] = {}

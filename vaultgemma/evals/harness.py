@@ -78,16 +78,16 @@ def load(shots: dict[str, int | None], rows: dict[str, list[Row]] | None) -> dic
     folders = [Path(lm_eval.tasks.__file__).parent / folder for folder in _FOLDERS]
     is_short = shots.keys() <= LAYOUTS.keys()
     manager = lm_eval.tasks.TaskManager(include_path=folders if is_short else None, include_defaults=not is_short)
-    for name in shots.keys() - set(manager.all_tasks):
-        hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, manager.all_tasks, 1))
-        raise InputError(f"--tasks: the harness has no task {name!r}.{hint} `lm-eval ls tasks` lists them.")
+    if unknown := [name for name in shots if name not in manager.all_tasks]:
+        hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(unknown[0], manager.all_tasks, 1))
+        raise InputError(f"--tasks: the harness has no task {unknown[0]!r}.{hint} `lm-eval ls tasks` lists them.")
     loaded: dict[str, Any] = {"tasks": {}, "groups": {}}
     for name, count in shots.items():
         with _without_warnings():
             found = _downloaded(manager, name) if rows is None else _local(manager, name, rows[name], count or 0)
         for task in found["tasks"].values():
             own = task.get_config("num_fewshot")
-            # A task that asks for no examples has no way to show them.
+            # As in the harness, a definition that fixes the number at 0 keeps it.
             task.set_config("num_fewshot", (own or 0) if count is None or own == 0 else count)
         loaded = {kind: loaded[kind] | found.get(kind, {}) for kind in loaded}
     return loaded

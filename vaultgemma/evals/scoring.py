@@ -87,7 +87,7 @@ def _scored_states(
     for size, group in by_size.items():
         width = min(size // _STEPS_PER_CACHE, _TOKENS_PER_STEP)
         lanes = _deal(group, min(_TOKENS_PER_STEP // width, -(-len(group) // _LEAST_PER_LANE)), width)
-        caches = decoder.empty_caches(config, len(lanes), size)
+        caches = decoder.empty_caches(config, len(lanes), size, config.dtype)
         for pieces in itertools.zip_longest(*lanes, fillvalue=_Piece(0, [], 0, [])):
             tokens = np.array([piece.tokens + [0] * (width - len(piece.tokens)) for piece in pieces])
             hidden, caches = _read(config, weights, caches, tokens, np.array([piece.start for piece in pieces]))
