@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from vaultgemma.commands.output import Json, show
+from vaultgemma.commands.output import Json, show, wrap
 from vaultgemma.errors import InputError
 
 _Model = Annotated[str, typer.Argument(help="A run folder, a Hugging Face folder or a hub name.")]
@@ -51,6 +51,33 @@ def generate(
     show(as_json, results[0] | {"results": results}, "\n---\n".join(map(str.__add__, prompts, texts)))
 
 
+def memorization(
+    model: _Model,
+    data: Annotated[str, typer.Option(help="The prepared folder that the model was trained on.")],
+    heldout: Annotated[str | None, typer.Option(help="Prepared text that it never saw. By default, the run's.")] = None,
+    samples: Annotated[int, typer.Option(help="The most excerpts to try, from each folder.")] = 1000,
+    prompt_tokens: Annotated[int | None, typer.Option(help="By default 50, or fewer in short sequences.")] = None,
+    continuation_tokens: Annotated[int | None, typer.Option(help="By default 50, or fewer in short sequences.")] = None,
+    seed: Annotated[int, typer.Option(help="Chooses the excerpts.")] = 0,
+    batch_size: _BatchSize = 16,
+    dtype: _Dtype = None,
+    as_json: Json = False,
+) -> None:
+    """Count the training excerpts that a model can finish from their start."""
+    from vaultgemma import runs
+    from vaultgemma.evals.memorization import MemorizationConfig, in_words, measure
+
+    settings = MemorizationConfig(
+        samples=samples,
+        prompt_tokens=prompt_tokens,
+        continuation_tokens=continuation_tokens,
+        seed=seed,
+        batch_size=batch_size,
+    )
+    result = measure(runs.load_model(model, dtype=dtype), data, heldout, settings, run=model)
+    show(as_json, result, wrap(in_words(result)))
+
+
 def _read_prompts(path: Path) -> list[str]:
     try:
         lines = path.expanduser().read_text(encoding="utf-8-sig").split("\n")
@@ -65,4 +92,4 @@ def _read_prompts(path: Path) -> list[str]:
     raise InputError(f"--prompts-file {path} is empty. Write a prompt on each line.")
 
 
-COMMANDS = (generate,)
+COMMANDS = (generate, memorization)
