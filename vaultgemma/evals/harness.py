@@ -37,10 +37,10 @@ class HarnessModel(LM):
         return log_likelihoods(self._model, [request.args for request in requests])
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
-        return [total for total, _ in log_likelihoods(self._model, [("", *request.args) for request in requests])]
+        return [total for total, _ in log_likelihoods(self._model, [("", request.args[0]) for request in requests])]
 
     def generate_until(self, requests: list[Any]) -> list[str]:
-        by_settings, texts = collections.defaultdict(list), {}
+        by_settings, texts = collections.defaultdict(list), dict[int, str]()
         for index, request in enumerate(requests):
             by_settings[repr(request.args[1])].append(index)
         for indices in by_settings.values():
