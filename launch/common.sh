@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What xpk.sh, queued.sh and slurm.sh share. Each defines do_ACTION functions and ends with `main "$@"`.
+# What the launchers share. xpk.sh, queued.sh and slurm.sh define do_ACTION functions and end with `main "$@"`.
 # macOS has Bash 3.2, where "${array[@]}" of an empty array is an error under `set -u`.
 
 root=$(CDPATH='' cd -- "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -88,6 +88,22 @@ need_cloud_job() {
   [[ $folder == gs://?* ]] || refuse "add run.dir=gs://BUCKET/FOLDER: the run folder must outlive the hosts."
 }
 
+# For the scripts that have no actions.
+need_config() {
+  [[ $# -gt 0 && $1 != *=* && $1 != -* ]] || refuse "name a config. See --help."
+  [[ " $* " != *" --dry-run "* ]] || refuse "put --dry-run first."
+  need RESTARTS '0|[1-9][0-9]*' "the most restarts, 0 or more"
+}
+
+# Sets `scratch` to a temporary folder, which is removed when the script ends.
+make_scratch() {
+  scratch=${TMPDIR:-/tmp}/vaultgemma.XXXXXX
+  if ! $dry_run; then
+    scratch=$(mktemp -d "$scratch")
+    trap 'rm -rf "$scratch"' EXIT
+  fi
+}
+
 # Sets `bundle` to an archive of the code, in the temporary folder `scratch`. Data and run folders may lie anywhere in
 # a checkout, so this lists what to take. Dockerfile.dockerignore holds the same list.
 make_bundle() {
@@ -96,20 +112,39 @@ make_bundle() {
   while IFS= read -r -d '' file; do files+=("$file"); done < <(
     cd "$root" && find vaultgemma -type f -name '*.py' -print0 && find configs -maxdepth 1 -type f -name '*.yaml' -print0
   )
-  scratch=${TMPDIR:-/tmp}/vaultgemma.XXXXXX
-  if ! $dry_run; then
-    scratch=$(mktemp -d "$scratch")
-    trap 'rm -rf "$scratch"' EXIT
-  fi
+  make_scratch
   bundle=$scratch/vaultgemma.tar.gz
   COPYFILE_DISABLE=1 run tar -czf "$bundle" -C "$root" "${files[@]}"  # macOS would add ._* files.
 }
 
-main() {
-  case ${1:-} in
-    --dry-run) dry_run=true && shift ;;
+# wait_for_exit PID: sets `status`. A trapped signal ends `wait` early, while the job is still saving.
+wait_for_exit() { while status=0; wait "$1" || status=$?; kill -0 "$1" 2>/dev/null; do :; done; }
+
+# Runs a command, passes a stop request on to it, and starts it again if a signal kills it.
+supervise() {
+  if $dry_run; then quoted "$@" && return; fi
+  local left job='' stopping=false
+  trap 'stopping=true; kill -TERM "$job" 2>/dev/null || true' TERM INT
+  for ((left = RESTARTS; ; left--)); do
+    "$@" &
+    job=$!
+    wait_for_exit "$job"
+    if ((status <= 128 || left <= 0)) || $stopping; then return "$status"; fi
+    say "a process was killed by signal $((status - 128)); starting it again."
+  done
+}
+
+# Acts on a script's first argument if that is --help or --dry-run, and fails if it is neither.
+take_option() {
+  case $1 in
+    --dry-run) dry_run=true ;;
     -h | --help) sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0" && exit ;;
+    *) return 1 ;;
   esac
+}
+
+main() {
+  take_option "${1:-}" && shift
   [[ " $* " != *" --dry-run "* ]] || refuse "put --dry-run before the action."
   action=${1:-} name=${2:-}
   declare -F "do_$action" >/dev/null || refuse "'$action' is not an action. See --help."
