@@ -39,6 +39,6 @@ def _earliest(rows: np.ndarray, prompt: int, continuation: int, eos_id: int) -> 
     tokens, length = np.maximum(rows, -2 - rows), prompt + continuation
     windows = np.lib.stride_tricks.sliding_window_view
     is_broken = windows((rows == PADDING) | (tokens == eos_id), length, axis=1).any(-1)
-    fits = ~is_broken & windows(rows[:, prompt:] >= 0, continuation, axis=1).all(-1)
-    (having,) = fits.any(1).nonzero()
+    fits = np.asarray(~is_broken & windows(rows[:, prompt:] >= 0, continuation, axis=1).all(-1))
+    having = np.flatnonzero(fits.any(1))
     return windows(tokens, length, axis=1)[having, fits[having].argmax(1)]

@@ -76,9 +76,9 @@ class Decoder(nnx.Module):
 
     def _through_caches(self, x: Array, caches: list[Cache], positions: Array) -> tuple[Array, list[Cache]]:
         @jax.jit  # So that unrolled layers are traced once.
-        def apply(state: tuple[Array, Cache], layer: tuple[Block, Array | None]) -> tuple[Any, None]:
+        def apply(state: tuple[Array, Cache], layer: tuple[Block, Array | int]) -> tuple[Any, None]:
             (x, cache), (block, index) = state, layer
-            return block(x, cache._replace(layer=0 if index is None else index), positions), None
+            return block(x, cache._replace(layer=index), positions), None
 
         if self.config.scan_layers:
             # As the scan's input and output instead of its state, the whole cache would be copied for every token.
@@ -86,7 +86,7 @@ class Decoder(nnx.Module):
             return x, [cache]
         extended = []
         for index, cache in enumerate(caches):
-            (x, cache), _ = apply((x, cache), (self._block(index), None))
+            (x, cache), _ = apply((x, cache), (self._block(index), 0))
             extended.append(cache)
         return x, extended
 

@@ -26,7 +26,7 @@ class Cache(NamedTuple):
 
     keys: Float[Array, "L U K S E"]
     values: Float[Array, "L U K S E"]
-    layer: Array | int | None = None
+    layer: Array | int | None = None  # Set only while a layer has the cache.
 
     def attend(self, positions: Int[Array, "U T"], queries: Array, keys: Array, values: Array) -> tuple[Array, Cache]:
         """For arguments of shape [U, T, heads, E]. Padding may lie past the end, and is then not stored."""
@@ -36,8 +36,8 @@ class Cache(NamedTuple):
             old.at[places].set(new.astype(old.dtype), mode="drop")
             for old, new in ((self.keys, keys), (self.values, values))
         ]
-        own = (part[self.layer].swapaxes(1, 2) for part in stored)
-        attended = jax.vmap(attention.from_position)(queries, *own, positions[:, 0])
+        keys, values = (part[self.layer].swapaxes(1, 2) for part in stored)
+        attended = jax.vmap(attention.from_position)(queries, keys, values, positions[:, 0])
         return attended.astype(queries.dtype), Cache(stored[0], stored[1])
 
 
