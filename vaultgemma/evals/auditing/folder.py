@@ -1,0 +1,118 @@
+"""An audit's folder: its canaries, their coins, the data that holds those that are in, and the run on that data."""
+
+import contextlib
+import dataclasses
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vaultgemma import files
+from vaultgemma.data.sequences import Sequences
+from vaultgemma.data.tokenizer import ByteTokenizer
+from vaultgemma.errors import InputError
+from vaultgemma.evals.auditing import canaries, writing
+from vaultgemma.evals.auditing.settings import AuditConfig
+from vaultgemma.runs import RunFolder
+from vaultgemma.train import starting
+
+_VERSION = 1
+_BLANK = np.zeros(0, int)
+_MOST_UNITS = 10**7
+
+
+class AuditFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = files.local_path(path)
+        self.canaries, self.train, self.run = (self.path / name for name in ("canaries", "train", "run"))
+        self._coins, self._initial = self.path / "coins.json", self.path / "initial.json"
+
+    @contextlib.contextmanager
+    def opened(self, config: AuditConfig) -> Iterator[np.ndarray]:
+        """Hold the folder, begin an audit in it unless one has a run, and give each canary's coin."""
+        if self.path.is_file() or (files.entries(self.path) and not self._coins.exists()):
+            raise InputError(f"{self.path} holds files that are not an audit's. Choose another audit.dir.")
+        files.check_can_create(self._coins, "audit.dir")
+        files.make_folder(self.path)
+        with files.claimed(self.path, f"Another audit is running in {self.path}. Stop it, or change audit.dir."):
+            if self._coins.exists():
+                self._read(self._coins)  # Nothing is removed from a folder that only looks like an audit's.
+            if RunFolder(self.run).is_new():
+                self._begin(config)
+            record = self._read(self._coins)
+            if changed := [key for key, value in _settings(config).items() if value != record["settings"][key]]:
+                raise InputError(
+                    f"{', '.join(changed)} changed since this audit began. Resume with the settings in {self._coins}, "
+                    "or choose another audit.dir."
+                )
+            yield np.array(list(record["included"])) == "1"
+
+    def keep_initial_losses(self, losses: np.ndarray) -> None:
+        files.remove(self._initial)
+        files.write_sealed(self._initial, {"version": _VERSION, "losses": losses.tolist()})
+
+    def initial_losses(self) -> np.ndarray:
+        return np.array(self._read(self._initial)["losses"])
+
+    def _begin(self, config: AuditConfig) -> None:
+        real = _real_data(config)
+        shape, rng = _shape(config, real), np.random.default_rng(_seed(config))
+        rows = canaries.make(config.audit, shape.tokenizer, shape.sequence_length, rng)
+        included = rng.random(len(rows)) < 0.5
+        mixed = real if config.audit.mix else None
+        blanks = 0 if config.audit.mix else _units(config, real, len(rows)) - len(rows)
+        for path in (self.canaries, self.train, self._initial, self._coins):
+            files.remove(path)
+        coins = "".join("01"[coin] for coin in included.tolist())
+        files.write_sealed(self._coins, {"version": _VERSION, "settings": _settings(config), "included": coins})
+        writing.write(self.canaries, shape._replace(unit="sequence"), rows)
+        # A canary that is out keeps its place, so the number of units does not depend on any coin.
+        planted = [row if coin else _BLANK for row, coin in zip(rows, included, strict=True)]
+        writing.write(self.train, shape, planted + [_BLANK] * blanks, mixed)
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        try:
+            return files.read_sealed(path, _VERSION)
+        except files.DamagedError as error:
+            raise InputError(f"{error}, so this audit cannot go on. Choose another audit.dir.") from None
+
+
+def _settings(config: AuditConfig) -> dict[str, Any]:
+    """What a resume must keep, beside what every run must."""
+    audit = {f"audit.{name}": value for name, value in dataclasses.asdict(config.audit).items() if name != "dir"}
+    return audit | {"data.train": config.data.train, "privacy.dataset_size": config.privacy.dataset_size}
+
+
+def _seed(config: AuditConfig) -> int:
+    return secrets.randbits(128) if config.debug.seed is None else config.debug.seed % 2**64
+
+
+def _real_data(config: AuditConfig) -> Sequences | None:
+    if not config.data.train:
+        if config.audit.mix:
+            raise InputError("audit.mix needs data to mix the canaries into. Pass data.train=FOLDER.")
+        return None
+    try:
+        return Sequences(config.data.train, mark_prompts=True)
+    except InputError as error:
+        raise InputError(f"data.train: {error} To audit without it, set data.train=null.") from None
+
+
+def _shape(config: AuditConfig, real: Sequences | None) -> writing.Shape:
+    if real is not None:
+        return writing.Shape(real.tokenizer, real.sequence_length, real.unit)
+    tokenizer = starting.read(source).tokenizer if (source := config.train.init_from) else ByteTokenizer()
+    return writing.Shape(tokenizer, config.model.sequence_length, "sequence")
+
+
+def _units(config: AuditConfig, real: Sequences | None, least: int) -> int:
+    """As many as the config would train on, so that the sampling rate and the noise are its own."""
+    units = config.privacy.dataset_size or (2 * config.privacy.batch_size if real is None else real.units)
+    if units > _MOST_UNITS:
+        raise InputError(
+            f"The audit would write {units:,} units, and {_MOST_UNITS:,} is the most. "
+            "Set a smaller privacy.dataset_size, and a privacy.batch_size to go with it."
+        )
+    return max(units, least)

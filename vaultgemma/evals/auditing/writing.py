@@ -1,0 +1,82 @@
+"""Rows of tokens as a prepared folder, each a unit by itself. See docs/formats.md."""
+
+import hashlib
+import itertools
+import secrets
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from vaultgemma import files
+from vaultgemma.data import sequences, shards
+from vaultgemma.data.sequences import Sequences
+from vaultgemma.data.tokenizer import Tokenizer
+
+_DTYPE = "<i4"
+_RECORDS_PER_SHARD = 2**18
+_ROWS_AT_A_TIME = 1024
+
+
+class Shape(NamedTuple):
+    tokenizer: Tokenizer
+    sequence_length: int
+    unit: str
+
+
+def write(folder: Path, shape: Shape, rows: list[np.ndarray], mixed: Sequences | None = None) -> None:
+    """A prepared folder with a unit for each row, followed by the units of `mixed`."""
+    folder.mkdir(0o700)
+    fingerprint, lengths = hashlib.sha256(), []
+
+    def record(row: np.ndarray) -> bytes:
+        content = row.astype(_DTYPE).tobytes()
+        fingerprint.update(len(row).to_bytes(4, "little") + content)
+        lengths.append(len(row))
+        return content
+
+    _write_shards(folder, "sequences", map(record, itertools.chain(rows, _rows(mixed))))
+    if shape.unit != "sequence":
+        _write_shards(folder, "units", (np.array(span, sequences.SPAN).tobytes() for span in _spans(len(rows), mixed)))
+    shape.tokenizer.save_in(folder)
+    manifest = {
+        "version": sequences.VERSION,
+        # With the same id, a run behind or after this one is known to have spent the same data's privacy.
+        "id": secrets.token_hex(16) if mixed is None else mixed.id,
+        "unit": shape.unit,
+        "units": len(rows) + (0 if mixed is None else mixed.units),
+        "sequence_length": shape.sequence_length,
+        "tokenizer": shape.tokenizer.identity,
+        "dtype": _DTYPE,
+        "sequences": len(lengths),
+        "tokens": sum(lengths),
+        "fingerprint": fingerprint.hexdigest(),
+        "records_per_shard": _RECORDS_PER_SHARD,
+        "not_private": [] if mixed is None else mixed.not_private,
+        "has_prompts": mixed is not None and mixed.has_prompts,
+    }
+    files.write_sealed(folder / sequences.MANIFEST, manifest)
+
+
+def _write_shards(folder: Path, name: str, records: Iterable[bytes]) -> None:
+    for shard, numbered in itertools.groupby(enumerate(records), lambda pair: pair[0] // _RECORDS_PER_SHARD):
+        shards.write_shard(path := shards.path_of(folder, name, shard), (record for _, record in numbered))
+        files.sync(path)
+
+
+def _rows(data: Sequences | None) -> Iterator[np.ndarray]:
+    if data is not None:
+        for indices in _blocks(len(data)):
+            yield from (row[row != sequences.PADDING] for row in data.read(indices))
+
+
+def _spans(own: int, data: Sequences | None) -> Iterator[tuple[int, int]]:
+    yield from ((row, 1) for row in range(own))
+    if data is not None:
+        for indices in _blocks(data.units):
+            yield from ((own + span.start, len(span)) for span in data.spans(indices))
+
+
+def _blocks(count: int) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + _ROWS_AT_A_TIME, count)) for start in range(0, count, _ROWS_AT_A_TIME))
