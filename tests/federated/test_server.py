@@ -54,7 +54,7 @@ def recording(silos, heard):
 @pytest.fixture(scope="module")
 def shared(silo_data, tmp_path_factory):
     """Silos that serve one federation after another, for tests that need no particular draws."""
-    with Silos(Tiny(tmp_path_factory.mktemp("shared"), silo_data), "privacy.steps=480") as silos:
+    with Silos(Tiny(tmp_path_factory.mktemp("shared"), silo_data)) as silos:
         yield silos
 
 
@@ -140,23 +140,25 @@ def test_a_damaged_round_is_done_again_and_paid_for_again(shared, tmp_path):
 
 
 def test_each_epsilon_covers_all_of_a_silos_steps_and_a_spent_silo_stops(tiny):
-    """Five rounds. The silo a is absent once, b restarts, and c has a budget for two and a half rounds."""
+    """Five rounds. The silo a is absent once, b restarts, and c has a budget for under three rounds."""
     requests = collections.Counter()
 
     def handle(name, request):
         asked = wire.unpack(request).header.get("task", {}).get("round")
         requests[name] += 1
         if (name, asked) == ("b", 3):
-            silos.start("b")
+            silos.start("b", "silo.local_steps=24")
         return None if (name, asked) == ("a", 1) else silos.handle(name, request)
 
-    with Silos(tiny, "debug.seed=null", "privacy.steps=10") as silos:
+    with Silos(tiny, "debug.seed=null") as silos:
+        silos.start("b", "silo.local_steps=24")
+        silos.start("c", "silo.local_steps=50")
         handlers = {name: functools.partial(handle, name) for name in NAMES}
         result = serve(silos, "federation.rounds=5", link=LocalLink(handlers))
     assert taking_part(result) == ["abc", "bc", "abc", "ab", "ab"]
     assert requests["c"] == 4 and [silo["retired"] for silo in result.silos.values()] == [False, True, True]
     spent = []
-    for name, steps in zip(NAMES, (4, 10, 10), strict=True):
+    for name, steps in zip(NAMES, (4, 120, 120), strict=True):
         spent.append((runs.RunFolder(tiny.folder / name).open_ledger().plan.mechanism, steps))
         assert result.silos[name]["steps"] == steps == silos.charged(name)
         assert (
@@ -229,8 +231,16 @@ def test_a_silo_with_another_model_or_a_wild_rate_is_never_asked_to_train(shared
 def test_silos_take_turns_and_a_stop_keeps_the_rounds_so_far(shared, tmp_path):
     overrides = f"run.dir={tmp_path}", "federation.participants=2", "federation.rounds=3"
     assert not serve(shared, *overrides, "federation.stop_after=1").finished
-    (stop := threading.Event()).set()
-    assert serve(shared, *overrides, stop=stop).rounds == 1
+    stop, trained = threading.Event(), []
+
+    def handle(name, request):
+        trained.append(wire.unpack(request).kind == "train")
+        if sum(trained) == 2:
+            stop.set()
+        return shared.handle(name, request)
+
+    link = LocalLink({name: functools.partial(handle, name) for name in NAMES})
+    assert serve(shared, *overrides, link=link, stop=stop).rounds == 1
     result = serve(shared, *overrides)
     assert result.finished and sorted(taking_part(result)) == ["ab", "ac", "bc"]
 

@@ -44,7 +44,7 @@ class Conversations:
         _expect(reply, "trained" if task.secure else "update", task)
         if len(numbers := reply.get("stretch", list)) != len(Stretch._fields):
             raise ProtocolError("its steps are malformed")
-        stretch = Stretch(*(wire.field_of({"stretch": number}, "stretch", int) for number in numbers))
+        stretch = Stretch(*(wire.checked(number, "stretch", int) for number in numbers))
         self._roster.check_stretch(silo, stretch)
         if task.secure:
             return Trained(task, stretch, None, reply.get("key", str))

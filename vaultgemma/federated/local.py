@@ -73,10 +73,11 @@ def _server_config(config: LocalConfig) -> ServerConfig:
         if not (data.heldout or data.tokenizer or config.train.init_from):
             saved = [str(path) for path in sorted(train.folder.glob("tokenizer.*"))]
             data = dataclasses.replace(data, tokenizer=saved[0] if saved else tokenizers.BYTES)
-    waits = {"timeout_seconds": _NEVER, "resend_seconds": _NEVER, "patience_seconds": 0}
-    federation = dataclasses.replace(config.federation, **waits)
+    rules = dataclasses.replace(config.federation, timeout_seconds=_NEVER, resend_seconds=_NEVER, patience_seconds=0)
     members = dict.fromkeys(config.silos, Member())
-    return ServerConfig(**vars(config) | {"data": data, "federation": federation, "silos": members})
+    return ServerConfig(
+        run=config.run, data=data, model=config.model, federation=rules, train=config.train, silos=members
+    )
 
 
 def _check_one_model(config: LocalConfig, settings: SiloConfig) -> None:

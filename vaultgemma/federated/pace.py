@@ -16,7 +16,6 @@ from vaultgemma import hosts, sharding
 from vaultgemma.federated.settings import SiloConfig
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.randomness import Secret
-from vaultgemma.privacy.settings import PrivacyConfig
 from vaultgemma.runs import RunFolder
 from vaultgemma.train import inputs, layout, memory
 from vaultgemma.train.settings import RunConfig
@@ -33,9 +32,10 @@ def planned(config: SiloConfig, devices: Sequence[Any] | None) -> tuple[RunConfi
     steps = _fitting_steps(config, devices) if own.local_steps == "auto" else own.local_steps
     if seed is not None:
         seed = int.from_bytes(hashlib.sha256(f"{seed} {own.name}".encode()).digest()[:7])
-    privacy = PrivacyConfig(**vars(config.privacy) | {"steps": config.privacy.steps or steps * (own.rounds or 0)})
+    privacy = dataclasses.replace(config.privacy, steps=config.privacy.steps or steps * (own.rounds or 0))
     sections = {field.name: getattr(config, field.name) for field in dataclasses.fields(RunConfig)}
-    return RunConfig(**sections | {"privacy": privacy, "debug": dataclasses.replace(config.debug, seed=seed)}), steps
+    debug = dataclasses.replace(config.debug, seed=seed)
+    return dataclasses.replace(RunConfig(**sections), privacy=privacy, debug=debug), steps
 
 
 def _fitting_steps(config: SiloConfig, devices: Sequence[Any] | None) -> int:

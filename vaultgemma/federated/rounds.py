@@ -13,7 +13,7 @@ from vaultgemma.federated.conversations import Conversations, Trained
 from vaultgemma.federated.roster import Roster
 from vaultgemma.federated.settings import FederationConfig
 from vaultgemma.federated.store import Store
-from vaultgemma.federated.switchboard import Switchboard
+from vaultgemma.federated.switchboard import Conversation, Switchboard
 from vaultgemma.federated.wire import ProtocolError, Task
 
 _log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Rounds:
         self._config, self._store, self._roster, self._board = config, store, roster, board
         self._talk = Conversations(roster, config, store.folder)
         self._codec = compression.Codec(config.compression, config.topk_fraction, store.layout.size)
-        self._spent: set[str] = set()
+        self._spent: set[str] = set()  # Whose last steps never reached the model.
 
     def wind_up(self) -> None:
         """Ask those that may have spent more than the server has heard of."""
@@ -68,7 +68,7 @@ class Rounds:
         left = [silo for silo in roster.members if silo not in self._spent and not roster.is_used_up(silo)]
         return sorted(left, key=lambda silo: (roster.rounds(silo), files.digest({silo: drawn})))
 
-    def _conversation(self, silo: str, attempt: int = 0) -> Any:
+    def _conversation(self, silo: str, attempt: int = 0) -> Conversation:
         config, store = self._config, self._store
         task = Task(
             federation=store.id,

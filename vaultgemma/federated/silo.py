@@ -168,7 +168,7 @@ class Silo:
         """Guarantee: an update is masked for one cohort only. Two sums that differed by a silo would reveal it."""
         task, stored = self._stored(request)
         cohort, share = request.get("cohort", dict), request.get("share", float)
-        cohort = {name: wire.field_of({"cohort": key}, "cohort", str) for name, key in cohort.items()}
+        cohort = {name: wire.checked(key, "cohort", str) for name, key in cohort.items()}
         asked = files.digest({"cohort": cohort, "share": share})
         if not task.secure or (stored.cohort and stored.cohort["asked"] != asked):
             raise ProtocolError("its update cannot be masked for this cohort")

@@ -10,7 +10,7 @@ import numpy as np
 from vaultgemma.errors import check_range
 from vaultgemma.federated import fednova
 from vaultgemma.federated.settings import Algorithm
-from vaultgemma.federated.wire import Message, ProtocolError, field_of
+from vaultgemma.federated.wire import Message, ProtocolError, checked
 from vaultgemma.privacy.lineage import Lineage, Spending
 from vaultgemma.train.optimizer import OptimizerConfig, learning_rate
 
@@ -34,7 +34,7 @@ class Status:
     @classmethod
     def of(cls, message: Message) -> Self:
         record = message.get("status", dict)
-        counts = {name: field_of(record, name, int) for name in ("size", "local_steps", "turn")}
+        counts = {name: checked(record.get(name), name, int) for name in ("size", "local_steps", "turn")}
         try:
             check_range("size", counts["size"], at_least=1)
             check_range("local_steps", counts["local_steps"], at_least=1, at_most=10**6)
@@ -48,9 +48,9 @@ class Status:
                 optimizer.name,
                 *spending.not_private,
             ):
-                field_of({"spending": text}, "spending", str)
+                checked(text, "status", str)
             for count in (spending.draws, spending.mechanism.dataset_size, phase.batch_size, phase.steps):
-                field_of({"spending": count}, "spending", int)
+                checked(count, "status", int)
             learning_rate(optimizer, 0, 0, 1)
         except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError):
             raise ProtocolError("its status is malformed") from None

@@ -81,7 +81,7 @@ class Trainer:
 def _like(array: jax.Array, values: np.ndarray) -> jax.Array:
     """The leader's values. They are copied, since a CPU device may use the memory that it is given."""
     values = hosts.from_leader(values)
-    return jax.make_array_from_callback(array.shape, array.sharding, lambda part: values[part].copy())  # type: ignore[index]
+    return jax.make_array_from_callback(array.shape, array.sharding, lambda part: values[part].copy())
 
 
 def _whole(array: jax.Array) -> Any:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeVar, get_args, get_type_hints
 
 from vaultgemma.federated.settings import Algorithm, Compression
@@ -25,7 +25,7 @@ class Message(NamedTuple):
     payload: memoryview
 
     def get(self, key: str, kind: type[_Value]) -> _Value:
-        return field_of(self.header, key, kind)
+        return checked(self.header.get(key), key, kind)
 
     @property
     def kind(self) -> str:
@@ -48,10 +48,11 @@ class Task:
 
     @classmethod
     def of(cls, message: Message) -> Self:
-        record, kinds, values = message.get("task", dict), get_type_hints(cls), {}
-        for name in (field.name for field in fields(cls)):
-            choices = get_args(kinds[name])
-            values[name] = field_of(record, name, str if choices else kinds[name])
+        record = message.get("task", dict)
+        values: dict[str, Any] = {}
+        for name, kind in get_type_hints(cls).items():
+            choices = get_args(kind)
+            values[name] = checked(record.get(name), name, str if choices else kind)
             if choices and values[name] not in choices:
                 raise ProtocolError(f"the {name} is unknown")
         if not 0 < values["topk_fraction"] <= 1 or (values["secure"] and values["compression"] != "none"):
@@ -59,10 +60,9 @@ class Task:
         return cls(**values)
 
 
-def field_of(record: dict[str, Any], key: str, kind: type[_Value]) -> _Value:
+def checked(value: Any, key: str, kind: type[_Value]) -> _Value:
     """Whole numbers on the wire are counts."""
-    value: Any = record.get(key)
-    if type(value) is not kind or (kind is int and not 0 <= value < 2**62):
+    if type(value) is not kind or (isinstance(value, int) and not 0 <= value < 2**62):
         raise ProtocolError(f"the field {key} is missing or malformed")
     return value
 
@@ -83,7 +83,7 @@ def unpack(content: bytes) -> Message:
     try:
         header = json.loads(bytes(view[_HEADER_AT:end]))
         json.dumps(header, allow_nan=False)
-        version = field_of(header, "version", int)
+        version = checked(header.get("version"), "version", int)
     except (ValueError, AttributeError, RecursionError):
         raise ProtocolError("the message has no header") from None
     if version != VERSION:
