@@ -24,6 +24,7 @@ from vaultgemma.model.settings import ModelConfig
 from vaultgemma.pretrained import Model
 from vaultgemma.privacy import ledger as ledgers
 from vaultgemma.privacy import report
+from vaultgemma.privacy.lineage import Lineage
 
 _log = logging.getLogger(__name__)
 _Loaded = TypeVar("_Loaded")
@@ -141,7 +142,8 @@ def read_report(path: str | Path) -> dict[str, Any]:
 
 def load_model(path: str | Path, *, dtype: Literal["float32", "bfloat16"] | None = None) -> Model:
     """A model on the first device. The weights are float32, unless `dtype` is given for them and the computation."""
-    model = read_model(path)
+    found = _find(path)
+    model = importing.read_model(found) if isinstance(found, Source) else _read_run(found, needs_ledger=False)
     # Cast on the host, so that the device never holds the float32 weights as well.
     weights = {
         name: jax.device_put(weight.astype(jnp.dtype(dtype or "float32"), copy=False), jax.local_devices()[0])
@@ -155,7 +157,7 @@ def load_model(path: str | Path, *, dtype: Literal["float32", "bfloat16"] | None
 def read_model(path: str | Path) -> Model:
     """A run's newest whole checkpoint, a Hugging Face folder or a hub name, as NumPy arrays in this host's memory."""
     found = _find(path)
-    return importing.read_model(found) if isinstance(found, Source) else _read_run(found)
+    return importing.read_model(found) if isinstance(found, Source) else _read_run(found, needs_ledger=True)
 
 
 def load_tokenizer(name: str | Path) -> tokenizers.Tokenizer:
@@ -193,15 +195,16 @@ def _find(name: str | Path) -> RunFolder | Source:
         raise InputError(f"{name} is not a run folder: it has no ledger, nor a config.json. Give {_MODELS}.") from None
 
 
-def _read_run(folder: RunFolder) -> Model:
+def _read_run(folder: RunFolder, *, needs_ledger: bool) -> Model:
     def read(saved: Path) -> Model:
         record = checkpoint.read_record(saved)
         config, weights = ModelConfig(**record["model"]), _read_arrays(saved, "weights/")
         # After the checkpoint: a running job charges before it saves, so this covers every draw behind the weights.
-        ledger = folder.open_ledger()
+        ledger = folder.open_ledger() if needs_ledger else _ledger_if_whole(folder)
         if config.lora_rank:
             try:
-                folder.check_frozen(ledger)
+                if ledger:
+                    folder.check_frozen(ledger)
                 weights = lora.merged(config, weights | _read_arrays(folder.frozen, ""))
             except files.DamagedError as error:
                 raise InputError(
@@ -209,10 +212,20 @@ def _read_run(folder: RunFolder) -> Model:
                     "which restores them from train.init_from."
                 ) from None
         tokenizer = tokenizers.load_saved(folder.path, record["tokenizer"])
-        stop_ids = tuple(ledger.plan.start.stop_ids) if ledger.plan.start else ()
-        return Model(dataclasses.replace(config, lora_rank=0), weights, tokenizer, ledger.lineage(), stop_ids=stop_ids)
+        stop_ids = tuple(ledger.plan.start.stop_ids) if ledger and ledger.plan.start else ()
+        lineage = ledger.lineage() if ledger else Lineage(foreign=("a run whose ledger is lost",))
+        return Model(dataclasses.replace(config, lora_rank=0), weights, tokenizer, lineage, stop_ids=stop_ids)
 
     return folder.load_newest(read)
+
+
+def _ledger_if_whole(folder: RunFolder) -> ledgers.Ledger | None:
+    """Using weights spends nothing, so it needs no ledger."""
+    try:
+        return folder.open_ledger()
+    except InputError as error:
+        _log.warning("These weights have no known guarantee. %s", error)
+        return None
 
 
 def _read_arrays(saved: Path, prefix: str) -> dict[str, np.ndarray]:

@@ -6,11 +6,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.data.tokenizer import ByteTokenizer
+from vaultgemma.demo import speeches
 from vaultgemma.errors import InputError
+from vaultgemma.train import inputs
+from vaultgemma.train.settings import DataConfig
 
 ROWS = [{"ask": "What is 5 µg?", "text": "A dose."}, {"ask": "", "text": "No question."}, {"ask": "", "text": ""}]
 
@@ -71,3 +75,19 @@ def test_redaction_sees_prompt_and_completion_together_and_keeps_the_boundary(tm
 def test_bad_prompts_are_refused(tmp_path, row, reading, message):
     with pytest.raises(InputError, match=message):
         parts(write(tmp_path / "rows.jsonl", [row]), **reading)
+
+
+@pytest.mark.parametrize("field", ["ask", "text"])
+def test_a_prompt_field_hides_no_text_from_the_tokenizers_guard(tmp_path, field):
+    text = speeches().public[0].read_text(encoding="utf-8")
+    source = write(tmp_path / "rows.jsonl", [{"ask": text[:3000], "text": text[3000:]}])
+    pieces = tokenizers.train([source], tmp_path / "pieces.model", 340, field)
+    with pytest.raises(InputError, match="was trained on text in"):
+        prepare([source], tmp_path / "out", sequence_length=8, tokenizer=pieces, reading=ReadConfig(prompt_field="ask"))
+
+
+def test_the_training_text_without_its_prompts_is_no_held_out_data(tmp_path):
+    parts(source := write(tmp_path / "rows.jsonl", ROWS), prompt_field="ask")
+    prepare([source], tmp_path / "plain", sequence_length=128, tokenizer=ByteTokenizer(), filters=False)
+    with pytest.raises(InputError, match="same text"):
+        inputs.open_data(DataConfig(train=f"{tmp_path}/out", heldout=f"{tmp_path}/plain"))

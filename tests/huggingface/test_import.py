@@ -174,7 +174,7 @@ def test_missing_parts_are_named(exported):
     (folder / "config.json").unlink()
     refused(folder, "has no config.json")
     (folder / "adapter_config.json").write_text("{}")
-    refused(folder, "only adapters")
+    refused(folder, "holds adapters")
 
 
 def test_no_pickle_is_loaded(exported, tmp_path):

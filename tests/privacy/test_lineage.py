@@ -13,8 +13,8 @@ FIRST, SECOND = mechanism(size=5000, batch=100, noise=1.2, steps=300), mechanism
 BASELINE = mechanism(noise=0.0, clip=None)
 
 
-def spending(plan, draws=None, **more):
-    return Spending(run_id=str(hash(plan)), mechanism=plan, draws=draws or plan.steps, data_id="id", **more)
+def spending(plan, draws=None, data_id="id", **more):
+    return Spending(run_id=str(hash(plan)), mechanism=plan, draws=draws or plan.steps, data_id=data_id, **more)
 
 
 def of(*runs, foreign=()):
@@ -38,11 +38,12 @@ def test_runs_of_different_sizes_compose_as_spent_and_as_planned():
     assert "composed with the run behind" in report.in_words(found)
 
 
-def test_only_the_last_runs_declaration_makes_data_disjoint():
-    earlier = spending(FIRST), spending(SECOND, earlier_data="disjoint")
+def test_a_declaration_makes_only_its_own_data_disjoint():
+    earlier = spending(FIRST, data_id="first"), spending(SECOND, earlier_data="disjoint")
     assert of(*earlier)["epsilon"] == accounting.epsilon(SECOND)
     assert "declared disjoint" in report.in_words(of(*earlier))
-    assert of(*earlier, spending(SECOND, 10))["epsilon"] == second_opinion((FIRST, 300), (SECOND, 110))
+    assert of(*earlier, spending(SECOND, 10))["epsilon"] == second_opinion((SECOND, 110))
+    assert of(*earlier, spending(SECOND, 10, "third"))["epsilon"] == second_opinion((FIRST, 300), (SECOND, 110))
 
 
 @pytest.mark.parametrize("earlier_data", ["overlapping", "disjoint", "public"])

@@ -54,6 +54,15 @@ def test_disjoint_data_is_not_composed(base, run, other_data):
     result = run.train(base.option, other_data, "train.earlier_data=disjoint", "train.stop_after=0")
     assert result.epsilon == 0
     assert run.report()["earlier_runs"][0]["own_epsilon"] == base.result.epsilon
+    with pytest.raises(InputError, match="private data of a run behind"):
+        run.train(base.option, other_data, "train.earlier_data=disjoint", f"data.heldout={run.corpus}/train")
+
+
+def test_weights_without_a_ledger_can_be_used_but_not_built_on(base, run):
+    shutil.copytree(base.path, copy := run.path.with_name("copy"), ignore=shutil.ignore_patterns("ledger"))
+    assert digests.sha256(runs.load_model(copy).weights) == base.result.weights_digest
+    with pytest.raises(InputError, match=r"ledger .* is missing"):
+        run.train(f"train.init_from={copy}")
 
 
 def test_charged_steps_that_no_checkpoint_holds_are_inherited_too(base, run):
@@ -75,9 +84,11 @@ def test_starting_weights_that_have_moved_on_are_refused_when_they_must_be_read_
 
 def test_a_resume_keeps_its_starting_point(base, run):
     run.train(base.option, "train.stop_after=0")
-    for changed in ([], ["train.init_from=elsewhere"], [base.option, "train.earlier_data=public"]):
+    for changed in ([], ["train.init_from=./elsewhere"], [base.option, "train.earlier_data=public"]):
         with pytest.raises(InputError, match=r"Resume with train\.(init_from=/|earlier_data=overlapping)"):
             run.train(*changed)
+    shutil.copytree(base.path, moved := run.path.with_name("moved"))
+    assert run.train(f"train.init_from={moved}", "train.stop_after=0").weights_digest == base.result.weights_digest
 
 
 def test_lora_trains_only_its_adapters_resumes_exactly_and_merges(base, run):

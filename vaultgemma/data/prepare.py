@@ -102,9 +102,12 @@ def _run_stages(workers: Workers, inputs: list[str]) -> Prepared:
             + (f"Dropped: {reasons}. Check --text-field and the filters." if dropped else "Check the files.")
         )
     runs = grouping.group_all(workers, len(pieces), documents, tokens)
-    digest = f"{sum(piece.digest for piece in pieces) % 2**256:064x}"
+    digests = {
+        "text_digest": f"{sum(piece.digest for piece in pieces) % 2**256:064x}",
+        "unprompted_digest": f"{sum(piece.unprompted_digest for piece in pieces) % 2**256:064x}",
+    }
     manifest = writing.write_all(
-        workers, runs, digest, [_PRIVATE_TOKENIZER] * any(piece.in_tokenizer for piece in pieces)
+        workers, runs, digests, [_PRIVATE_TOKENIZER] * any(piece.in_tokenizer for piece in pieces)
     )
     read = sum(piece.documents for piece in pieces)
     prepared = Prepared(

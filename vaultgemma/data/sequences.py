@@ -35,6 +35,7 @@ class Sequences:
         self.sequence_length: int = manifest["sequence_length"]
         self.fingerprint: str = manifest["fingerprint"]
         self.text_digest: str = manifest.get("text_digest", self.id)  # Of the documents as they were read.
+        self._unprompted_digest = manifest.get("unprompted_digest", self.text_digest)
         self.not_private: list[str] = manifest["not_private"]  # Why no run on this data can have a guarantee.
         self.has_prompts: bool = manifest.get("has_prompts", False)
         self.tokenizer = tokenizers.load_saved(self.folder, manifest["tokenizer"])
@@ -45,6 +46,10 @@ class Sequences:
     def __len__(self) -> int:
         """The number of sequences, which is private unless the sequence is the unit."""
         return self._count
+
+    def has_text_of(self, other: "Sequences") -> bool:
+        """Whether this was prepared from the same documents, perhaps with a prompt field before them."""
+        return other.text_digest in (self.text_digest, self._unprompted_digest)
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         """Tokens of shape [*indices.shape, sequence_length]. A negative index gives a row of PADDING."""

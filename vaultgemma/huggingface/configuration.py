@@ -42,10 +42,10 @@ _SYNONYMS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh"}
 
 
 def read_file(source: Source) -> dict[str, Any]:
+    if source.find(ADAPTER_CONFIG):  # Beside whole weights too: they would be left out of the model and of its report.
+        raise InputError(f"{source.name} holds adapters. Merge them into their base model, and give that folder.")
     if (record := source.record(CONFIG)) is not None:
         return record
-    if source.find(ADAPTER_CONFIG):
-        raise InputError(f"{source.name} holds only adapters. Merge them into their base model, and give that folder.")
     raise source.lacks(CONFIG, "Give a folder as transformers' save_pretrained writes it.")
 
 

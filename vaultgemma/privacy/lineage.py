@@ -41,11 +41,22 @@ class Lineage:
         return self.runs[first:]
 
     def composed(self) -> tuple[Spending, ...]:
-        """The runs that a unit of the last one may have been in.
+        """The runs that a unit of the last one may have been in."""
+        return self.sharing(self.runs[-1].data_id)
 
-        Guarantee: only the last run's own declaration makes data disjoint. An earlier one was about other data.
+    def sharing(self, data_id: str) -> tuple[Spending, ...]:
+        """The runs that a unit of this data may have been in.
+
+        Guarantee: a declaration of disjoint data counts only for the data that it was made about, and only until a
+        run on other data follows.
         """
-        return self.runs[-1:] if self.runs[-1].earlier_data == "disjoint" else self.protected()
+        protected = self.protected()
+        for index in reversed(range(len(protected))):
+            if protected[index].data_id != data_id:
+                break
+            if protected[index].earlier_data == "disjoint":
+                return protected[index:]
+        return protected
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Self:

@@ -50,6 +50,12 @@ def build(ledger: Ledger) -> dict[str, Any]:
     return of_lineage(ledger.lineage())
 
 
+def anticipate(ledger: Ledger, draws: int) -> None:
+    """Do the accounting for a charge that is about to be made, so that `build` is quick after it."""
+    *earlier, own = (lineage := ledger.lineage()).runs
+    of_lineage(dataclasses.replace(lineage, runs=(*earlier, dataclasses.replace(own, draws=draws))))
+
+
 def of_lineage(lineage: Lineage) -> dict[str, Any]:
     """The guarantee that weights give the units of the last run behind them. An infinite epsilon is written as null.
 

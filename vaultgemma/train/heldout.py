@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from vaultgemma import sharding
 from vaultgemma.data.sequences import Sequences
+from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.train.step import for_mesh
@@ -39,6 +40,11 @@ def heldout_loss(
         return np.array(jax.device_get(_nats_and_tokens(config, gathered, rows)), float)
 
     nats, tokens = sum(map(totals, indices), np.zeros(2))
+    if not tokens:
+        raise InputError(
+            f"The sequences read from {data.folder} hold nothing but prompts. Evaluate on more of them "
+            "(train.heldout_sequences), or prepare the data with a larger --seq-len."
+        )
     return float(nats / tokens)
 
 

@@ -28,7 +28,7 @@ def open_data(config: DataConfig, *, completions_only: bool = False) -> tuple[Se
     if config.heldout is None:
         return train, None
     heldout = _open("data.heldout", config.heldout, completions_only)
-    if heldout.fingerprint == train.fingerprint or heldout.text_digest == train.text_digest:
+    if heldout.fingerprint == train.fingerprint or heldout.has_text_of(train) or train.has_text_of(heldout):
         raise InputError(
             "data.heldout holds the same text as data.train. Its loss is released without noise, so it must be "
             "other, public text. Prepare some, or set data.heldout=null."
@@ -38,6 +38,8 @@ def open_data(config: DataConfig, *, completions_only: bool = False) -> tuple[Se
             f"data.heldout ({config.heldout}) has another tokenizer or sequence length than data.train. "
             f"Prepare it with the same --tokenizer, and --seq-len {train.sequence_length}."
         )
+    if completions_only and not heldout.has_prompts:
+        _log.warning("data.heldout has no prompts, so its loss is on all its tokens.")
     return train, heldout
 
 

@@ -78,7 +78,7 @@ def opened(
         folder = hosts.together(lambda: RunFolder(path))
         completions_only = config.train.loss_on == "completions"
         data, heldout = hosts.together(lambda: inputs.open_data(config.data, completions_only=completions_only))
-        origin = hosts.together(lambda: Origin(config, folder, data))
+        origin = hosts.together(lambda: Origin(config, folder, data, heldout))
         config = dataclasses.replace(config, model=inputs.fit_model(config.model, data, origin.start))
         hosts.check_agreement(inputs.shared_by_hosts(config, data, heldout))
         mesh = hosts.together(lambda: _fit_devices(config, devices))

@@ -13,6 +13,7 @@ from vaultgemma import config as configs
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import RunError
 from vaultgemma.model import decoder
+from vaultgemma.privacy import report
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.runs import RunFolder
 from vaultgemma.train import metrics, saving
@@ -56,6 +57,7 @@ class Releases:
         """Pay for every draw before number `draws`, and save the state that they led to."""
 
         def charge() -> tuple[dict[str, Any], str]:
+            report.anticipate(self._ledger, draws)  # Or a kill during those seconds would lose charged steps.
             self._ledger.spend(through=draws)
             return self._folder.write_report(self._ledger), self._ledger.head
 

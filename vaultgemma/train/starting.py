@@ -1,5 +1,6 @@
 """`train.init_from`: the weights that a run starts from, and what its guarantee inherits with them."""
 
+import contextlib
 import dataclasses
 import logging
 
@@ -24,7 +25,7 @@ _log = logging.getLogger(__name__)
 class Origin:
     """A run's starting point. A resume has it from the ledger, and reads the weights only if it has lost its own."""
 
-    def __init__(self, config: RunConfig, folder: runs.RunFolder, data: Sequences) -> None:
+    def __init__(self, config: RunConfig, folder: runs.RunFolder, data: Sequences, heldout: Sequences | None) -> None:
         self._settings = settings = config.train
         self._model: Model | None = None
         self.start: Start | None = None
@@ -32,7 +33,7 @@ class Origin:
             raise InputError("model.lora_rank would freeze random weights. Set train.init_from, or model.lora_rank=0.")
         if not folder.is_new():
             self.start = folder.open_ledger().plan.start
-            _check_same(self.start, settings)
+            self._check_same()
         elif settings.init_from:
             self._model = model = read(settings.init_from)
             _check_tokenizer(model, data, settings.init_from)
@@ -45,18 +46,30 @@ class Origin:
                 lineage=model.lineage,
                 earlier_data=settings.earlier_data,
             )
+        if self.start and heldout is not None:
+            _check_heldout(self.start, heldout)
 
     def take_weights(self, mesh: Mesh) -> decoder.Weights:
         """On the devices. Guarantee: they are the very weights whose lineage the ledger holds."""
         if self.start is None:
             return {}
-        weights = (self._model or hosts.together(self._read_again)).weights
+        weights = hosts.together(lambda: self._model or self._read_again()).weights
         self._model = None
         placements = sharding.shardings(weights, mesh)
         return {
             name: jax.make_array_from_callback(weight.shape, placements[name], weight.__getitem__)
             for name, weight in weights.items()
         }
+
+    def _check_same(self) -> None:
+        """The weights may have moved, or gained a hub revision in their name."""
+        start, settings = self.start, self._settings
+        recorded = {"init_from": start.source, "earlier_data": start.earlier_data} if start else {"init_from": None}
+        if start and settings.init_from not in (None, start.source):
+            with contextlib.suppress(InputError):
+                self._read_again()
+                del recorded["init_from"]
+        inputs.check_unchanged("train", recorded, vars(settings))
 
     def _read_again(self) -> Model:
         model = read(source := self._settings.init_from or "")
@@ -83,9 +96,13 @@ def shaped(model: ModelConfig, settings: TrainConfig) -> ModelConfig:
     return dataclasses.replace(model, **read(settings.init_from).config.inherited()) if settings.init_from else model
 
 
-def _check_same(start: Start | None, settings: TrainConfig) -> None:
-    recorded = {"init_from": start.source, "earlier_data": start.earlier_data} if start else {"init_from": None}
-    inputs.check_unchanged("train", recorded, vars(settings))
+def _check_heldout(start: Start, heldout: Sequences) -> None:
+    """Guarantee: no loss is released on data that an earlier run protects."""
+    if start.earlier_data != "public" and any(run.data_id == heldout.id for run in start.lineage.protected()):
+        raise InputError(
+            f"data.heldout ({heldout.folder}) is the private data of a run behind the starting weights. Its loss is "
+            "released without noise, so it must be other, public text. Prepare some, or set data.heldout=null."
+        )
 
 
 def _check_tokenizer(model: Model, data: Sequences, source: str) -> None:
@@ -110,13 +127,18 @@ def _check_earlier_runs(lineage: Lineage, data: Sequences, settings: TrainConfig
             "A run behind the starting weights declared this very data.train public, so no guarantee for it is left. "
             "Start from other weights."
         )
-    for run in lineage.protected():
+    for run in (sharing := lineage.sharing(data.id)):
         if run.mechanism.unit != data.unit:
             raise InputError(
                 f"A run behind the starting weights protects each {run.mechanism.unit}, and this one each {data.unit}, "
                 "so their guarantees do not compose. Prepare the data with the same --unit or, if it is true, declare "
                 "train.earlier_data=disjoint or train.earlier_data=public."
             )
+    if data.unit == "sequence" and any(run.data_id != data.id for run in sharing):
+        _log.warning(
+            "An earlier run cut its text into other sequences. Text that is in both runs may span several of them, "
+            "and then has a weaker guarantee than the composed ε. Documents and users have no such case."
+        )
     if any(run.mechanism.clip_norm is None for run in lineage.protected()):
         _log.warning(
             "The starting weights were trained without privacy, so this run has no guarantee either. If their data "

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from vaultgemma import files
@@ -34,6 +34,7 @@ class Piece(NamedTuple):
     characters: int
     in_tokenizer: bool  # The tokenizer was trained on one of them.
     digest: int  # The sum of their hashes, which does not depend on their order or their units.
+    unprompted_digest: int  # The same without the prompt field.
 
 
 def read_all(workers: Workers) -> list[Piece]:
@@ -59,12 +60,12 @@ def read_sources(job: Job, number: int, first: int, stop: int, limit: int) -> li
     def store() -> None:
         name = f"{number}-{len(pieces)}"
         files.write(job.path("text", name), json.dumps(held, ensure_ascii=False).encode(), replace=True)
-        digest = sum(int.from_bytes(hashlib.sha256(each.text.encode()).digest()) for each in held if each.text.strip())
-        pieces.append(Piece(name, job.input_of[first], len(held), characters, in_tokenizer, digest))
+        digests = _digest(each.text for each in held), _digest(_fields(job, each)[-1] for each in held)
+        pieces.append(Piece(name, job.input_of[first], len(held), characters, in_tokenizer, *digests))
 
     for index in range(first, stop):
         for document in _documents(job, index):
-            if job.tokenizer.was_trained_on(document.text):
+            if any(map(job.tokenizer.was_trained_on, {document.text, *_fields(job, document)})):
                 in_tokenizer = _allowed(job, index)
             held.append(document)
             characters += len(document.text)
@@ -88,6 +89,18 @@ def _documents(job: Job, index: int) -> Iterator[Document]:
             yield Document(key, "", record.reason)
         else:
             yield Document(key, record.text, None, record.prompt_length)
+
+
+def _fields(job: Job, document: Document) -> list[str]:
+    """The prompt field, if there is one, and the text field, as another command would have read each alone."""
+    if job.reading.prompt_field is None:
+        return [document.text]
+    prompt, text = document.text[: document.prompt_length], document.text[document.prompt_length :]
+    return [prompt.removesuffix(job.reading.prompt_end or ""), text]
+
+
+def _digest(texts: Iterable[str]) -> int:
+    return sum(int.from_bytes(hashlib.sha256(text.encode()).digest()) for text in texts if text.strip())
 
 
 def _hash(value: Any) -> int:

@@ -63,7 +63,7 @@ def folder_of(job: Job) -> Path:
     return job.work / "prepared"
 
 
-def write_all(workers: Workers, runs: list[Run], text_digest: str, not_private: list[str]) -> dict[str, Any]:
+def write_all(workers: Workers, runs: list[Run], digests: dict[str, str], not_private: list[str]) -> dict[str, Any]:
     """Fill `folder_of(job)`, and return its manifest."""
     job, per_shard, whole = workers.job, _RECORDS_PER_SHARD, _Runs(workers.job, runs)
     folder_of(job).mkdir(0o700, exist_ok=True)
@@ -87,7 +87,7 @@ def write_all(workers: Workers, runs: list[Run], text_digest: str, not_private: 
         "sequences": whole.sequences,
         "tokens": whole.tokens,
         "fingerprint": fingerprint,
-        "text_digest": text_digest,
+        **digests,
         "records_per_shard": per_shard,
         "not_private": not_private,
     }
