@@ -1,6 +1,6 @@
 """The errors that the command line reports without a traceback."""
 
-import math
+import sys
 
 
 class InputError(ValueError):
@@ -36,5 +36,5 @@ def check_range(
         bounds.append((f"at most {at_most}", value <= at_most))
     if below is not None:
         bounds.append((f"below {below}", value < below))
-    if not math.isfinite(value) or not all(holds for _, holds in bounds):
+    if not abs(value) <= sys.float_info.max or not all(holds for _, holds in bounds):
         raise InputError(f"{name} is {value}; set it to a number {' and '.join(words for words, _ in bounds)}.")

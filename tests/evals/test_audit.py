@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import shutil
 import tempfile
 
 import jax
@@ -14,7 +15,7 @@ from typer.testing import CliRunner
 from tests import small
 from tests.evals.broken import FAULTS
 from tests.running import snapshot
-from vaultgemma import cli, config, runs
+from vaultgemma import cli, config, files, runs
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sequences import PADDING, Sequences
 from vaultgemma.data.tokenizer import ByteTokenizer
@@ -176,8 +177,18 @@ def test_given_text_is_mixed_into_whole_units_of_the_data(tmp_path):
         return [data.read(np.array(span)).tolist() for span in data.spans(np.arange(data.units))]
 
     assert (mixed.id, mixed.unit, units(mixed)[60:]) == (real.id, "document", units(real))
+    assert mixed.has_text_of(real)
     assert [unit[0][0] != PADDING for unit in units(mixed)[:60]] == included.tolist()
     assert mixed.tokenizer.decode(Sequences(folder.canaries).read(np.array(12))) == "The code is 12. "
+
+
+def test_data_that_is_not_private_makes_the_audits_data_so(tmp_path, corpus):
+    manifest = shutil.copytree(corpus / "train", tmp_path / "data") / "manifest.json"
+    record = files.read_sealed(manifest, 99) | {"not_private": ["Its tokenizer."]}
+    manifest.unlink()
+    files.write_sealed(manifest, record)
+    folder, _ = begun(tmp_path / "audit", f"data.train={tmp_path}/data")
+    assert Sequences(folder.train).not_private == ["Its tokenizer."]
 
 
 def test_a_mixed_audit_says_that_it_spent_privacy(tmp_path, corpus):

@@ -145,6 +145,7 @@ def test_wrong_input_is_refused(model, overtrained, corpus):
     for arguments, words in [
         ((dataclasses.replace(model, tokenizer=piece_tokenizer()), train), "another tokenizer"),
         ((model, train, train), "same text"),
+        ((model, overtrained.corpus / "heldout", train), "is training data of this model"),
         ((model, train, corpus / "heldout"), "sequences of 16 tokens"),
         ((model, train, None, MemorizationConfig(prompt_tokens=100)), "sequences of 100 tokens"),
         ((model, overtrained.path), "not prepared data"),

@@ -53,7 +53,9 @@ def eval(
 def _loss_in_words(loss: Any) -> str:
     per_byte = "" if loss.bits_per_byte is None else f" and {loss.bits_per_byte:.4f} bits per byte"
     words = f"Loss {loss.loss:.4f} nats per token{per_byte}, on {loss.tokens:,} tokens ({loss.bytes:,} bytes)."
-    return words + "\nThis is the model's training data, so the figures are outside its guarantee." * loss.training_data
+    return words + "\nThis is the model's training data, so the figures are outside its guarantee." * bool(
+        loss.training_data
+    )
 
 
 def _table(scores: Any) -> str:

@@ -34,8 +34,10 @@ class Sequences:
         self.units: int = manifest["units"]
         self.sequence_length: int = manifest["sequence_length"]
         self.fingerprint: str = manifest["fingerprint"]
-        self.text_digest: str = manifest.get("text_digest", self.id)  # Of the documents as they were read.
-        self._unprompted_digest = manifest.get("unprompted_digest", self.text_digest)
+        text_digest = manifest.get("text_digest", self.id)  # Of the documents as they were read.
+        self.text_digests: dict[str, str] = {
+            name: manifest.get(name, text_digest) for name in ("text_digest", "unprompted_digest")
+        }
         self.not_private: list[str] = manifest["not_private"]  # Why no run on this data can have a guarantee.
         self.has_prompts: bool = manifest.get("has_prompts", False)
         self.tokenizer = tokenizers.load_saved(self.folder, manifest["tokenizer"])
@@ -48,8 +50,10 @@ class Sequences:
         return self._count
 
     def has_text_of(self, other: "Sequences") -> bool:
-        """Whether this was prepared from the same documents, perhaps with a prompt field before them."""
-        return other.text_digest in (self.text_digest, self._unprompted_digest)
+        """Whether both were prepared from the same documents, one perhaps with a prompt field before them."""
+        ours, theirs = self.text_digests, other.text_digests
+        is_same = ours["text_digest"] in theirs.values() or theirs["text_digest"] in ours.values()
+        return is_same or self.fingerprint == other.fingerprint
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         """Tokens of shape [*indices.shape, sequence_length]. A negative index gives a row of PADDING."""

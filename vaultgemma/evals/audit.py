@@ -15,6 +15,7 @@ import numpy as np
 
 from vaultgemma import sharding, signals
 from vaultgemma.data.sequences import Sequences
+from vaultgemma.errors import RunError
 from vaultgemma.evals.auditing import bound, canaries
 from vaultgemma.evals.auditing.folder import AuditFolder
 from vaultgemma.evals.auditing.settings import AuditConfig
@@ -57,7 +58,7 @@ class Audit:
         elif self.largest_possible_bound <= self.epsilon:
             verdict = (
                 f"This says nothing about {claim}: with these canaries and this δ, no audit can show more than "
-                f"{self.largest_possible_bound:.3f}. Audit at privacy.epsilon=1, or with more audit.canaries."
+                f"{self.largest_possible_bound:.3f}. Set privacy.epsilon well under that, or more audit.canaries."
             )
         else:
             verdict = f"This is consistent with {claim}. An audit can refute a claim, and cannot prove one."
@@ -98,6 +99,8 @@ def audit(config: AuditConfig, *, devices: Sequence[Any] | None = None, stop: th
         job.advance()
         scores, guarantee = initial - _losses(loss, job, rows), job.releases.guarantee
 
+    if not np.isfinite(scores).all():
+        raise RunError("The canaries' scores are not finite, so they show nothing. Lower optimizer.learning_rate.")
     # No run behind the starting weights saw the canaries, so the claim to test is this run's own.
     claimed, delta = guarantee["own_epsilon"], guarantee["delta"]
     found = bound.lower_bound(scores, included, delta)

@@ -48,7 +48,7 @@ class Benchmarks:
             raise InputError(f"--tasks names no task. Give names with commas between them, or {PRESET}.")
         wanted: dict[str, int | None] = {}
         for name in tasks:
-            wanted |= _PRESET_SHOTS if name == PRESET else {name: wanted.get(name)}
+            wanted |= _PRESET_SHOTS if name == PRESET else {name: _PRESET_SHOTS.get(name)}
         if shots is not None:
             wanted = dict.fromkeys(wanted, shots)
         rows = None if task_files is None else local.read(task_files, list(wanted))

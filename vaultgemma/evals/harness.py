@@ -22,6 +22,7 @@ from vaultgemma.evals.task_files import LAYOUTS, Row
 from vaultgemma.pretrained import Model
 
 _SEED = 1234  # The harness's own default, so that it and we choose the same examples.
+_log = logging.getLogger(__name__)
 # Where the harness defines the tasks of LAYOUTS. Reading all of its thousands of definitions is slow.
 _FOLDERS = ("arc", "hellaswag", "piqa", "siqa", "super_glue/boolq", "triviaqa")
 
@@ -47,7 +48,7 @@ class HarnessModel(LM):
             settings = normalize_gen_kwargs(requests[indices[0]].args[1])
             continuations = generate.generate_batch(
                 self._model,
-                [requests[index].args[0] for index in indices],
+                self._fitted([requests[index].args[0] for index in indices], settings["max_gen_toks"]),
                 max_tokens=settings["max_gen_toks"],
                 temperature=settings.get("temperature", float(settings["do_sample"])),
                 top_k=settings.get("top_k") or None,
@@ -57,6 +58,15 @@ class HarnessModel(LM):
             )
             texts |= dict(zip(indices, continuations, strict=True))
         return [texts[index] for index in range(len(requests))]
+
+    def _fitted(self, prompts: list[str], max_tokens: int) -> list[str]:
+        """With room for the answer, or the context would fill and lose half of the prompt."""
+        tokenizer, window = self._model.tokenizer, self._model.config.window
+        room = max(window - self._model.adds_bos - min(max_tokens, window // 2), 1)
+        long = {prompt: ids for prompt in prompts if len(ids := tokenizer.encode(prompt)) > room}
+        if long:
+            _log.warning("%d prompts lose their beginning, to leave the answer room in the model's context.", len(long))
+        return [tokenizer.decode(long[prompt][-room:]) if prompt in long else prompt for prompt in prompts]
 
 
 class _OtherQuestions(ContextSampler):

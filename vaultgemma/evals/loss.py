@@ -27,7 +27,7 @@ class Loss:
     sequences: int
     tokens: int
     bytes: int
-    training_data: bool  # Whether a run behind the model trained on this folder.
+    training_data: bool | None  # Whether a run behind the model trained on this folder. None if no run is known.
 
 
 def evaluate_loss(
@@ -56,7 +56,14 @@ def evaluate_loss(
     if not math.isfinite(loss):
         raise RunError("The loss is not finite. The weights may have diverged in training.")
     bits = loss * tokens / math.log(2) / size if size else None
-    return Loss(loss=loss, bits_per_byte=bits, sequences=count, tokens=tokens, bytes=size, training_data=training_data)
+    return Loss(
+        loss=loss,
+        bits_per_byte=bits,
+        sequences=count,
+        tokens=tokens,
+        bytes=size,
+        training_data=training_data if model.lineage.runs else None,
+    )
 
 
 def _check_fit(model: Model, data: Sequences, completions_only: bool) -> None:

@@ -16,7 +16,7 @@ from scipy import stats
 
 from vaultgemma import runs
 from vaultgemma.data.sequences import Sequences
-from vaultgemma.errors import InputError, check_range
+from vaultgemma.errors import InputError, RunError, check_range
 from vaultgemma.evals import excerpts
 from vaultgemma.generate import decoding
 from vaultgemma.generate.settings import Settings
@@ -62,17 +62,23 @@ def measure(
 ) -> dict[str, Any]:
     """The rates on training data and on held-out data. If `run` is a run folder, the latter is by default its own."""
     settings, train = settings or MemorizationConfig(), _open("--data", data, model)
+    if not all(np.isfinite(weight).all() for weight in model.weights.values()):
+        raise RunError("The weights are not finite, so finding nothing would mean nothing.")
+    if (trained_on := {run.data_id for run in model.lineage.runs}) and train.id not in trained_on:
+        _log.warning("%s is not the folder that the model was trained on, though it may hold its text.", data)
     lengths = prompt, continuation = settings.lengths(train.sequence_length)
     sampled = excerpts.sample(train, *lengths, settings.samples, settings.seed)
 
     def sample_unseen(folder: str | Path) -> np.ndarray:
         unseen = _open("--heldout", folder, model)
-        if unseen.fingerprint == train.fingerprint or unseen.text_digest == train.text_digest:
+        if unseen.has_text_of(train):
             raise InputError(f"--heldout ({folder}) holds the same text as --data. Give text that was not trained on.")
+        if unseen.id in trained_on:
+            raise InputError(f"--heldout ({folder}) is training data of this model. Give text that was not trained on.")
         return excerpts.sample(unseen, *lengths, settings.samples, settings.seed)
 
     baseline = None if heldout is None else sample_unseen(heldout)
-    if (own := _own_heldout(run, train)) and heldout is None:
+    if heldout is None and (own := _own_heldout(run)):
         try:
             baseline = sample_unseen(own)
         except InputError as error:
@@ -120,15 +126,11 @@ def _open(option: str, folder: str | Path, model: Model) -> Sequences:
     return data
 
 
-def _own_heldout(run: str | Path | None, train: Sequences) -> str | None:
-    """A run's data.heldout. Warns if the run had other training data, on which finding nothing would mean nothing."""
+def _own_heldout(run: str | Path | None) -> str | None:
     if run is None:
         return None
     try:
-        folder = runs.RunFolder.find(run)
-        if folder.open_ledger().plan.data_id != train.id:
-            _log.warning("%s is not the folder that %s was trained on, though it may hold its text.", train.folder, run)
-        return yaml.safe_load((folder.path / "config.yaml").read_bytes())["data"]["heldout"]
+        return yaml.safe_load((runs.RunFolder.find(run).path / "config.yaml").read_bytes())["data"]["heldout"]
     except (InputError, OSError, yaml.YAMLError, LookupError, TypeError):  # Not a run, or its config is gone.
         return None
 

@@ -162,7 +162,9 @@ def choose(
     """A draw depends on the prompt's number and not on its row, so the batch size does not change it."""
     table = decoder.assemble(config, weights).output.table.get_value()
     logits = jnp.where(known, arrangement.logits(hidden, table), -jnp.inf)
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(jax.random.key(seed), step), numbers)
+    key = jax.random.fold_in(jax.random.key(seed), step)
+    # The first prompt takes the key itself, so that a seed gives the text that it gave in earlier releases.
+    keys = jnp.where(numbers == 0, key, jax.vmap(jax.random.fold_in, (None, 0))(key, numbers))
     return jax.vmap(sampler.draw)(logits, keys)[:, None]
 
 

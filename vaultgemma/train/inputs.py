@@ -28,7 +28,7 @@ def open_data(config: DataConfig, *, completions_only: bool = False) -> tuple[Se
     if config.heldout is None:
         return train, None
     heldout = _open("data.heldout", config.heldout, completions_only)
-    if heldout.fingerprint == train.fingerprint or heldout.has_text_of(train) or train.has_text_of(heldout):
+    if heldout.has_text_of(train):
         raise InputError(
             "data.heldout holds the same text as data.train. Its loss is released without noise, so it must be "
             "other, public text. Prepare some, or set data.heldout=null."
@@ -67,7 +67,7 @@ def check_resume(plan: Plan, config: PrivacyConfig, data: Sequences, start: Star
     if silo != plan.silo:
         owner = f"the silo {plan.silo}, which only its federation" if plan.silo else "a run that only `train`"
         raise InputError(f"run.dir holds {owner} can resume. Choose another run.dir.")
-    if data.id != plan.data_id:
+    if data.id != plan.data_id or data.units != plan.mechanism.dataset_size:
         raise InputError(
             f"data.train ({data.folder}) is not the prepared folder that this run began with, whose id is "
             f"{plan.data_id}. Name that one, or choose another run.dir."

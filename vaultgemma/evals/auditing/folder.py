@@ -102,7 +102,7 @@ def _real_data(config: AuditConfig) -> Sequences | None:
 
 def _shape(config: AuditConfig, real: Sequences | None) -> writing.Shape:
     if real is not None:
-        return writing.Shape(real.tokenizer, real.sequence_length, real.unit)
+        return writing.Shape(real.tokenizer, real.sequence_length, real.unit, tuple(real.not_private))
     tokenizer = starting.read(source).tokenizer if (source := config.train.init_from) else ByteTokenizer()
     return writing.Shape(tokenizer, config.model.sequence_length, "sequence")
 

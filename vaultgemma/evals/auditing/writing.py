@@ -23,6 +23,7 @@ class Shape(NamedTuple):
     tokenizer: Tokenizer
     sequence_length: int
     unit: str
+    not_private: tuple[str, ...] = ()  # A private tokenizer stays so on any text.
 
 
 def write(folder: Path, shape: Shape, rows: list[np.ndarray], mixed: Sequences | None = None) -> None:
@@ -53,10 +54,11 @@ def write(folder: Path, shape: Shape, rows: list[np.ndarray], mixed: Sequences |
         "tokens": sum(lengths),
         "fingerprint": fingerprint.hexdigest(),
         "records_per_shard": _RECORDS_PER_SHARD,
-        "not_private": [] if mixed is None else mixed.not_private,
+        "not_private": list(shape.not_private),
         "has_prompts": mixed is not None and mixed.has_prompts,
     }
-    files.write_sealed(folder / sequences.MANIFEST, manifest)
+    # With the same digests, the copy cannot pass for held-out text.
+    files.write_sealed(folder / sequences.MANIFEST, manifest | ({} if mixed is None else mixed.text_digests))
 
 
 def _write_shards(folder: Path, name: str, records: Iterable[bytes]) -> None:
