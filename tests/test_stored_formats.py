@@ -13,18 +13,21 @@ from vaultgemma.train import loop
 from vaultgemma.train.settings import RunConfig
 
 
-@pytest.mark.parametrize(("version", "optimizer"), [(1, "adamw"), (1, "sgd"), (1, "muon"), (2, "adamw")])
+@pytest.mark.parametrize(("version", "optimizer"), [(1, "adamw"), (1, "sgd"), (1, "muon"), (2, "adamw"), (3, "lora")])
 def test_a_stored_run_opens_and_resumes(version, optimizer, tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).parent / "stored" / f"version_{version}", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     then = json.loads(Path(f"{optimizer}.json").read_text())
-    assert digests.sha256(runs.load_model(optimizer).weights) == then["weights_digest"]
+    if optimizer != "lora":  # Merged weights depend on the machine's rounding.
+        assert digests.sha256(runs.load_model(optimizer).weights) == then["weights_digest"]
     assert runs.read_report(optimizer)["epsilon"] == pytest.approx(then["epsilon"], abs=0.002)
 
     def train(*overrides):
         return loop.train(config.load(RunConfig, f"{optimizer}/config.yaml", overrides), devices=jax.devices()[:1])
 
-    assert train().heldout_loss == pytest.approx(then["heldout_loss"], rel=1e-5)
+    opened = train()
+    assert opened.weights_digest == then["weights_digest"]
+    assert opened.heldout_loss == pytest.approx(then["heldout_loss"], rel=1e-5)
     assert train("train.stop_after=null").step == then["step"] + 1
 
 
