@@ -79,10 +79,11 @@ def test_each_request_reaches_its_own_silo_and_leaves_nothing_in_memory(site):
         until(lambda: link.online() == {"a", "b"})
         requests = [(silo, request) for request in (b"", b"same", b"same", os.urandom(PIECE)) for silo in "ab"]
         expected = {link.send(silo, request): silo.encode() + request for silo, request in requests}
+        assert len(expected) == len(set(requests))  # A repeat of an open request is not sent.
         replies = []
-        until(lambda: replies.extend(link.receive(1)) or len(replies) == len(requests))
+        until(lambda: replies.extend(link.receive(1)) or len(replies) == len(expected))
         assert dict(replies) == expected
-        assert link.receive(0) == []
+        assert ask(link, "a", b"same") == b"asame"
         assert len(link._state.object_store) == len(link._state.message_ins_store) == 0
 
 

@@ -108,7 +108,8 @@ def serve(listener: socket.socket, handle: Callable[[bytes], bytes], stop: threa
                 while not stop.is_set():
                     relay.write(handle(relay.read()))
             except ClosedError as error:
-                _log.info("The relay is gone: %s.", error)
+                if not stop.is_set():
+                    _log.info("The relay is gone: %s.", error)
 
 
 @contextlib.contextmanager
@@ -121,7 +122,9 @@ def connected(path: Path, stop: threading.Event) -> Iterator[Connection]:
         except (FileNotFoundError, ConnectionError):
             raise ClosedError("nothing listens there") from None
         except PermissionError:
-            raise InputError(f"This user may not open {path}. Start `silo` with --group and a group of its.") from None
+            raise InputError(
+                f"This user may not open {path}. Give `silo` its group as --group, and let it enter the folder."
+            ) from None
         trainer = Connection(peer, stop)
         if trainer.read() != _GREETING:
             raise InputError(f"{path} is not a silo of this release. Run `silo` and `relay` from one installation.")

@@ -22,6 +22,7 @@ _log = logging.getLogger(__name__)
 @dataclasses.dataclass
 class _Request:
     silo: str
+    content: bytes
     run: int
     session: str | None  # When the silo's node had joined. A node that joins again has forgotten its request.
     reply: Message | None = None  # The envelope, which arrives before the content.
@@ -34,6 +35,7 @@ class FlowerLink:
         self._state, self._nodes = state, nodes
         self._open: dict[str, _Request] = {}
         self._seen: set[str] = set()
+        self._sweeper = messages.Sweeper()
         self._heartbeat = HeartbeatSender(lambda: state.acknowledge_task_heartbeat(self._task))
         self._start_run()
 
@@ -49,6 +51,10 @@ class FlowerLink:
 
     def send(self, silo: str, request: bytes) -> str:
         self._keep_running()
+        for ticket, earlier in self._open.items():
+            # It will be answered or given up. Copies would only pile up in memory while the silo trains.
+            if (earlier.silo, earlier.content) == (silo, request):
+                return ticket
         metadata = Metadata(
             run_id=self._run,
             message_id="",
@@ -62,7 +68,7 @@ class FlowerLink:
         )
         envelope, tree, objects = messages.split(Message(content=messages.wrap(request), metadata=metadata))
         ticket, session = envelope.metadata.message_id, self._sessions().get(silo)
-        self._open[ticket] = _Request(silo, self._run, session)
+        self._open[ticket] = _Request(silo, request, self._run, session)
         if session is not None:
             # Objects first, so that a node never sees a message whose content is missing.
             self._state.object_store.preregister(self._run, tree)
@@ -98,6 +104,7 @@ class FlowerLink:
         self._state.object_store.delete(ticket)
         if request.reply is not None:
             self._state.object_store.delete(request.reply.metadata.message_id)
+        self._sweeper.count(len(request.content) + len(content or b""))
         return Reply(ticket, content)
 
     def _content(self, envelope: Message) -> bytes | None:

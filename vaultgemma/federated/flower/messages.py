@@ -1,5 +1,6 @@
 """Bytes as Flower messages. Flower sends a message as an envelope and a tree of objects, each named by its SHA-256."""
 
+import gc
 import secrets
 from typing import NamedTuple
 
@@ -15,12 +16,26 @@ from flwr.supercore.inflatable.inflatable_object import (
 
 KIND = "query"
 OBJECTS = 3  # The message, its dictionary of records, and the one record.
+_SWEEP_BYTES = 2**26
 
 
 class Parts(NamedTuple):
     envelope: Message
     tree: ObjectTree
     objects: dict[str, bytes]
+
+
+class Sweeper:
+    """Starlette and httpx leave each body in a reference cycle, and Python's collector counts objects, not bytes."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def count(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes > _SWEEP_BYTES:
+            self._bytes = 0
+            gc.collect()
 
 
 def wrap(content: bytes) -> RecordDict:

@@ -117,11 +117,13 @@ def push(fleet: FleetHttpClient, node: Node, reply: Message) -> None:
 
 
 def _answer(fleet: FleetHttpClient, node: Node, trainer: resident.Connection) -> None:
-    app = ClientApp()
+    app, sweeper = ClientApp(), messages.Sweeper()
 
     @app.query()
     def forward(request: Message, _: Context) -> Message:
-        return Message(messages.wrap(trainer.ask(messages.unwrap(request))), reply_to=request)
+        reply = trainer.ask(content := messages.unwrap(request))
+        sweeper.count(len(content) + len(reply))
+        return Message(messages.wrap(reply), reply_to=request)
 
     answered = time.monotonic()
     while True:
