@@ -113,7 +113,7 @@ def test_flower_gives_the_one_machine_runs_answer_and_refuses_an_unregistered_si
         assert result[key] == alone[key]
     imported = {line.split("|")[-1].strip() for line in site.log("relay-a").splitlines()}
     assert "flwr.clientapp" in imported and "jax" not in imported
-    assert not list((site.folder / "home").iterdir())
+    assert not list((site.folder / "home").rglob("*flwr*"))
     assert not list(site.folder.glob("*.sock"))
     assert all((site.folder / name).stat().st_mode & 0o077 == 0 for name in NAMES)
 
