@@ -208,7 +208,7 @@ def in_words(report: dict[str, Any]) -> str:
 
 def _silos_in_words(report: dict[str, Any]) -> list[str]:
     return [
-        f"This model was trained across silos, with {report['mechanism']['name']}. Each has its own guarantee, "
+        f"This model was trained across silos, by {report['mechanism']['name']}. Each has its own guarantee, "
         "under zero-out adjacency, and discloses its number of units:",
         *(
             f"- {run['silo']}: ε = {format_epsilon(run['own_epsilon'])}, δ = {run['delta']} for each {run['unit']}, "
