@@ -92,7 +92,7 @@ def silo(
 
         with with_peers, contextlib.ExitStack() as stack:
             settings = job.together(lambda: configs.load(SiloConfig, config, overrides or []))
-            private = [files.stored_path(folder) for folder in (settings.data.train, settings.run.dir)]
+            private = [files.stored_path(folder) for folder in (settings.data.train, settings.run.dir) if folder]
             listener = job.together(
                 lambda: stack.enter_context(resident.listening(path, group, private)) if job.is_leader() else None
             )
@@ -120,7 +120,7 @@ def relay(
         setup.import_flower()
         from vaultgemma.federated.flower import relay as relays
 
-        relays.relay(address, *map(files.local_path, (certificate, key, socket)), stop=stop)
+        relays.relay(address, files.local_path(certificate), files.local_path(key), files.local_path(socket), stop)
 
 
 def _show_public(as_json: bool, path: Path, receiver: str) -> None:
