@@ -3,14 +3,14 @@
 import os
 import tempfile
 from collections.abc import Generator
-from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from vaultgemma import files
-from vaultgemma.federated import wire
+from vaultgemma.federated import masking, wire
 from vaultgemma.federated.roster import Roster
 from vaultgemma.federated.settings import FederationConfig
 from vaultgemma.federated.status import Stretch
+from vaultgemma.federated.store import Store
 from vaultgemma.federated.switchboard import Conversation
 from vaultgemma.federated.wire import Message, ProtocolError, Task
 
@@ -25,19 +25,26 @@ class Trained(NamedTuple):
 
 
 class Conversations:
-    def __init__(self, roster: Roster, config: FederationConfig, spool: Path) -> None:
-        self._roster, self._piece, self._spool = roster, config.piece_bytes, spool
+    def __init__(self, roster: Roster, config: FederationConfig, store: Store) -> None:
+        self._roster, self._piece, self._store = roster, config.piece_bytes, store
         self._max_scale = config.max_scale
 
     def greet(self, silo: str) -> Conversation:
         self._roster.admit(silo, _expect((yield wire.pack("hello")), "hello"))
 
+    def prepare(self, silo: str) -> Conversation:
+        """All the checks that cost the silo nothing."""
+        if silo not in self._roster.admitted:
+            yield from self.greet(silo)
+        self._check_rate(silo)
+
+    def _check_rate(self, silo: str) -> None:
+        self._roster.check_rate(silo, self._max_scale, self._store.layout.size, self._store.norm)
+
     def train(self, silo: str, task: Task, weights: BinaryIO, length: int) -> Conversation:
         """Returns a Trained, or None if the silo has retired. `length` is that of an update."""
         with weights:
-            if silo not in self._roster.admitted:
-                yield from self.greet(silo)
-            self._roster.check_rate(silo, self._max_scale)
+            yield from self.prepare(silo)
             reply = yield from self._hand_over(silo, task, weights)
         if reply.kind == "retired" and self._roster.admitted[silo].retired:
             return None
@@ -45,21 +52,24 @@ class Conversations:
         if len(numbers := reply.get("stretch", list)) != len(Stretch._fields):
             raise ProtocolError("its steps are malformed")
         stretch = Stretch(*(wire.checked(number, "stretch", int) for number in numbers))
-        self._roster.check_stretch(silo, stretch)
+        self._roster.check_stretch(silo, reply.get("task", str), stretch, reply.get_or("earlier_plan", False))
+        self._check_rate(silo)  # It may have restarted with another.
         if task.secure:
-            return Trained(task, stretch, None, reply.get("key", str))
+            return Trained(task, stretch, None, masking.checked_key(reply.get("key", str)))
         update = self._spooled(reply)
         del reply  # Or a piece for every silo would stay in memory.
         return Trained(task, stretch, (yield from self._fetch(task, update, length)))
 
-    def mask(self, task: Task, cohort: dict[str, str], share: float, length: int) -> Conversation:
-        request = wire.pack("mask", task=vars(task), cohort=cohort, share=share, limit=self._piece)
+    def mask(self, task: Task, cohort: dict[str, str], share: float, unit: float, length: int) -> Conversation:
+        request = wire.pack("mask", task=vars(task), cohort=cohort, share=share, length_unit=unit, limit=self._piece)
         return (yield from self._fetch(task, self._spooled(_expect((yield request), "update", task)), length))
 
     def _hand_over(self, silo: str, task: Task, weights: BinaryIO) -> Generator[bytes, Message, Message]:
         offset = setbacks = 0
         while setbacks <= _SETBACKS:
-            header = {"task": vars(task), "turn": self._roster.admitted[silo].turn + 1, "limit": self._piece}
+            status = self._roster.admitted[silo]
+            header = {"task": vars(task), "turn": status.turn + 1, "limit": self._piece}
+            header |= {"charged": status.spending.draws, "most_steps": self._roster.most_steps(silo)}
             reply = yield wire.pack("train", os.pread(weights.fileno(), self._piece, offset), offset=offset, **header)
             if _expect(reply, "more", "stale", "retired", "trained", "update", "stopping").kind == "more":
                 setbacks += reply.get("offset", int) <= offset
@@ -74,7 +84,7 @@ class Conversations:
         raise ProtocolError("it keeps losing the weights")
 
     def _spooled(self, reply: Message) -> BinaryIO:
-        update = tempfile.TemporaryFile(dir=self._spool)  # noqa: SIM115 (It lasts until the update is dropped.)
+        update = tempfile.TemporaryFile(dir=self._store.folder)  # noqa: SIM115 (It lasts until the update is dropped.)
         update.write(reply.payload)
         return update
 

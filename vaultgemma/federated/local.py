@@ -15,12 +15,11 @@ from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.errors import InputError
 from vaultgemma.federated import demo_text, server, silo
 from vaultgemma.federated.link import Reply
-from vaultgemma.federated.settings import LocalConfig, Member, ServerConfig, SiloConfig
+from vaultgemma.federated.settings import LONGEST_SECONDS, LocalConfig, Member, ServerConfig, SiloConfig
 from vaultgemma.federated.shared_model import SharedModel
 from vaultgemma.train import inputs
 
 _log = logging.getLogger(__name__)
-_NEVER = 1e9  # Seconds. Silos take turns here, so a long wait is no sign of a failure.
 
 
 class LocalLink:
@@ -73,7 +72,10 @@ def _server_config(config: LocalConfig) -> ServerConfig:
         if not (data.heldout or data.tokenizer or config.train.init_from):
             saved = [str(path) for path in sorted(train.folder.glob("tokenizer.*"))]
             data = dataclasses.replace(data, tokenizer=saved[0] if saved else tokenizers.BYTES)
-    rules = dataclasses.replace(config.federation, timeout_seconds=_NEVER, resend_seconds=_NEVER, patience_seconds=0)
+    # Silos take turns here, so a long wait is no sign of a failure.
+    rules = dataclasses.replace(
+        config.federation, timeout_seconds=LONGEST_SECONDS, resend_seconds=LONGEST_SECONDS, patience_seconds=0
+    )
     members = dict.fromkeys(config.silos, Member())
     return ServerConfig(
         run=config.run, data=data, model=config.model, federation=rules, train=config.train, silos=members

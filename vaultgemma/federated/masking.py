@@ -4,6 +4,8 @@ It hides single updates from a server that follows the protocol. No guarantee of
 """
 
 import json
+from collections.abc import Collection
+from typing import BinaryIO
 
 import numpy as np
 from cryptography.hazmat.primitives import hashes
@@ -35,18 +37,36 @@ class Masker:
         words = np.rint(values * (share / RESOLUTION)).astype("<i8").view(WORD)
         context = json.dumps([task, cohort], sort_keys=True).encode()
         for other in cohort.keys() - {name}:
-            key = HKDF(hashes.SHA256(), 32, None, context).derive(self._agree(cohort[other]))
+            key = HKDF(hashes.SHA256(), 32, None, context).derive(_agree(self._key, cohort[other]))
             for number, block in enumerate(blocks(len(words))):
                 nonce = bytes(4) + number.to_bytes(12, "little")  # The first four bytes are ChaCha20's counter.
                 stream = Cipher(algorithms.ChaCha20(key, nonce), None).encryptor().update(bytes(words[block].nbytes))
                 (np.add if name < other else np.subtract)(words[block], np.frombuffer(stream, WORD), out=words[block])
         return words.tobytes()
 
-    def _agree(self, public: str) -> bytes:
-        try:
-            return self._key.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(public)))
-        except (ValueError, TypeError):
-            raise ProtocolError("a key of the cohort is malformed") from None
+
+def checked_key(public: str) -> str:
+    """The exchange also refuses the points of low order, whose shared secret anyone knows."""
+    _agree(X25519PrivateKey.generate(), public)
+    return public
+
+
+def _agree(private: X25519PrivateKey, public: str) -> bytes:
+    try:
+        return private.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(public)))
+    except (ValueError, TypeError):
+        raise ProtocolError("a key for the cohort is malformed") from None
+
+
+def summed(cohort: Collection[BinaryIO], size: int) -> np.ndarray:
+    """The sum of the masked vectors in these files, a block at a time."""
+    total = np.empty(size, np.float32)
+    for file in cohort:
+        file.seek(0)
+    for block in blocks(size):
+        words = [np.frombuffer(file.read(WORD.itemsize * (block.stop - block.start)), WORD) for file in cohort]
+        total[block] = revealed(np.sum(words, axis=0))
+    return total
 
 
 def revealed(total: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from vaultgemma import hosts, sharding
-from vaultgemma.federated.settings import SiloConfig
+from vaultgemma.federated.settings import MOST_LOCAL_STEPS, SiloConfig
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.runs import RunFolder
@@ -45,7 +45,7 @@ def _fitting_steps(config: SiloConfig, devices: Sequence[Any] | None) -> int:
         return -(-hosts.together(folder.open_ledger).plan.mechanism.steps // own.rounds)
     measured = step_seconds(config, folder, devices)
     seconds = hosts.on_leader(lambda: measured)
-    steps = min(max(int(_SHARE_FOR_STEPS * (own.round_seconds or 0) / seconds), 1), 10**6)
+    steps = min(max(int(_SHARE_FOR_STEPS * (own.round_seconds or 0) / seconds), 1), MOST_LOCAL_STEPS)
     _log.info("A full batch takes %.3g s, so the silo %s makes %d steps in a round.", seconds, own.name, steps)
     return steps
 

@@ -2,16 +2,18 @@
 
 import dataclasses
 import logging
+import math
 import statistics
-from typing import Any
+from typing import Any, NoReturn
 
 from vaultgemma.federated import fednova
-from vaultgemma.federated.settings import FederationConfig, Member
+from vaultgemma.federated.settings import MOST_LOCAL_STEPS, FederationConfig, Member
 from vaultgemma.federated.status import Status, Stretch
 from vaultgemma.federated.wire import Message, ProtocolError
 from vaultgemma.privacy.lineage import Lineage, Spending
 
 _log = logging.getLogger(__name__)
+_GONE_BACK = "its ledger has gone back, so its own ε is too low; it can return with a new run.dir"
 
 
 class Roster:
@@ -19,12 +21,16 @@ class Roster:
         self.members, self._identity = dict(sorted(members.items())), identity
         self.admitted: dict[str, Status] = {}  # In this start of the server.
         self.absent: dict[str, str] = {}  # Those whose last conversation failed, and why.
+        self.barred: list[str] = list(saved.get("barred", []))  # The runs whose ledgers have gone back.
+        self._claims: dict[str, Status] = {}  # Admitted or not, or one that is put out would move the median.
+        self._heard: dict[str, dict[str, Any]] = dict(saved.get("heard", {}))  # Each run's last task and steps.
         runs = Lineage.from_dict({"foreign": [], "runs": saved.get("runs", [])}).runs
         self._runs = {(run.silo, run.run_id): run for run in runs}
         self._added: dict[str, dict[str, Any]] = dict(saved.get("added", {}))
 
     def as_dict(self) -> dict[str, Any]:
-        return {"runs": [dataclasses.asdict(run) for run in self.runs()], "added": dict(self._added)}
+        runs = [dataclasses.asdict(run) for run in self.runs()]
+        return {"runs": runs, "added": dict(self._added), "heard": dict(self._heard), "barred": list(self.barred)}
 
     def runs(self, silo: str | None = None) -> list[Spending]:
         """Guarantee: a silo that began a new ledger keeps its old one here, and no count of draws ever falls."""
@@ -38,41 +44,70 @@ class Roster:
 
     def hear(self, silo: str, reply: Message) -> Status:
         """The status in a reply. Another ledger than the one that was admitted needs a new hello."""
-        before, status = self.admitted.pop(silo), self._checked(silo, Status.of(reply))
+        before = self.admitted.pop(silo)
+        status = self._checked(silo, Status.of(reply), has_trained=reply.kind in ("update", "trained"))
         if status.spending.run_id != before.spending.run_id:
             raise ProtocolError("it has begun a new run")
         self.admitted[silo] = status
         return status
 
-    def _checked(self, silo: str, status: Status) -> Status:
+    def _checked(self, silo: str, status: Status, *, has_trained: bool = False) -> Status:
         spending, agreed = status.spending, self.members[silo].local_steps
         if spending.silo != silo:
             raise ProtocolError("its config gives it another silo.name")
+        if _key(spending) in self.barred:
+            raise ProtocolError(_GONE_BACK)
         known = self._runs.get((silo, spending.run_id), spending)
         if spending.draws < known.draws or spending.mechanism != known.mechanism:
-            raise ProtocolError(f"its ledger has gone back from {known.draws} steps, so its own ε is too low")
-        self._runs[silo, spending.run_id] = spending
+            self._bar(silo, spending, min(status.local_steps, spending.draws) * has_trained)
+        self._runs[silo, spending.run_id], self._claims[silo] = spending, status
         if agreed not in (None, status.local_steps):
             raise ProtocolError(f"it makes {status.local_steps} local steps, and the server's plan has {agreed}")
         return status
 
-    def check_rate(self, silo: str, max_scale: float) -> None:
+    def _bar(self, silo: str, spending: Spending, repeated: int) -> NoReturn:
+        """Guarantee: the run never returns, and the steps that it made twice are counted twice."""
+        self.admitted.pop(silo, None)
+        self.barred.append(_key(spending))
+        if not repeated:
+            raise ProtocolError(_GONE_BACK)
+        again = dataclasses.replace(spending, run_id=f"{spending.run_id}-repeated", draws=repeated)
+        self._runs[silo, again.run_id] = again
+        raise ProtocolError(f"its update repeats steps that were sent or are in the model already: {_GONE_BACK}")
+
+    def check_rate(self, silo: str, max_scale: float, size: int, weights_norm: float) -> None:
         """An update is as long as its learning rate makes it, so one wrong rate would carry off the model."""
-        own = self.admitted[silo].optimizer
-        rates = [
-            status.optimizer.learning_rate for status in self.admitted.values() if status.optimizer.name == own.name
-        ]
-        if own.learning_rate > max_scale * statistics.median_low(rates):
+
+        def stride(status: Status) -> float:
+            norm = status.usual_norm(size, weights_norm)  # Unknown for SGD without clipping.
+            return 0.0 if math.isinf(norm) else status.optimizer.learning_rate * norm
+
+        own, claims = self.admitted[silo], self._claims.values()
+        rates = [status.optimizer.learning_rate for status in claims if status.optimizer.name == own.optimizer.name]
+        # Sound recipes differ widely in stride, but none makes one step that is longer than the weights.
+        longest = max(max_scale * statistics.median_low(map(stride, claims)), weights_norm)
+        if own.optimizer.learning_rate > max_scale * statistics.median_low(rates) or stride(own) > longest:
+            del self.admitted[silo]  # Its next hello may show it mended.
             raise ProtocolError("its learning rate is over federation.max_scale times the silos' median")
 
-    def check_stretch(self, silo: str, stretch: Stretch) -> None:
-        status, last = self.admitted[silo], self._added.get(silo, {})
-        end = stretch.first_draw + stretch.steps
-        if not 0 < stretch.steps == status.steps_from(stretch.first_draw) or stretch.first_step > stretch.first_draw:
+    def most_steps(self, silo: str) -> int:
+        return self.members[silo].local_steps or MOST_LOCAL_STEPS
+
+    def check_stretch(self, silo: str, task: str, stretch: Stretch, earlier_plan: bool) -> None:
+        """`earlier_plan` says that the steps are from before a restart that changed their number."""
+        status, end = self.admitted[silo], stretch.first_draw + stretch.steps
+        planned = min(stretch.steps, self.most_steps(silo)) if earlier_plan else status.steps_from(stretch.first_draw)
+        if not 0 < stretch.steps == planned or stretch.first_step > stretch.first_draw:
             raise ProtocolError(f"it reports {stretch.steps} steps, which is not its plan")
         if end > status.spending.draws:
             raise ProtocolError("its ledger has not paid for its update")
-        if last.get("run_id") == status.spending.run_id and stretch.first_draw < last["through"]:
+        heard = {"task": task, "from": stretch.first_draw, "through": end}
+        last = self._heard.get(_key(status.spending), heard)
+        if last != heard and stretch.first_draw < last["through"]:  # An equal one is the stored reply again.
+            self._bar(silo, status.spending, min(end, last["through"]) - stretch.first_draw)
+        self._heard[_key(status.spending)] = heard
+        added = self._added.get(silo, {})
+        if added.get("run_id") == status.spending.run_id and stretch.first_draw < added["through"]:
             raise ProtocolError("its update repeats steps that are in the model already")
 
     def add(self, silo: str, stretch: Stretch) -> None:
@@ -112,3 +147,7 @@ class Roster:
                 )
         if len({status.optimizer.name for status in self.admitted.values()}) > 1:
             _log.warning("The silos use different optimizers, whose updates are on different scales. Choose one.")
+
+
+def _key(run: Spending) -> str:
+    return f"{run.silo}/{run.run_id}"

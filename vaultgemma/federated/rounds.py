@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 class Rounds:
     def __init__(self, config: FederationConfig, store: Store, roster: Roster, board: Switchboard) -> None:
         self._config, self._store, self._roster, self._board = config, store, roster, board
-        self._talk = Conversations(roster, config, store.folder)
+        self._talk = Conversations(roster, config, store)
         self._codec = compression.Codec(config.compression, config.topk_fraction, store.layout.size)
         self._spent: set[str] = set()  # Whose last steps never reached the model.
 
@@ -43,18 +43,23 @@ class Rounds:
 
     def next(self) -> Outcome | None:
         """None once too few silos have any budget left."""
-        attempt = 0
+        store = self._store
         for failures in range(self._config.retries + 1):
             self._board.pause(min(self._config.patience_seconds, 10) if failures else 0)
-            updates, needed = (self._buffered(), 1) if self._config.buffer else self._gathered(attempt)
-            if len(updates) >= needed:
+            updates = self._buffered() if self._config.buffer else self._gathered()
+            if len(updates) >= self._quorum():
                 if outcome := self._unmasked(updates) if self._config.secure_aggregation else self._summed(updates):
                     for silo, update in updates.items():
                         self._roster.add(silo, update.stretch)
+                    store.attempt, store.dropouts = 0, []
                     return outcome
-                attempt += 1  # Some silos have masked their updates, and will mask them for no other cohort.
-            elif len(self._candidates()) < needed:
+                store.attempt += 1  # Some silos have masked their updates, and will mask them for no other cohort.
+                store.save(self._roster.as_dict())
+            elif len(self._candidates()) < self._quorum():
                 return None
+        if store.dropouts:
+            store.dropouts = []  # They may be mended before the next start.
+            store.save(self._roster.as_dict())
         reasons = "".join(f" The silo {silo}: {reason}." for silo, reason in self._roster.absent.items())
         never = not self._roster.admitted and any("disagrees" in reason for reason in self._roster.absent.values())
         raise (InputError if never else RunError)(
@@ -68,12 +73,12 @@ class Rounds:
         left = [silo for silo in roster.members if silo not in self._spent and not roster.is_used_up(silo)]
         return sorted(left, key=lambda silo: (roster.rounds(silo), files.digest({silo: drawn})))
 
-    def _conversation(self, silo: str, attempt: int = 0) -> Conversation:
+    def _conversation(self, silo: str) -> Conversation:
         config, store = self._config, self._store
         task = Task(
             federation=store.id,
             round=store.round,
-            attempt=attempt,
+            attempt=store.attempt,
             layout=store.layout.digest,
             weights=store.digest,
             algorithm=config.algorithm,
@@ -83,15 +88,41 @@ class Rounds:
         )
         return self._talk.train(silo, task, store.open_weights(), self._codec.length)
 
-    def _gathered(self, attempt: int) -> tuple[dict[str, Trained], int]:
-        """The updates, and how many the round needs. Where not all are asked, others stand in for those that fail."""
-        config, waiting = self._config, self._reachable()
-        updates: dict[str, Trained] = {}
-        while chosen := waiting[: (config.participants or len(self._roster.members)) - len(updates)]:
-            waiting = waiting[len(chosen) :]
-            updates |= self._accepted(self._board.all({silo: self._conversation(silo, attempt) for silo in chosen}))
+    def _quorum(self) -> int:
+        config = self._config
         majority = min(config.participants or math.inf, len(self._candidates())) // 2 + 1
-        return dict(sorted(updates.items())), config.quorum or max(int(majority), 1 + config.secure_aggregation)
+        return 1 if config.buffer else config.quorum or max(int(majority), 1 + config.secure_aggregation)
+
+    def _gathered(self) -> dict[str, Trained]:
+        """Where not all are asked, others stand in for those that fail. Nobody pays while a quorum is out of reach."""
+        wanted, waiting = self._config.participants or len(self._roster.members), self._invited()
+        known = self._roster.admitted
+        spent = [silo for silo in waiting if silo in known and known[silo].retired][:wanted]
+        updates = self._trained(spent)  # For nothing: each has a stored reply, or none.
+        waiting = [silo for silo in waiting if silo not in spent]
+        unknown = [silo for silo in waiting if silo not in known]
+        ready = self._prepared([silo for silo in waiting if silo in known])
+        # Otherwise their hellos go alongside the others' training, and hold up nobody.
+        ready += self._prepared(unknown) if len(updates) + len(ready) < self._quorum() else unknown
+        waiting = [silo for silo in waiting if silo in ready]
+        while len(updates) + len(waiting) >= self._quorum() and (chosen := waiting[: wanted - len(updates)]):
+            waiting = waiting[len(chosen) :]
+            updates |= self._trained(chosen)
+        return dict(sorted(updates.items()))
+
+    def _invited(self) -> list[str]:
+        """A failure to mask makes all the others pay again, so only a quorum's need earns a second chance."""
+        reachable, dropouts = self._reachable(), self._store.dropouts
+        steady = [silo for silo in reachable if silo not in dropouts]
+        ready = [silo for silo in steady if silo in self._roster.admitted and silo not in self._roster.absent]
+        return steady if len(ready) >= self._quorum() else [silo for silo in reachable if dropouts.count(silo) < 2]
+
+    def _prepared(self, silos: list[str]) -> list[str]:
+        passed = self._answered(self._board.all({silo: self._talk.prepare(silo) for silo in silos}))
+        return [silo for silo in silos if silo in passed]
+
+    def _trained(self, silos: list[str]) -> dict[str, Trained]:
+        return self._accepted(self._board.all({silo: self._conversation(silo) for silo in silos}))
 
     def _reachable(self) -> list[str]:
         """No round waits for a silo that failed before and is still offline."""
@@ -121,6 +152,8 @@ class Rounds:
             if isinstance(outcome, ProtocolError):
                 _log.warning("Going on without the silo %s: %s.", silo, outcome)
                 self._roster.absent[silo] = str(outcome)
+        if self._roster.barred != self._store.roster.get("barred", []):
+            self._store.save(self._roster.as_dict())  # After a crash its ledger could look whole again.
         return {silo: outcome for silo, outcome in outcomes.items() if silo not in self._roster.absent}
 
     def _accepted(self, outcomes: dict[str, Any]) -> dict[str, Trained]:
@@ -144,13 +177,17 @@ class Rounds:
     def _limit(self, silo: str) -> float:
         # Under top-k, a coordinate that is sent has been adding up for about 1 / fraction rounds.
         kept = self._config.topk_fraction if self._config.compression == "topk" else 1
-        return self._config.max_scale * self._roster.admitted[silo].usual_norm(self._store.weights) / math.sqrt(kept)
+        usual = self._roster.admitted[silo].usual_norm(self._store.layout.size, self._store.norm)
+        return self._config.max_scale * usual / math.sqrt(kept)
+
+    def _own_terms(self, silo: str, update: Trained) -> fednova.Terms:
+        return self._roster.admitted[silo].terms(self._config.algorithm, update.stretch)
 
     def _terms(self, updates: dict[str, Trained]) -> tuple[float, dict[str, float]]:
         """τ_eff, and the factor of each direction. They come from the plans, and not from any number in a reply."""
         shares, length, factors = self._roster.shares(list(updates)), 0.0, {}
         for silo, update in updates.items():
-            terms = self._roster.admitted[silo].terms(self._config.algorithm, update.stretch)
+            terms = self._own_terms(silo, update)
             discount = fednova.discount(self._staleness(update), self._config.staleness_exponent)
             length, factors[silo] = length + shares[silo] * terms.length, shares[silo] * terms.weight * discount
         return length, factors
@@ -165,16 +202,16 @@ class Rounds:
     def _unmasked(self, updates: dict[str, Trained]) -> Outcome | None:
         size, shares = self._store.layout.size, self._roster.shares(list(updates))
         cohort, length = {silo: update.key for silo, update in updates.items()}, (size + 1) * masking.WORD.itemsize
-        talks = {silo: self._talk.mask(updates[silo].task, cohort, shares[silo], length) for silo in cohort}
+        planned, factors = self._terms(updates)
+        # Lengths travel in this unit, since those of fednova_noise would overflow the fixed point.
+        unit = max(1.0, *(self._own_terms(silo, update).length for silo, update in updates.items()))
+        talks = {silo: self._talk.mask(updates[silo].task, cohort, shares[silo], unit, length) for silo in cohort}
         if len(masked := self._answered(self._board.all(talks))) < len(cohort):
+            self._store.dropouts += sorted(cohort.keys() - masked.keys())
             return None
-        total = np.empty(size + 1, np.float32)
-        for file in masked.values():
-            file.seek(0)
-        for block in compression.blocks(size + 1):
-            words = [np.frombuffer(file.read(8 * (block.stop - block.start)), masking.WORD) for file in masked.values()]
-            total[block] = masking.revealed(np.sum(words, axis=0))
-        (planned, factors), gradient = self._terms(updates), total[:-1]
+        total = masking.summed(masked.values(), size + 1)
+        total[-1] *= unit
+        gradient = total[:-1]
         limit = sum(factor * self._limit(silo) for silo, factor in factors.items())
         if not math.isclose(total[-1], planned, rel_tol=1e-3, abs_tol=1e-9) or np.linalg.norm(gradient) > limit:
             _log.warning("The masked sum does not fit the silos' plans, so the round is tried again.")

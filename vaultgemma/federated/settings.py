@@ -11,6 +11,8 @@ from vaultgemma.train.settings import OutputConfig, RunConfig
 
 Algorithm = Literal["fednova", "fednova_noise", "fedavg"]
 Compression = Literal["none", "int8", "topk"]
+LONGEST_SECONDS = 1e9  # A much longer wait overflows the system's clock.
+MOST_LOCAL_STEPS = 10**6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,9 +51,10 @@ class FederationConfig:
             check_range(f"federation.{name}", getattr(self, name), at_least=1)
         for name in ("stop_after", "warmup_rounds", "staleness_exponent", "max_staleness", "retries"):
             check_range(f"federation.{name}", getattr(self, name), at_least=0)
-        for name in ("learning_rate", "timeout_seconds", "resend_seconds"):
-            check_range(f"federation.{name}", getattr(self, name), above=0)
-        check_range("federation.patience_seconds", self.patience_seconds, at_least=0)
+        for name in ("timeout_seconds", "resend_seconds"):
+            check_range(f"federation.{name}", getattr(self, name), above=0, at_most=LONGEST_SECONDS)
+        check_range("federation.learning_rate", self.learning_rate, above=0)
+        check_range("federation.patience_seconds", self.patience_seconds, at_least=0, at_most=LONGEST_SECONDS)
         check_range("federation.momentum", self.momentum, at_least=0, below=1)
         check_range("federation.topk_fraction", self.topk_fraction, above=0, at_most=1)
         check_range("federation.piece_bytes", self.piece_bytes, at_least=1024, at_most=2**30)
@@ -88,10 +91,10 @@ class OwnConfig:
     def __post_init__(self) -> None:
         _check_name(self.name)
         check_range("silo.rounds", self.rounds, at_least=1)
-        check_range("silo.round_seconds", self.round_seconds, above=0)
+        check_range("silo.round_seconds", self.round_seconds, above=0, at_most=LONGEST_SECONDS)
         check_range("silo.size", self.size, at_least=1, at_most=2**50)
         if self.local_steps != "auto":
-            check_range("silo.local_steps", self.local_steps, at_least=1, at_most=10**6)
+            check_range("silo.local_steps", self.local_steps, at_least=1, at_most=MOST_LOCAL_STEPS)
         elif self.round_seconds is None:
             raise InputError("silo.local_steps is auto. Set silo.round_seconds to the time that its steps may take.")
 

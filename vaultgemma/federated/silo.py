@@ -22,7 +22,7 @@ from vaultgemma.federated.compression import Codec
 from vaultgemma.federated.journal import Begun, Journal, Stored
 from vaultgemma.federated.layout import Layout
 from vaultgemma.federated.masking import Masker
-from vaultgemma.federated.settings import OwnConfig, SiloConfig
+from vaultgemma.federated.settings import MOST_LOCAL_STEPS, OwnConfig, SiloConfig
 from vaultgemma.federated.status import Status, Stretch
 from vaultgemma.federated.trainer import Trainer
 from vaultgemma.federated.wire import Message, ProtocolError, Task
@@ -103,21 +103,28 @@ class Silo:
         """Guarantee: a task gets the stored update, or one from draws that no other update has."""
         task, turn, limit = Task.of(request), request.get("turn", int), request.get("limit", int)
         digest, begun, stored = files.digest(vars(task)), self._journal.begun, self._journal.stored
-        if not (stored and stored.task == digest):
+        if request.get_or("charged", 0) > self._status().spending.draws:
+            return self._reply("stale")  # Restored from a backup, it would spend draws that its ledger has lost.
+        # Steps from before a change of plan serve, unless the server would refuse them for ever.
+        most = max(request.get_or("most_steps", MOST_LOCAL_STEPS), self._steps)
+        if not (stored and stored.task == digest and stored.stretch.steps <= most):
             if task.layout != self._layout.digest:
                 raise ProtocolError("the weights have other names or shapes than this silo's")
             if digest != begun.task and turn <= begun.turn:
                 return self._reply("stale")
-            if self._status().retired and not self._can_go_on(digest):
+            goes_on = self._can_go_on(digest) and begun.stretch.steps <= most
+            if self._status().retired and not goes_on:
                 return self._reply("retired")
             if (start := self._receive(task, request)) is None:
                 return wire.pack("more", offset=len(self._weights))
-            if (stored := self._round(task, digest, turn, start)) is None:
+            if (stored := self._round(task, digest, turn, start, goes_on)) is None:
                 return self._reply("stopping")
+        earlier_plan = stored.stretch.steps != self._status().steps_from(stored.stretch.first_draw)
+        header = {"task": digest, "stretch": stored.stretch, "earlier_plan": earlier_plan}
         if not task.secure:
-            return self._reply("update", stored.update[:limit], task=digest, stretch=stored.stretch)
+            return self._reply("update", stored.update[:limit], **header)
         key = stored.cohort["key"] if stored.cohort else self._masker.public
-        return self._reply("trained", task=digest, stretch=stored.stretch, key=key)
+        return self._reply("trained", b"", key=key, **header)
 
     def _receive(self, task: Task, request: Message) -> np.ndarray | None:
         """The weights, once their last piece is here."""
@@ -140,10 +147,10 @@ class Silo:
         made = int(self._job.state.step) - stretch.first_step
         return task == digest and 0 < made == self._job.draws - stretch.first_draw
 
-    def _round(self, task: Task, digest: str, turn: int, start: np.ndarray) -> Stored | None:
+    def _round(self, task: Task, digest: str, turn: int, start: np.ndarray, goes_on: bool) -> Stored | None:
         """None if the silo was stopped part of the way. The same task then goes on from there."""
         job, journal, began = self._job, self._journal, time.monotonic()
-        if not (goes_on := self._can_go_on(digest)):
+        if not goes_on:
             stretch = Stretch(int(job.state.step), job.draws, self._status().steps_from(job.draws))
             journal.begin(Begun(digest, max(turn, journal.begun.turn), stretch))
         stretch = journal.begun.stretch
@@ -169,12 +176,14 @@ class Silo:
         task, stored = self._stored(request)
         cohort, share = request.get("cohort", dict), request.get("share", float)
         cohort = {name: wire.checked(key, "cohort", str) for name, key in cohort.items()}
-        asked = files.digest({"cohort": cohort, "share": share})
+        if (unit := request.get_or("length_unit", 1.0)) < 1:
+            raise ProtocolError("the unit of length is below 1")
+        asked = files.digest({"cohort": cohort, "share": share, "unit": unit})
         if not task.secure or (stored.cohort and stored.cohort["asked"] != asked):
             raise ProtocolError("its update cannot be masked for this cohort")
         if not stored.cohort:
             terms = self._status().terms(task.algorithm, stored.stretch)
-            values = np.append(np.frombuffer(stored.update, "<f4") * np.float64(terms.weight), terms.length)
+            values = np.append(np.frombuffer(stored.update, "<f4") * np.float64(terms.weight), terms.length / unit)
             masked = self._masker.mask(values, share, self.name, cohort, stored.task)
             stored = stored._replace(update=masked, cohort={"key": self._masker.public, "asked": asked})
             self._journal.store(stored)

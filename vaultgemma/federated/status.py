@@ -9,7 +9,7 @@ import numpy as np
 
 from vaultgemma.errors import check_range
 from vaultgemma.federated import fednova
-from vaultgemma.federated.settings import Algorithm
+from vaultgemma.federated.settings import MOST_LOCAL_STEPS, Algorithm
 from vaultgemma.federated.wire import Message, ProtocolError, checked
 from vaultgemma.privacy.lineage import Lineage, Spending
 from vaultgemma.train.optimizer import OptimizerConfig, learning_rate
@@ -37,7 +37,7 @@ class Status:
         counts = {name: checked(record.get(name), name, int) for name in ("size", "local_steps", "turn")}
         try:
             check_range("size", counts["size"], at_least=1)
-            check_range("local_steps", counts["local_steps"], at_least=1, at_most=10**6)
+            check_range("local_steps", counts["local_steps"], at_least=1, at_most=MOST_LOCAL_STEPS)
             (spending,) = Lineage.from_dict({"foreign": [], "runs": [record["spending"]]}).runs
             (phase,) = spending.mechanism.phases
             optimizer = OptimizerConfig(**record["optimizer"])
@@ -80,11 +80,11 @@ class Status:
         deviation = self._noise if self._is_sgd else bool(self._noise)
         return float(deviation**2 * (parts @ parts) / parts.sum() ** 2)
 
-    def usual_norm(self, weights: np.ndarray) -> float:
+    def usual_norm(self, size: int, weights_norm: float) -> float:
         """About the most that its direction can measure. SGD without clipping has no such limit."""
-        clip_norm, root = self.spending.mechanism.clip_norm, math.sqrt(weights.size)
+        clip_norm, root = self.spending.mechanism.clip_norm, math.sqrt(size)
         step = (clip_norm or math.inf) + self._noise * root if self._is_sgd else root
-        return step + self.optimizer.weight_decay * float(np.linalg.norm(weights))
+        return step + self.optimizer.weight_decay * weights_norm
 
     def _recipe(self, stretch: Stretch) -> tuple[list[float], float, float]:
         steps, draws = (first + np.arange(stretch.steps) for first in (stretch.first_step, stretch.first_draw))

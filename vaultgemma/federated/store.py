@@ -28,6 +28,9 @@ class Store:
         self.id, self.round, self.digest = secrets.token_hex(16), 0, ""
         self.roster: dict[str, Any] = {}
         self.history: list[dict[str, Any]] = []
+        self.norm = 0.0  # Of the weights as saved.
+        self.attempt = 0  # At this round's masked sum.
+        self.dropouts: list[str] = []  # A name for each failure to mask in this round.
         saves = [name for name in files.entries(folder) if name.isdecimal()]
         self._number = int(saves[-1]) if saves else 0
         if not any(self._load(folder / name) for name in reversed(saves)):
@@ -44,8 +47,9 @@ class Store:
                 files.write(partial / name, getattr(self, name).data, replace=False)
         sums = {name: _sha256(getattr(self, name)) for name in files.entries(partial)}
         record = {"id": self.id, "round": self.round, "identity": self._identity, "history": self.history}
+        record |= {"attempt": self.attempt, "dropouts": self.dropouts}
         files.write_sealed(partial / "round.json", {"version": _VERSION, **record, "roster": roster, "arrays": sums})
-        self._number, self.roster = self._number + 1, roster
+        self._number, self.roster, self.norm = self._number + 1, roster, float(np.linalg.norm(self.weights))
         self._path, self.digest = partial.rename(self.folder / f"{self._number:08d}"), sums["weights"]
         files.sync(self.folder)
         for name in files.all_entries(self.folder):
@@ -74,7 +78,8 @@ class Store:
             _log.warning("The round in %s is damaged: %s. Trying the one before it.", path, error)
             return False
         self.id, self.round, self.history, self.roster = (record[key] for key in ("id", "round", "history", "roster"))
-        self._path, self.digest = path, record["arrays"]["weights"]
+        self.attempt, self.dropouts = record.get("attempt", 0), record.get("dropouts", [])
+        self._path, self.digest, self.norm = path, record["arrays"]["weights"], float(np.linalg.norm(self.weights))
         return True
 
 

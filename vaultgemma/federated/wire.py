@@ -27,6 +27,9 @@ class Message(NamedTuple):
     def get(self, key: str, kind: type[_Value]) -> _Value:
         return checked(self.header.get(key), key, kind)
 
+    def get_or(self, key: str, default: _Value) -> _Value:
+        return checked(self.header.get(key, default), key, type(default))
+
     @property
     def kind(self) -> str:
         return self.get("kind", str)
