@@ -52,8 +52,9 @@ def _fitting_steps(config: SiloConfig, devices: Sequence[Any] | None) -> int:
 
 def step_seconds(config: SiloConfig, folder: RunFolder, devices: Sequence[Any] | None) -> float:
     """Guarantee: timed on random tokens, with every row under the cap in use. A real batch's time tells its size."""
-    data, _ = hosts.together(lambda: inputs.open_data(config.data))
-    model = inputs.fit_model(config.model, data, hosts.together(lambda: Origin(config, folder, data).start))
+    data, heldout = hosts.together(lambda: inputs.open_data(config.data))
+    start = hosts.together(lambda: Origin(config, folder, data, heldout).start)
+    model = inputs.fit_model(config.model, data, start)
     privacy, row = config.privacy, inputs.row_shape(config.data, data)
     mesh = hosts.together(lambda: layout.fit_mesh(config.mesh, model, privacy.batch_size, devices))
     clip_norm = privacy.clip_norm if privacy.enabled else None
