@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from vaultgemma import config
 from vaultgemma.errors import InputError
+from vaultgemma.federated.settings import LocalConfig
 from vaultgemma.train.settings import RunConfig
 
 TINY = config.load(RunConfig, "tiny")
@@ -22,7 +23,9 @@ def load_text(folder, text, *overrides):
 @pytest.mark.parametrize("name", config.shipped())
 def test_shipped_configs_can_be_named_from_anywhere(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert len({config.load(RunConfig, form) for form in (name, f"{name}.yaml", f"configs/{name}.yaml")}) == 1
+    kind = LocalConfig if name == "federated_demo" else RunConfig
+    first, *others = (config.load(kind, form) for form in (name, f"{name}.yaml", f"configs/{name}.yaml"))
+    assert others == [first, first]
 
 
 def test_overrides_beat_the_file_which_beats_its_base(tmp_path):

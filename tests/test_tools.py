@@ -13,7 +13,8 @@ def test_every_planted_fault_still_fits_the_code_and_names_a_test():
     for fault in FAULTS:
         file, words = fault.test.split(maxsplit=1)
         assert (ROOT / "vaultgemma" / fault.source).read_text(encoding="utf-8").count(fault.right) == 1, fault.name
-        assert words in (ROOT / "tests" / file).read_text(encoding="utf-8"), fault.name
+        tests = (ROOT / "tests" / file).read_text(encoding="utf-8")
+        assert all(word in tests for word in words.split(" and ")), fault.name
 
 
 @pytest.mark.parametrize(

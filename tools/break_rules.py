@@ -289,7 +289,7 @@ FAULTS = [
           "follow_redirects = False", "follow_redirects = True",
           "federated/test_flower_link.py no_redirect"),
     Fault("7 a silo answers a repeated task with new draws", "federated/silo.py",
-          "if not (stored and stored.task == digest):", "if True:",
+          "if not (stored and stored.task == digest and stored.stretch.steps <= most):", "if True:",
           "federated/test_silo.py second_release"),
     Fault("7 a rewound request spends a silo's budget", "federated/silo.py",
           "if digest != begun.task and turn <= begun.turn:", "if False:",
@@ -336,7 +336,7 @@ def is_caught(fault: Fault) -> bool:
         source = Path(scratch, "vaultgemma", fault.source)
         source.write_text(source.read_text(encoding="utf-8").replace(fault.right, fault.wrong), encoding="utf-8")
         file, words = fault.test.split(maxsplit=1)
-        command = [sys.executable, "-m", "pytest", "-n0", "-xq", "--tb=line", f"tests/{file}", "-k", words]
+        command = [sys.executable, "-m", "pytest", "-n0", "-m", "", "-xq", "--tb=line", f"tests/{file}", "-k", words]
         done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
     caught = done.returncode == 1 and "1 failed" in done.stdout
     reason = next((line for line in done.stdout.splitlines() if line.startswith("E ")), "")

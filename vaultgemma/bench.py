@@ -23,7 +23,7 @@ from vaultgemma.errors import check_range
 from vaultgemma.model import decoder
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.randomness import Secret
-from vaultgemma.train import layout, memory, starting
+from vaultgemma.train import layout, memory
 from vaultgemma.train.clipping import Method
 from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.step import abstract_state, init_state, make_step, stand_in_mechanism
@@ -91,8 +91,7 @@ def bench(
     """A case for each config. With `profile`, one more private step of each is traced into that folder."""
     check_range("--batch-size", batch_size, at_least=1, at_most=10**7)
     check_range("--pairs", pairs, at_least=1)
-    loaded = [(Path(name).stem, configs.load(RunConfig, name, overrides)) for name in names or _DEFAULT_CONFIGS]
-    loaded = [(name, dataclasses.replace(run, model=starting.shaped(run.model, run.train))) for name, run in loaded]
+    loaded = [(Path(name).stem, _load(name, overrides)) for name in names or _DEFAULT_CONFIGS]
     meshes = [layout.fit_mesh(config.mesh, config.model, batch_size) for _, config in loaded]
     for (_, config), mesh in zip(loaded, meshes, strict=True):
         memory.check_state_fits(config.model, config.optimizer, mesh)
@@ -103,6 +102,15 @@ def bench(
             _measure(name, _Track(config, batch_size, mesh), pairs, profile and Path(profile, name))
             for (name, config), mesh in zip(loaded, meshes, strict=True)
         ]
+
+
+def _load(name: str, overrides: Sequence[str]) -> RunConfig:
+    config = configs.load(RunConfig, name, overrides)
+    if not config.train.init_from:
+        return config
+    from vaultgemma.train import starting  # Late: without starting weights, a benchmark needs no data library.
+
+    return dataclasses.replace(config, model=starting.shaped(config.model, config.train))
 
 
 class _Track:

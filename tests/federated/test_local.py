@@ -1,4 +1,5 @@
 import dataclasses
+import json
 
 import numpy as np
 import pytest
@@ -26,6 +27,8 @@ def test_one_machine_gives_the_weights_of_a_server_with_silos_of_their_own(tiny)
     assert not together.private and not runs.read_report(together.run_dir)["private"]
 
 
+@pytest.mark.slow
+@pytest.mark.extras
 def test_lora_rounds_send_only_adapters_and_compose_with_the_model_that_they_start_from(tiny):
     first = tiny.federate(*SHORT, "debug.seed=null", "data.heldout=null")
     tuning = f"run.dir={tiny.folder}/tuned", f"train.init_from={first.run_dir}", "model.lora_targets=attention"
@@ -78,6 +81,7 @@ def test_bad_input_is_refused_before_any_silo_has_a_ledger(tiny, override, words
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 def test_the_demo_runs_from_the_command_line(tmp_path):
     smaller = [f"model.{size}" for size in ("layers=1", "width=16", "mlp_width=32", "vocab_size=400")]
     smaller += ["privacy.steps=12", "privacy.noise_multiplier=1", "privacy.max_batch_size=48", "optimizer.name=adamw"]
@@ -85,4 +89,6 @@ def test_the_demo_runs_from_the_command_line(tmp_path):
     smaller += ["silos.late.data.train=speeches:1995-1996", "privacy.batch_size=16", "privacy.epsilon=null"]
     result = cli_json("federate", "configs/federated_demo.yaml", f"run.dir={tmp_path}", "federation.rounds=2", *smaller)
     assert {name: silo["steps"] for name, silo in result["silos"].items()} == {"early": 12, "late": 4, "middle": 8}
-    assert result["rounds"] == 2 and result["private"] and result["heldout_loss"] < np.log(400)
+    assert result["rounds"] == 2 and result["private"]
+    first, second = (json.loads(line)["heldout_loss"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert result["heldout_loss"] == second < first

@@ -42,9 +42,10 @@ _SYNONYMS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh"}
 
 
 def read_file(source: Source) -> dict[str, Any]:
+    record = source.record(CONFIG)  # First, because on the hub it fixes the commit.
     if source.find(ADAPTER_CONFIG):  # Beside whole weights too: they would be left out of the model and of its report.
         raise InputError(f"{source.name} holds adapters. Merge them into their base model, and give that folder.")
-    if (record := source.record(CONFIG)) is not None:
+    if record is not None:
         return record
     raise source.lacks(CONFIG, "Give a folder as transformers' save_pretrained writes it.")
 
