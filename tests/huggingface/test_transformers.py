@@ -129,7 +129,6 @@ def test_smollm2_gives_the_same_ids_logits_and_greedy_text(tmp_path):
     ids = ours.tokenizer.encode(prompt)
     assert ids == tokenizer.encode(prompt) and not ours.adds_bos
     first, *later = distances(ours.config, ours.weights, theirs, ids)
-    print("FIG", first, max(later), len(ids))
     assert max(later) < 1e-4
     # Here float32 itself is too coarse: transformers' logits for the first token move by up to 2.2e-4 with the length
     # of the input. Every later position attends to this one, so a fault in it would show above.

@@ -121,3 +121,15 @@ def test_a_host_whose_save_fails_ends_the_job_within_a_minute(run, tmp_path):
         assert statuses == [1] and "could not be saved" in errors[0], errors
         statuses, _, errors = ended(job[:1], timeout=60)
     assert statuses[0] not in (0, 2) and not run.saved(), errors
+
+
+def test_two_hosts_fine_tune_with_lora_as_one_does_across_a_resume(run):
+    (base := run.beside("base")).train("train.stop_after=2")
+    settings = (*SEEDED, f"train.init_from={base.path}", "model.lora_rank=2")
+    for stop in (2, 4):
+        with hosts(run, *settings, f"train.stop_after={stop}") as job:
+            statuses, outputs, errors = ended(job)
+        assert statuses == [0, 0], errors
+    expected = (alone := run.beside("alone")).train(*settings, "train.stop_after=4")
+    assert json.loads(outputs[0])["epsilon"] == expected.epsilon
+    assert small.distance(runs.load_model(run.path).weights, runs.load_model(alone.path).weights) < 1e-5
