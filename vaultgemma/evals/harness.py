@@ -4,7 +4,6 @@ import collections
 import contextlib
 import difflib
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from lm_eval.api.model import LM
 from lm_eval.api.samplers import ContextSampler
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from vaultgemma import generate
+from vaultgemma import generate, logs
 from vaultgemma.errors import InputError
 from vaultgemma.evals.likelihood import log_likelihoods
 from vaultgemma.evals.task_files import LAYOUTS, Row
@@ -139,13 +138,6 @@ def _downloaded(manager: Any, name: str) -> dict[str, Any]:
     return found
 
 
-@contextlib.contextmanager
-def _without_warnings() -> Iterator[None]:
+def _without_warnings() -> contextlib.AbstractContextManager[None]:
     """The harness warns of the defaults in its own definitions, and offers flags that we do not have."""
-    logger = logging.getLogger("lm_eval")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+    return logs.at_level("lm_eval", logging.ERROR)

@@ -13,7 +13,7 @@ from vaultgemma.data.sequences import PADDING, Sequences
 from vaultgemma.errors import InputError, RunError, check_range
 from vaultgemma.evals.token_bytes import TokenBytes
 from vaultgemma.pretrained import Model
-from vaultgemma.train.heldout import heldout_loss
+from vaultgemma.train.heldout import evenly_spaced, heldout_loss
 
 _log = logging.getLogger(__name__)
 _TOKENS_PER_MICROBATCH = 1024
@@ -40,8 +40,8 @@ def evaluate_loss(
     check_range("--limit", limit, at_least=1)
     data = Sequences(folder, mark_prompts=completions_only)
     _check_fit(model, data, completions_only)
-    count = min(limit or len(data), len(data))
-    tokens, size = _tokens_and_bytes(data, np.arange(count) * len(data) // count)  # The sequences of heldout_loss.
+    chosen = evenly_spaced(data, limit)
+    tokens, size = _tokens_and_bytes(data, chosen)
     if not tokens:
         raise InputError(f"The chosen sequences of {folder} hold only prompts. Raise --limit.")
     if training_data := any(run.data_id == data.id for run in model.lineage.runs):
@@ -59,7 +59,7 @@ def evaluate_loss(
     return Loss(
         loss=loss,
         bits_per_byte=bits,
-        sequences=count,
+        sequences=len(chosen),
         tokens=tokens,
         bytes=size,
         training_data=training_data if model.lineage.runs else None,

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from vaultgemma import signals
+from vaultgemma import logs, signals
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.errors import InputError
 from vaultgemma.federated import demo_text, server, silo
@@ -48,7 +48,8 @@ def federate(
 ) -> server.Result:
     """Train every silo in turn, on the same devices; resume if run.dir holds a federation."""
     config = demo_text.prepared(config, server.checked_folder(config.run.dir) / "data")
-    with signals.stop_requests(stop) as stop, _quiet_silos(), contextlib.ExitStack() as held:
+    quiet_silos = logs.at_level("vaultgemma.train", logging.WARNING)
+    with signals.stop_requests(stop) as stop, quiet_silos, contextlib.ExitStack() as held:
         own = _server_config(config)
         model = SharedModel(own)
         handlers = {}
@@ -102,14 +103,3 @@ def _about(name: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"In silos.{name}: {error}") from None
-
-
-@contextlib.contextmanager
-def _quiet_silos() -> Iterator[None]:
-    log = logging.getLogger("vaultgemma.train")
-    level = log.level
-    log.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        log.setLevel(level)

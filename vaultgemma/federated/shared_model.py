@@ -26,8 +26,7 @@ class SharedModel:
         fixed = start.config.inherited() if start else {"vocab_size": tokenizer.vocab_size, "bos_id": tokenizer.bos_id}
         length = config.model.sequence_length if self._heldout is None else self._heldout.sequence_length
         self._config = model = dataclasses.replace(config.model, sequence_length=length, **fixed)
-        if model.lora_rank and not start:
-            raise InputError("model.lora_rank would freeze random weights. Set train.init_from, or model.lora_rank=0.")
+        starting.check_lora(model, config.train.init_from)
         if model.width % model.heads:
             raise InputError(
                 "A federation's model is a Hugging Face folder. Make model.width a multiple of model.heads."

@@ -26,9 +26,9 @@ def heldout_loss(
     limit: int | None = None,
 ) -> float:
     """Nats per real token, over all the sequences or `limit` evenly spaced ones."""
-    count = min(limit or len(data), len(data))
-    indices = np.full(sharding.batch_shape(count, microbatch_size, mesh), -1)
-    indices.flat[:count] = np.arange(count) * len(data) // count
+    chosen = evenly_spaced(data, limit)
+    indices = np.full(sharding.batch_shape(len(chosen), microbatch_size, mesh), -1)
+    indices.flat[: len(chosen)] = chosen
     placement = NamedSharding(mesh, P(sharding.ROWS))
     gathered = jax.device_put(decoder.for_compute(config, weights), sharding.shardings(weights, mesh, gathered=True))
     # GSPMD cannot split a fused attention kernel among the devices.
@@ -46,6 +46,12 @@ def heldout_loss(
             "(train.heldout_sequences), or prepare the data with a larger --seq-len."
         )
     return float(nats / tokens)
+
+
+def evenly_spaced(data: Sequences, limit: int | None) -> np.ndarray:
+    """The indices of the sequences that `heldout_loss` scores."""
+    count = min(limit or len(data), len(data))
+    return np.arange(count) * len(data) // count
 
 
 def unigram_loss(data: Sequences) -> float:

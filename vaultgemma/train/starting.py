@@ -29,8 +29,7 @@ class Origin:
         self._settings = settings = config.train
         self._model: Model | None = None
         self.start: Start | None = None
-        if config.model.lora_rank and not settings.init_from:
-            raise InputError("model.lora_rank would freeze random weights. Set train.init_from, or model.lora_rank=0.")
+        check_lora(config.model, settings.init_from)
         if not folder.is_new():
             self.start = folder.open_ledger().plan.start
             self._check_same()
@@ -89,6 +88,11 @@ def read(source: str) -> Model:
         raise InputError(f"train.init_from: {error}") from None
     weights = {name: weight.astype(np.float32, copy=False) for name, weight in model.weights.items()}
     return dataclasses.replace(model, weights=weights)
+
+
+def check_lora(model: ModelConfig, init_from: str | None) -> None:
+    if model.lora_rank and not init_from:
+        raise InputError("model.lora_rank would freeze random weights. Set train.init_from, or model.lora_rank=0.")
 
 
 def shaped(model: ModelConfig, settings: TrainConfig) -> ModelConfig:
