@@ -31,7 +31,7 @@ def compilation_cache(tmp_path_factory):
 def corpus(tmp_path_factory):
     """Prepared folders `train` and `heldout`, of real text as bytes."""
     from tests.running import prepare_text
-    from vaultgemma.demo import speeches
+    from vaultgemma.data.speeches import speeches
 
     folder = tmp_path_factory.mktemp("corpus")
     text = speeches().train[0].read_text(encoding="utf-8")

@@ -8,7 +8,7 @@ import pytest
 from tests.running import SMALL
 from vaultgemma import cli
 from vaultgemma.data.sequences import Sequences
-from vaultgemma.demo import speeches
+from vaultgemma.data.speeches import speeches
 from vaultgemma.train.heldout import unigram_loss
 
 

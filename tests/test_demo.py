@@ -8,11 +8,12 @@ import pytest
 
 from tests.running import cli_json
 from vaultgemma import demo
+from vaultgemma.data.speeches import speeches
 from vaultgemma.errors import InputError
 
 
 def test_public_private_and_heldout_speeches_are_apart():
-    public, train, heldout = demo.speeches()
+    public, train, heldout = speeches()
     assert max(path.name for path in public) < "1850" <= min(path.name for path in train + heldout)
     assert sorted(train + heldout)[19::20] == heldout
     assert len({*public, *train, *heldout}) == len(public + train + heldout) == 249

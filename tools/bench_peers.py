@@ -48,7 +48,7 @@ def ours(model: ModelConfig, microbatch: int) -> Step:
         nonlocal state
         tokens, draw = rows.reshape(-1, microbatch, rows.shape[1]), next(draws)
         batch = Batch(tokens, np.ones(tokens.shape[:2], bool))
-        state, _ = jax.block_until_ready(step(state, batch, secret.noise_key(draw), np.int32(draw)))
+        state = jax.block_until_ready(step(state, batch, secret.noise_key(draw), np.int32(draw))).state
 
     return take
 

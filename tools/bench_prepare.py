@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 
 from vaultgemma.data import tokenizer
-from vaultgemma.demo import speeches
+from vaultgemma.data.speeches import speeches
 
 
 def write_text(path: Path, megabytes: int) -> None:

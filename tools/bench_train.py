@@ -19,9 +19,9 @@ from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.runs import RunFolder
-from vaultgemma.train import inputs, loop, memory
+from vaultgemma.train import inputs, loop, memory, stepper
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import init_state, make_step
+from vaultgemma.train.step import abstract_history, init_state
 
 STEPS, PAIRS = 20, 5
 
@@ -44,15 +44,15 @@ def main(folder: Path, name: str = "tiny", *overrides: str) -> None:
     train_to(0)
     mechanism = RunFolder(folder / "run").open_ledger().plan.mechanism
     state = init_state(model, run.optimizer, mesh, 0)
-    step = make_step(model, run.optimizer, mechanism, mesh, method=run.train.clipping)
-    size, step = memory.fit(step, state, mechanism.max_batch_size, (1, length), run.train.microbatch_size, mesh)
+    fitted, history = dataclasses.replace(run, model=model), stepper.zeros(abstract_history(model, mechanism, mesh))
+    size, step = memory.fit_run(fitted, mechanism, (1, length), mesh, memory.available(mesh))
     batches = list(loader.batches(data, mechanism, secret, start=0, microbatch_size=size, mesh=mesh))
 
     ratios = []
     for start in range(0, STEPS * PAIRS, STEPS):
         trained, began = train_to(start + STEPS), time.perf_counter()
         for draw, batch in batches[start + 1 : start + STEPS]:  # `train` does not time a start's first step either.
-            state, _ = step(state, batch, secret.noise_key(draw), np.int32(draw))
+            state, history, *_ = step(state, batch, secret.noise_key(draw), np.int32(draw), history)
         jax.block_until_ready(state)
         ratios.append(trained * (time.perf_counter() - began) / ((STEPS - 1) * run.privacy.batch_size * length))
     print(f"train runs at {np.median(ratios):.2f} of the bare step ({min(ratios):.2f} to {max(ratios):.2f})")

@@ -24,7 +24,7 @@ from vaultgemma.federated import local
 from vaultgemma.federated.settings import LocalConfig
 from vaultgemma.privacy import calibration
 from vaultgemma.privacy.settings import PrivacyConfig
-from vaultgemma.train import loop
+from vaultgemma.train import loop, memory
 from vaultgemma.train.settings import RunConfig
 
 ROUNDS, EPSILON, DELTA = 12, 2.0, 1e-5
@@ -74,14 +74,14 @@ def recipe(folder: Path, batch_size: int, steps: int) -> dict[str, Any]:
 
 def compile_each_step_once() -> None:
     """A silo has the same step under every method, and tracing it takes longer than its training."""
-    compile_step, steps = loop._compile, {}
+    compile_step, steps = memory.fit_run, {}
 
     def remembered(run: RunConfig, mechanism: Any, *rest: Any) -> Any:
         if mechanism not in steps:
             steps[mechanism] = compile_step(run, mechanism, *rest)
         return steps[mechanism]
 
-    loop._compile = remembered
+    memory.fit_run = remembered
 
 
 def main(source: Path, out: Path, seeds: list[int]) -> None:

@@ -145,7 +145,7 @@ class _Track:
         began, steps = time.perf_counter(), 0
         while not steps or time.perf_counter() - began < at_least:
             key = self._secret.noise_key(draw := next(self._draws))
-            self._state, _ = jax.block_until_ready(contender.step(self._state, batch, key, np.int32(draw)))
+            self._state = jax.block_until_ready(contender.step(self._state, batch, key, np.int32(draw), None)).state
             steps += 1
         return (time.perf_counter() - began) / steps
 

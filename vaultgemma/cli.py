@@ -19,6 +19,7 @@ from vaultgemma.commands import (
     federation,
     generation,
     output,
+    planning,
     results,
     training,
 )
@@ -31,7 +32,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for group in (data, training, results, generation, exporting, evaluation, auditing, federation, deployment):
+for group in (data, planning, training, results, generation, exporting, evaluation, auditing, federation, deployment):
     for command in group.COMMANDS:
         app.command()(command)
 

@@ -1,6 +1,7 @@
 """YAML and dotted overrides into frozen dataclasses: defaults, then `base:`, then the file, then `a.b=value`.
 
 A top-level field of type `dict[str, Section]` holds sections that the user names, as in `silos.NAME.size`.
+A field of type `tuple[kind, ...]` takes a YAML list, or values with commas between.
 """
 
 import contextlib
@@ -30,6 +31,7 @@ _MAX_DEPTH = 8
 class _Setting(NamedTuple):
     text: str | None  # Kept as written: YAML's own guess makes 1e-5 a string, 010 an 8 and `no` a boolean.
     origin: str
+    is_list: bool = False
 
 
 def shipped() -> dict[str, Path]:
@@ -101,6 +103,8 @@ def _read(path: Path, importers: tuple[Path, ...]) -> dict[str, _Setting]:
     base = settings.pop("base", None)
     if base is None or base.text is None:
         return settings
+    if base.is_list:
+        raise InputError(f"{base.origin}: base is a list. Give it a single value.")
     return _read(_find(Path(base.text), path.parent), (*importers, path.resolve())) | settings
 
 
@@ -120,8 +124,10 @@ def _flatten(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tup
             yield from _flatten(node, f"{key}.", path)
         elif isinstance(node, yaml.ScalarNode):
             yield key, _Setting(None if node.tag.endswith(":null") else node.value, origin)
+        elif all(isinstance(item, yaml.ScalarNode) for item in node.value):
+            yield key, _Setting(f"[{','.join(item.value for item in node.value)}]", origin, is_list=True)
         else:
-            raise InputError(f"{origin}: {key} is a list. Give it a single value.")
+            raise InputError(f"{origin}: {key} is a list of lists or sections. Give it plain values.")
 
 
 def _parse_override(override: str) -> tuple[str, _Setting]:
@@ -151,6 +157,12 @@ def _nearest(key: str, known: list[str]) -> str:
 
 
 def _coerce(key: str, setting: _Setting, kind: Any) -> Any:
+    if typing.get_origin(kind) is tuple:
+        items = (setting.text or "").strip().removeprefix("[").removesuffix("]")
+        each = (_Setting(item.strip(), setting.origin) for item in items.split(",") if items.strip())
+        return tuple(_coerce(f"an item of {key}", item, typing.get_args(kind)[0]) for item in each)
+    if setting.is_list:
+        raise InputError(f"{setting.origin}: {key} is a list. Give it a single value.")
     options = typing.get_args(kind) if typing.get_origin(kind) in (UnionType, typing.Union) else (kind,)
     if setting.text is None and NoneType in options:
         return None

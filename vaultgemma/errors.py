@@ -11,6 +11,10 @@ class RunError(RuntimeError):
     """Work that began on good input and cannot go on. Exit status 1."""
 
 
+class DivergedError(RunError):
+    """The weights or the held-out loss are no longer finite."""
+
+
 class LostHostError(RunError):
     """Another host of the job is gone, and a restart will do. Exit status 75."""
 

@@ -198,7 +198,10 @@ def _find(name: str | Path) -> RunFolder | Source:
 def _read_run(folder: RunFolder, *, needs_ledger: bool) -> Model:
     def read(saved: Path) -> Model:
         record = checkpoint.read_record(saved)
-        config, weights = ModelConfig(**record["model"]), _read_arrays(saved, "weights/")
+        config, weights = (
+            ModelConfig(**record["model"]),
+            _read_arrays(saved, "average/") or _read_arrays(saved, "weights/"),
+        )
         # After the checkpoint: a running job charges before it saves, so this covers every draw behind the weights.
         ledger = folder.open_ledger() if needs_ledger else _ledger_if_whole(folder)
         if config.lora_rank:

@@ -10,8 +10,8 @@ from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.sources.record import ReadConfig
+from vaultgemma.data.speeches import speeches
 from vaultgemma.data.tokenizer import ByteTokenizer
-from vaultgemma.demo import speeches
 from vaultgemma.errors import InputError
 from vaultgemma.train import inputs
 from vaultgemma.train.settings import DataConfig

@@ -3,7 +3,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from vaultgemma.data import tokenizer as tokenizers
-from vaultgemma.demo import speeches
+from vaultgemma.data.speeches import speeches
 from vaultgemma.errors import InputError
 
 

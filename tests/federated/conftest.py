@@ -9,22 +9,22 @@ from tests.federated.tiny import NAMES, Tiny, write_data
 from vaultgemma.federated import silo
 from vaultgemma.model import decoder
 from vaultgemma.runs import RunFolder
-from vaultgemma.train import loop
+from vaultgemma.train import memory
 
 
 @pytest.fixture(scope="package", autouse=True)
 def traced_once():
     """These tests open dozens of silos, and tracing the same step again would be nearly all of their time."""
-    compile_step, steps = loop._compile, {}
+    compile_step, steps = memory.fit_run, {}
 
-    def remembered(config, mechanism, row, mesh, loss):
-        key = (config.model, config.optimizer, mechanism.phases, mechanism.clip_norm, row, mesh)
+    def remembered(config, mechanism, row, mesh, *rest):
+        key = (config.model, config.optimizer, mechanism.phases, mechanism.clip_norm, mechanism.bands, row, mesh)
         if key not in steps:
-            steps[key] = compile_step(config, mechanism, row, mesh, loss)
+            steps[key] = compile_step(config, mechanism, row, mesh, *rest)
         return steps[key]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop, "_compile", remembered)
+        patch.setattr(memory, "fit_run", remembered)
         patch.setattr(decoder, "init_weights", functools.partial(jax.jit, static_argnums=(0, 1))(decoder.init_weights))
         yield
 

@@ -221,14 +221,14 @@ def test_a_silos_folder_says_that_its_weights_descend_from_others(silos):
 
 
 def test_steps_are_fitted_on_full_synthetic_batches_and_kept_on_a_resume(tiny, monkeypatch):
-    config, fit, batches = tiny.silo("c", "silo.local_steps=auto", "silo.round_seconds=25.5"), memory.fit, []
+    config, fit, batches = tiny.silo("c", "silo.local_steps=auto", "silo.round_seconds=25.5"), memory.fit_run, []
 
     def watched(*arguments):
         size, step = fit(*arguments)
         return size, lambda state, batch, *rest: batches.append(batch) or step(state, batch, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(memory, "fit", watched)
+        patch.setattr(memory, "fit_run", watched)
         patch.setattr(Sequences, "read", crash)
         patch.setattr(pace, "time", types.SimpleNamespace(perf_counter=itertools.count(0, 0.5).__next__))
         run, steps = pace.planned(config, jax.devices()[:1])

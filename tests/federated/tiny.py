@@ -5,7 +5,7 @@ import yaml
 
 from tests.running import prepare_text
 from vaultgemma import config
-from vaultgemma.demo import speeches
+from vaultgemma.data.speeches import speeches
 from vaultgemma.federated import local
 from vaultgemma.federated.settings import LocalConfig, ServerConfig, SiloConfig
 

@@ -177,7 +177,7 @@ def test_devices_meet_once_and_only_after_the_loop(method):
 def noise(plan, devices=1, draw=0, secret=SECRET, value=0.0):
     placement = NamedSharding(small.mesh(devices), P(ROWS))
     total = jax.device_put({name: np.full((1000, 1000), value, np.float32) for name in "ab"}, placement)
-    add = jax.jit(gradient.noisy_mean, static_argnums=1, out_shardings=placement)
+    add = jax.jit(lambda *arguments: gradient.noisy_mean(*arguments).mean, static_argnums=1, out_shardings=placement)
     return jax.tree.map(np.asarray, add(total, plan, secret.noise_key(draw), np.int32(draw)))
 
 

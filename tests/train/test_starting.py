@@ -12,7 +12,7 @@ from vaultgemma.data import tokenizer
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.sources.record import ReadConfig
-from vaultgemma.demo import speeches
+from vaultgemma.data.speeches import speeches
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
 from vaultgemma.privacy import accounting

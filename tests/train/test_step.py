@@ -25,9 +25,9 @@ def step_and_start(plan, devices, optimizer, model):
     return make_step(model, optimizer, plan, mesh), jax.device_get(state), sharding.shardings(state, mesh)
 
 
-def take_step(plan, batch, devices=1, optimizer=PLAIN, model=MODEL):
+def take_step(plan, batch, devices=1, optimizer=PLAIN, model=MODEL, draw=0):
     step, state, placements = step_and_start(plan, devices, optimizer, model)
-    return step(jax.device_put(state, placements), batch, SECRET.noise_key(0), np.int32(0))
+    return step(jax.device_put(state, placements), batch, SECRET.noise_key(draw), np.int32(draw))
 
 
 def update(plan, batch, devices=1, optimizer=PLAIN, model=MODEL):
@@ -58,7 +58,7 @@ def test_precision_does_not_change_the_noise():
 
 @pytest.mark.parametrize("name", ["adamw", "muon"])
 def test_weights_and_optimizer_state_are_sharded(name):
-    state, statistics = take_step(small.mechanism(), small.batch(small.rows(8), 8), 8, OptimizerConfig(name=name))
+    state, *_, statistics = take_step(small.mechanism(), small.batch(small.rows(8), 8), 8, OptimizerConfig(name=name))
     large = [array for array in jax.tree.leaves(state) if array.size > 100]
     assert len(large) > 16 and all(array.addressable_shards[0].data.size * 8 == array.size for array in large)
     assert statistics is None

@@ -16,6 +16,7 @@ def epsilon(
     max_batch_size: Annotated[int | None, typer.Option(help="The cap at which a batch is truncated.")] = None,
     noise_multiplier: Annotated[float | None, typer.Option(help="Compute the ε of this noise.")] = None,
     epsilon: Annotated[float | None, typer.Option(help="Calibrate the noise and the cap to this ε.")] = None,
+    bands: Annotated[int, typer.Option(help="Of correlated noise, as privacy.bands.")] = 1,
     as_json: Json = False,
 ) -> None:
     """Compute ε for a noise multiplier, or the noise multiplier for an ε."""
@@ -30,9 +31,11 @@ def epsilon(
         max_batch_size=max_batch_size,
         noise_multiplier=noise_multiplier,
         epsilon=epsilon,
+        bands=bands,
     )
     cap = f"batches capped at {answer.max_batch_size:,}" if answer.max_batch_size else "plain Poisson sampling"
     words = f"ε = {format_epsilon(answer.epsilon)} at δ = {delta}, with noise multiplier {answer.noise_multiplier}"
+    words += f" in {answer.bands} bands" * (answer.bands > 1)
     show(as_json, {**dataclasses.asdict(answer), "delta": delta}, f"{words} and {cap}.")
 
 

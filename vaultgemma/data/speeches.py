@@ -2,8 +2,17 @@
 
 import csv
 import importlib.metadata
+import logging
+import re
 from pathlib import Path
 from typing import NamedTuple
+
+from vaultgemma.data import tokenizer as tokenizers
+from vaultgemma.data.prepare import prepare
+from vaultgemma.errors import InputError
+
+_log = logging.getLogger(__name__)
+PREFIX = "speeches:"
 
 
 class Speeches(NamedTuple):
@@ -26,3 +35,26 @@ def speeches() -> Speeches:
     later = [path for path, year in dated.items() if year >= 1850]
     held = later[19::20]
     return Speeches([path for path in dated if path not in later], [path for path in later if path not in held], held)
+
+
+def folder(name: str | None, out: Path, vocab_size: int, sequence_length: int) -> str | None:
+    """The prepared folder that `speeches:train`, `speeches:heldout` or `speeches:FIRST-LAST` stands for.
+
+    It is made in `out`, unless it is there. Any other name comes back as it is.
+    """
+    if not (name and name.startswith(PREFIX)):
+        return name
+    part, text, dated = name.removeprefix(PREFIX), speeches(), years()
+    span = re.fullmatch(r"(\d{4})-(\d{4})", part)
+    paths = [path for path in text.train if span and int(span[1]) <= dated[path] <= int(span[2])]
+    if not (paths := {"train": text.train, "heldout": text.heldout}.get(part, paths)):
+        raise InputError(
+            f"{name} names no speech. Write {PREFIX}train, {PREFIX}heldout, or years as in {PREFIX}1850-1899."
+        )
+    if not (tokenizer := out / "tokenizer.model").exists():
+        _log.info("Training a tokenizer on the %d speeches before 1850, which are declared public.", len(text.public))
+        tokenizers.train(text.public, tokenizer, vocab_size)
+    if not (out / part).exists():
+        _log.info("Preparing %d speeches in %s.", len(paths), out / part)
+        prepare(paths, out / part, sequence_length=sequence_length, tokenizer=tokenizers.load(tokenizer), filters=False)
+    return str(out / part)

@@ -20,7 +20,8 @@ from vaultgemma.runs import RunFolder
 from vaultgemma.train import inputs, layout, memory
 from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.starting import Origin
-from vaultgemma.train.step import abstract_state, init_state, make_step, stand_in_mechanism
+from vaultgemma.train.step import abstract_history, init_state, stand_in_for
+from vaultgemma.train.stepper import zeros
 
 _log = logging.getLogger(__name__)
 _SHARE_FOR_STEPS = 0.8  # The rest of a round is for saving and encoding.
@@ -57,11 +58,8 @@ def step_seconds(config: SiloConfig, folder: RunFolder, devices: Sequence[Any] |
     model = inputs.fit_model(config.model, data, start)
     privacy, row = config.privacy, inputs.row_shape(config.data, data)
     mesh = hosts.together(lambda: layout.fit_mesh(config.mesh, model, privacy.batch_size, devices))
-    clip_norm = privacy.clip_norm if privacy.enabled else None
-    mechanism = stand_in_mechanism(privacy.batch_size, clip_norm, privacy.max_batch_size)
-    step = make_step(model, config.optimizer, mechanism, mesh, method=config.train.clipping)
-    shapes, room = abstract_state(model, config.optimizer, mesh), hosts.on_leader(lambda: memory.available(mesh))
-    size, step = memory.fit(step, shapes, mechanism.max_batch_size, row, config.train.microbatch_size, mesh, room)
+    mechanism, room = stand_in_for(privacy, data.units), hosts.on_leader(lambda: memory.available(mesh))
+    size, step = memory.fit_run(dataclasses.replace(config, model=model), mechanism, row, mesh, room)
 
     shape, placement = sharding.batch_shape(mechanism.max_batch_size, size, mesh), NamedSharding(mesh, sharding.BATCH)
     rows = (
@@ -70,8 +68,9 @@ def step_seconds(config: SiloConfig, folder: RunFolder, devices: Sequence[Any] |
     )
     batch = Batch(*(jax.make_array_from_callback(part.shape, placement, part.__getitem__) for part in rows))
     state, key, times = init_state(model, config.optimizer, mesh, 0), Secret.from_debug_seed(0).noise_key(0), []
+    history = zeros(abstract_history(model, mechanism, mesh))
     for draw in range(4):
         began = time.perf_counter()
-        state, _ = jax.block_until_ready(step(state, batch, key, np.int32(draw)))
+        state, history, *_ = jax.block_until_ready(step(state, batch, key, np.int32(draw), history))
         times.append(time.perf_counter() - began)
     return statistics.median(times[1:])  # The first also loads the program.

@@ -116,6 +116,15 @@ class SiloConfig(RunConfig):
             raise InputError("The silo's budget has no length. Set silo.rounds, or privacy.steps.")
         if self.train.stop_after is not None:
             raise InputError("train.stop_after would cut a round short. Unset it, and use federation.stop_after.")
+        if self.optimizer.average:
+            raise InputError(
+                "A silo sends its last weights, so their average would go unused. Set optimizer.average=0."
+            )
+        if self.privacy.early_steps:
+            raise InputError(
+                "The server weighs a silo by one level of noise, so its batch size cannot change. "
+                "Set privacy.early_steps=null and privacy.early_batch_sizes=null."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

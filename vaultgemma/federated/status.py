@@ -11,7 +11,9 @@ from vaultgemma.errors import check_range
 from vaultgemma.federated import fednova
 from vaultgemma.federated.settings import MOST_LOCAL_STEPS, Algorithm
 from vaultgemma.federated.wire import Message, ProtocolError, checked
+from vaultgemma.privacy import bands
 from vaultgemma.privacy.lineage import Lineage, Spending
+from vaultgemma.privacy.settings import MOST_BANDS
 from vaultgemma.train.optimizer import OptimizerConfig, learning_rate
 
 
@@ -52,6 +54,8 @@ class Status:
             for count in (spending.draws, spending.mechanism.dataset_size, phase.batch_size, phase.steps):
                 checked(count, "status", int)
             learning_rate(optimizer, 0, 0, 1)
+            check_range("bands", spending.mechanism.bands, at_most=MOST_BANDS)
+            check_range("the noise's variance", bands.variances(spending.mechanism.strategy)[-1], at_most=10**6)
         except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError):
             raise ProtocolError("its status is malformed") from None
         return cls(**counts, optimizer=optimizer, spending=spending)
@@ -99,6 +103,7 @@ class Status:
 
     @property
     def _noise(self) -> float:
-        """σC/B."""
+        """The deviation of one step's noise: σC/B, or with several bands more."""
         mechanism = self.spending.mechanism
-        return mechanism.phases[0].noise_multiplier * (mechanism.clip_norm or 0) / mechanism.phases[0].batch_size
+        (phase,), gain = mechanism.phases, math.sqrt(bands.variances(mechanism.strategy)[-1])
+        return gain * phase.noise_multiplier * (mechanism.clip_norm or 0) / phase.batch_size

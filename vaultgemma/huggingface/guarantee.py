@@ -11,7 +11,7 @@ from vaultgemma.privacy import report
 from vaultgemma.privacy.lineage import Lineage
 
 REPORT = "privacy.json"
-_VERSION = 1
+_VERSION = 2
 _UNSEEN = "No run of vaultgemma lies behind these weights, so nothing here bounds what they reveal of their text."
 _CHANGED = "The weights changed after their export, and no ledger saw how. They may reveal any text used since."
 

@@ -6,6 +6,7 @@ import logging
 import math
 from dataclasses import dataclass
 
+import jax
 from jax.sharding import Mesh
 
 from vaultgemma import sharding
@@ -17,7 +18,7 @@ from vaultgemma.privacy import calibration
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.train import inputs, layout, memory, starting
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import abstract_state, for_mesh, make_step, stand_in_mechanism
+from vaultgemma.train.step import abstract_history, for_mesh, stand_in_for
 
 _log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Compiled:
     estimated_seconds: dict[str, float] | None = None  # Of a step, were this resource its only cost.
     estimated_step_seconds: float | None = None
     estimated_run_seconds: float | None = None
+    noise_history_gib_per_chip: float = 0.0  # Part of hbm_gib_per_chip, and known whether or not the step fits.
 
     def __str__(self) -> str:
         needed = "more than" if self.hbm_gib_per_chip is None else f"{self.hbm_gib_per_chip:.1f} GiB of"
@@ -52,6 +54,10 @@ class Compiled:
             f"  memory       {needed} a chip's {topology.HBM_BYTES / 2**30} GiB: "
             + ("it fits" if self.fits else f"it DOES NOT FIT. {memory.FIX}"),
         ]
+        if self.noise_history_gib_per_chip:
+            lines.append(
+                f"               {self.noise_history_gib_per_chip:.3g} GiB of it is the banded noise's history"
+            )
         if self.estimated_seconds and self.collectives_per_step is not None:
             kinds = ", ".join(f"{count:,} {kind}" for kind, count in self.collectives_per_step.items()) or "none"
             parts = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in self.estimated_seconds.items())
@@ -72,16 +78,17 @@ def compile_for(config: RunConfig, topology_name: str, slices: int = 1) -> Compi
     model = config.model if data is None else inputs.fit_model(config.model, data)
     model = starting.shaped(model, config.train)
     row = (1, model.sequence_length) if data is None else inputs.row_shape(config.data, data)
-    mesh = layout.fit_mesh(config.mesh, model, config.privacy.batch_size, topology.devices(topology_name, slices))
+    mesh = layout.fit_mesh(
+        config.mesh, model, config.privacy.largest_batch_size, topology.devices(topology_name, slices)
+    )
     attention, mechanism = for_mesh(model, mesh).attention, _mechanism(config, data)
 
     _log.info("Compiling for %d × %s. A large model takes minutes.", slices, topology_name)
-    raw, cap = config.debug.raw_metrics or config.debug.nan_check, mechanism.max_batch_size
-    step = make_step(model, config.optimizer, mechanism, mesh, method=config.train.clipping, raw_statistics=raw)
-    state = abstract_state(model, config.optimizer, mesh)
+    cap, config = mechanism.max_batch_size, dataclasses.replace(config, model=model)
+    history = jax.tree.leaves(abstract_history(model, mechanism, mesh))
     compiled, needed = None, None
     try:
-        size, compiled = memory.fit(step, state, cap, row, config.train.microbatch_size, mesh, topology.HBM_BYTES)
+        size, compiled = memory.fit_run(config, mechanism, row, mesh, topology.HBM_BYTES)
         needed = memory.peak(compiled)
     except memory.DoesNotFitError as refusal:
         size, needed = refusal.microbatch_size, refusal.needed
@@ -96,11 +103,14 @@ def compile_for(config: RunConfig, topology_name: str, slices: int = 1) -> Compi
         microbatches=microbatches,
         hbm_gib_per_chip=needed and needed / 2**30,
         fits=compiled is not None,
+        noise_history_gib_per_chip=sum(4 * math.prod(part.sharding.shard_shape(part.shape)) for part in history)
+        / 2**30,
     )
     if compiled is None:
         return result
     # Microbatches of only padding are skipped, so a typical step runs those of the expected batch.
-    used, _ = sharding.batch_shape(config.privacy.batch_size, size, mesh)
+    typical = sum(units * steps for units, steps in config.privacy.schedule()) // config.privacy.steps
+    used, _ = sharding.batch_shape(typical, size, mesh)
     found = collectives.find(compiled.as_text(), used, mesh.size // slices, slices)
     counts: collections.Counter[str] = collections.Counter()
     for each in found:
@@ -122,14 +132,12 @@ def compile_for(config: RunConfig, topology_name: str, slices: int = 1) -> Compi
 
 
 def _mechanism(config: RunConfig, data: Sequences | None) -> Mechanism:
-    """Only the cap, and whether there is noise, shape the step, so calibration is needed only to find a cap."""
+    """The size of the noise does not shape the step, so calibration is needed only to find a cap."""
     privacy = config.privacy
     units = privacy.dataset_size if data is None else data.units
     if units and not privacy.max_batch_size:
         return calibration.plan(privacy, units)
-    return stand_in_mechanism(
-        privacy.batch_size, privacy.clip_norm if privacy.enabled else None, privacy.max_batch_size
-    )
+    return stand_in_for(privacy, units)
 
 
 def _microbatch_seconds(model: ModelConfig, rows: int, tokens_per_row: int, mesh: Mesh) -> tuple[float, float]:

@@ -39,12 +39,12 @@ def composed(runs: Sequence[tuple[Mechanism, int]], delta: float) -> float:
 
     Guarantee: as `epsilon`.
     """
-    counts = [(phase, run.dataset_size, count) for run, draws in runs for phase, count in run.draws_by_phase(draws)]
+    counts = [(phase, run.group_size, count) for run, draws in runs for phase, count in run.draws_of_a_unit(draws)]
     if not counts:
         return 0.0
     if any(phase.noise_multiplier < _LEAST_NOISE for phase, _, _ in counts):
         return math.inf
-    grid = min(_grid(phase, run.dataset_size) for run, _ in runs for phase in run.phases)
+    grid = min(_grid(phase, run.group_size) for run, _ in runs for phase in run.phases)
     negligible = 1e-5 * delta / sum(run.steps for run, _ in runs)
     one_draw = [_one_draw(phase, dataset_size, grid, negligible) for phase, dataset_size, _ in counts]
     repeats = [count for _, _, count in counts]

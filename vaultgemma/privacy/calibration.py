@@ -8,8 +8,9 @@ from scipy import optimize, stats
 
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.privacy import accounting
-from vaultgemma.privacy.mechanism import Mechanism, Phase
-from vaultgemma.privacy.settings import PrivacyConfig
+from vaultgemma.privacy.bands import strategy
+from vaultgemma.privacy.mechanism import Curves, Mechanism, Phase
+from vaultgemma.privacy.settings import MOST_BANDS, PrivacyConfig
 
 _SHARE_WITHOUT_CAP = 0.99  # The rest of the target pays for truncation.
 _NOISE_RANGE = (0.1, 1e5)
@@ -21,14 +22,7 @@ def plan(config: PrivacyConfig, dataset_size: int, unit: str = "sequence") -> Me
     Guarantee: if the config is enabled and has an epsilon, the result spends no more than that, by the same accountant
     that writes the report. Otherwise this raises.
     """
-    phase = Phase(
-        batch_size=config.batch_size,
-        max_batch_size=config.max_batch_size,
-        noise_multiplier=(config.noise_multiplier or 0.0) if config.enabled else 0.0,
-        steps=config.steps,
-    )
-    clip_norm = config.clip_norm if config.enabled else None
-    draft = Mechanism(unit=unit, dataset_size=dataset_size, clip_norm=clip_norm, delta=config.delta, phases=(phase,))
+    draft = uncalibrated(config, dataset_size, unit)
     target = config.epsilon if config.enabled else math.inf
 
     if target is None:
@@ -43,11 +37,38 @@ def plan(config: PrivacyConfig, dataset_size: int, unit: str = "sequence") -> Me
     return draft if config.max_batch_size else _least_cap(draft, target)
 
 
+def noise_without_cap(config: PrivacyConfig, dataset_size: int) -> float:
+    """The noise multiplier that `plan` would choose for a config with an epsilon and no cap, found sooner."""
+    target = _SHARE_WITHOUT_CAP * (config.epsilon or math.inf)
+    return _least_noise(uncalibrated(config, dataset_size), target).phases[0].noise_multiplier
+
+
+def uncalibrated(config: PrivacyConfig, dataset_size: int, unit: str = "sequence") -> Mechanism:
+    """With no noise or no cap where the config leaves them open. All phases share the noise multiplier and the cap."""
+    noise = (config.noise_multiplier or 0.0) if config.enabled else 0.0
+    phases = tuple(
+        Phase(batch_size=size, max_batch_size=config.max_batch_size, noise_multiplier=noise, steps=steps)
+        for size, steps in config.schedule()
+    )
+    draft = Mechanism(
+        unit=unit,
+        dataset_size=dataset_size,
+        clip_norm=config.clip_norm if config.enabled else None,
+        delta=config.delta,
+        phases=phases,
+    )
+    if not config.enabled:
+        return draft
+    curves = Curves(share=config.curve_share, max_loss=config.curve_max_loss) if config.curve_share else None
+    return dataclasses.replace(_banded(draft, config.bands), curves=curves)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Solution:
     epsilon: float | None  # None where there is no finite one.
     noise_multiplier: float
     max_batch_size: int | None
+    bands: int = 1
 
 
 def solve(
@@ -59,6 +80,7 @@ def solve(
     max_batch_size: int | None = None,
     noise_multiplier: float | None = None,
     epsilon: float | None = None,
+    bands: int = 1,
 ) -> Solution:
     """The epsilon of a noise multiplier, or the noise and cap that a run would use for an epsilon.
 
@@ -67,9 +89,11 @@ def solve(
     if (noise_multiplier is None) == (epsilon is None):
         raise InputError("Give exactly one of --noise-multiplier and --epsilon.")
     check_range("epsilon", epsilon, at_least=1e-3)
+    check_range("bands", bands, at_least=1, at_most=MOST_BANDS)
     noise = noise_multiplier or 0.0
     phase = Phase(batch_size=batch_size, max_batch_size=max_batch_size, noise_multiplier=noise, steps=steps)
     mechanism = Mechanism(unit="unit", dataset_size=dataset_size, clip_norm=1.0, delta=delta, phases=(phase,))
+    mechanism = _banded(mechanism, bands)
     if epsilon is not None:
         mechanism = _calibrate(mechanism, epsilon)
     spent, (phase,) = accounting.epsilon(mechanism), mechanism.phases
@@ -77,7 +101,13 @@ def solve(
         epsilon=spent if math.isfinite(spent) else None,
         noise_multiplier=phase.noise_multiplier,
         max_batch_size=phase.max_batch_size,
+        bands=mechanism.bands,
     )
+
+
+def _banded(draft: Mechanism, most: int) -> Mechanism:
+    batches = draft.dataset_size // max(phase.batch_size for phase in draft.phases)
+    return dataclasses.replace(draft, strategy=strategy(min(most, draft.steps, batches)))
 
 
 def _calibrate(draft: Mechanism, target: float) -> Mechanism:
@@ -87,8 +117,8 @@ def _calibrate(draft: Mechanism, target: float) -> Mechanism:
 
 
 def _with(mechanism: Mechanism, **changes: float) -> Mechanism:
-    (phase,) = mechanism.phases
-    return dataclasses.replace(mechanism, phases=(Phase(**{**dataclasses.asdict(phase), **changes}),))
+    phases = tuple(Phase(**{**dataclasses.asdict(phase), **changes}) for phase in mechanism.phases)
+    return dataclasses.replace(mechanism, phases=phases)
 
 
 def _least_noise(draft: Mechanism, target: float) -> Mechanism:
@@ -115,7 +145,7 @@ def _least_noise(draft: Mechanism, target: float) -> Mechanism:
 
 def _least_cap(draft: Mechanism, target: float) -> Mechanism:
     """Bisect between a cap that overspends and one that does not. The uncapped draft must keep the target."""
-    size, (phase,) = draft.dataset_size, draft.phases
+    size, phase = draft.group_size, max(draft.phases, key=lambda phase: phase.batch_size)
     deviation = stats.binom.std(size, phase.batch_size / size)
 
     def above_mean(deviations: float) -> int:

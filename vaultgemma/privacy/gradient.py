@@ -11,9 +11,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from vaultgemma.privacy import bookkeeping, randomness
+from vaultgemma.privacy import bands, bookkeeping, randomness
+from vaultgemma.privacy import curves as private_curves
 from vaultgemma.privacy.bookkeeping import Factors, Tapped
-from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.privacy.mechanism import Curves, Mechanism
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float32, Int, UInt32
@@ -41,6 +42,12 @@ class RawStatistics(NamedTuple):
     non_finite: Array
 
 
+class Noisy(NamedTuple):
+    mean: Tree
+    variance: Array  # Of the noise in each of its coordinates. It follows from the mechanism alone.
+    history: bands.History | None
+
+
 def clip_and_sum(grads: Tree, is_real: Bool[Array, " B"], clip_norm: float) -> tuple[Tree, Float32[Array, " B"]]:
     """The float32 sum of B clipped gradients, and their norms before clipping. A leaf is an array or its Factors.
 
@@ -64,10 +71,12 @@ def clipped_sums(
     row_axes: tuple[str, ...],
     slots: Slots = lambda weights: weights,
     frozen: dict[str, Any] | None = None,
+    curves: Curves | None = None,
 ) -> tuple[Tree, RawStatistics]:
     """Sums of a batch's clipped gradients, or with no clip norm of its plain ones: one for each share of the rows.
 
-    The loss also gets the `frozen` weights, for which no gradient is formed.
+    The loss also gets the `frozen` weights, for which no gradient is formed. With `curves`, the sums have one more
+    entry, and it is a row's gradient and its part of that entry together whose norm is at most clip_norm.
 
     Guarantee: as `clip_and_sum`, for any slots, microbatch size and mesh. Devices that hold different rows exchange
     no gradient. An axis that splits the weights instead is left to GSPMD, so a norm is that of the whole gradient.
@@ -81,11 +90,12 @@ def clipped_sums(
 
         def add_microbatch(index: Array, totals: Tree) -> Tree:
             microbatch = jax.tree.map(lambda rows: rows[index], batch)
-            return jax.tree.map(
-                jnp.add, totals, _microbatch_sum(of_all, weights, microbatch, clip_norm, slots(weights))
-            )
+            more = _microbatch_sum(of_all, weights, microbatch, clip_norm, slots(weights), curves)
+            return jax.tree.map(jnp.add, totals, more)
 
         zeros = jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), weights)
+        if curves:
+            zeros[private_curves.NAME] = jnp.zeros(private_curves.SIZE, jnp.float32)
         # Microbatches after the last real row would add zero, so they are not computed.
         used = jnp.max(batch.is_real.any(1) * jnp.arange(1, len(batch.is_real) + 1))
         if manual != set(mesh.axis_names):  # The loop then holds collectives, which every device must reach.
@@ -101,21 +111,35 @@ def clipped_sums(
     return on_all_devices(weights, batch, frozen)
 
 
-def noisy_mean(total: Tree, mechanism: Mechanism, key: UInt32[Array, "8"], draw: Int[Array, ""]) -> Tree:
+def noisy_mean(
+    total: Tree,
+    mechanism: Mechanism,
+    key: UInt32[Array, "8"],
+    draw: Int[Array, ""],
+    history: bands.History | None = None,
+) -> Noisy:
     """The private gradient. Call it once per draw, on the whole batch's sum, outside any shard_map.
 
-    Guarantee: each coordinate gets independent float32 noise of deviation at least noise_multiplier * clip_norm. The
-    divisor is the expected batch size, which is public, and never the realised one.
+    Guarantee: each coordinate gets independent float32 noise of deviation at least noise_multiplier * clip_norm, which
+    with several bands is then correlated with the history's. The divisor is the expected batch size, which is public,
+    and never the realised one.
     """
     phases = mechanism.phases
     phase = jnp.sum(draw >= np.cumsum([phase.steps for phase in phases[:-1]], dtype=np.int32))
-    leaves, structure = jax.tree.flatten(total)
-    if any(phase.noise_multiplier for phase in phases):
-        deviation = jnp.array([_float32_up(phase.noise_multiplier * (mechanism.clip_norm or 0)) for phase in phases])
-        noise = randomness.normals(key, [leaf.shape for leaf in leaves])
-        leaves = [leaf + deviation[phase] * values for leaf, values in zip(leaves, noise, strict=True)]
+    deviation = jnp.array([_float32_up(phase.noise_multiplier * (mechanism.clip_norm or 0)) for phase in phases])[phase]
     batch_size = jnp.array([phase.batch_size for phase in phases], jnp.float32)[phase]
-    return jax.tree.unflatten(structure, [leaf / batch_size for leaf in leaves])
+    variance = (deviation / batch_size) ** 2
+    if any(phase.noise_multiplier for phase in phases):
+        leaves, structure = jax.tree.flatten(total)
+        noise = jax.tree.unflatten(structure, randomness.normals(key, [leaf.shape for leaf in leaves]))
+        if mechanism.bands > 1:
+            if history is None:
+                raise ValueError("Noise in several bands needs its history.")
+            variance *= jnp.array(bands.variances(mechanism.strategy), jnp.float32).at[history.age].get(mode="clip")
+            # Before it is scaled: a step's column of the strategy then meets its own phase's deviation in every row.
+            noise, history = bands.correlated(noise, history, mechanism.strategy)
+        total = jax.tree.map(lambda leaf, values: leaf + deviation * values, total, noise)
+    return Noisy(jax.tree.map(lambda leaf: leaf / batch_size, total), variance, history)
 
 
 def _is_factors(leaf: Any) -> bool:
@@ -168,15 +192,20 @@ def _unclipped_sum(loss: Loss, weights: Tree, slots: Tree, rows: Batch) -> tuple
 
 
 def _microbatch_sum(
-    loss: Loss, weights: Tree, rows: Batch, clip_norm: float | None, slots: Tree
+    loss: Loss, weights: Tree, rows: Batch, clip_norm: float | None, slots: Tree, curves: Curves | None
 ) -> tuple[Tree, RawStatistics]:
     if clip_norm is None:
         losses, total = _unclipped_sum(loss, weights, slots, rows)
         clipped, finite = jnp.zeros_like(rows.is_real), jnp.isfinite(losses)
     else:
         losses, grads = _per_example(loss, weights, slots, rows.examples)
-        total, norms = clip_and_sum(grads, rows.is_real, clip_norm)
-        clipped, finite = norms > clip_norm, jnp.isfinite(norms)
+        bound = private_curves.gradient_norm(clip_norm, curves)
+        total, norms = clip_and_sum(grads, rows.is_real, bound)
+        clipped, finite = norms > bound, jnp.isfinite(norms)
+        if curves:
+            total[private_curves.NAME] = private_curves.summed(
+                losses, clipped, rows.is_real & finite, clip_norm, curves
+            )
     by_row = (rows.is_real, losses, clipped, ~finite)
     return total, RawStatistics(*(jnp.sum(values, where=rows.is_real, dtype=jnp.float32) for values in by_row))
 

@@ -13,7 +13,7 @@ from vaultgemma.errors import InputError, RunError
 from vaultgemma.privacy.lineage import EarlierData, Lineage, Spending
 from vaultgemma.privacy.mechanism import Mechanism
 
-_VERSION = 2
+_VERSION = 3
 
 
 class LostRaceError(RunError):

@@ -10,8 +10,12 @@ nothing. One draw of the mechanism
 
 That is the truncated subsampled Gaussian mechanism. Everything a run releases is computed from these noisy sums and
 public inputs, so its privacy loss is at most that of the draws composed (accounting.py), which the ledger counts.
+
+With b bands, draw t samples only from the units whose index is t modulo b, and the noise is correlated over b draws
+(bands.py). A unit then meets one draw in b, each the same mechanism on a group of `group_size` units.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -35,6 +39,18 @@ class Phase:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Curves:
+    """What the training curves take of each unit's vector (curves.py)."""
+
+    share: float  # Of the clip norm.
+    max_loss: float  # A unit's loss counts as at most this.
+
+    def __post_init__(self) -> None:
+        check_range("the curves' share", self.share, above=0, below=1)
+        check_range("the curves' max_loss", self.max_loss, at_least=1e-3, at_most=10**6)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mechanism:
     """Guarantee: sampler, noise and accountant read this object and no other setting, and it cannot change."""
 
@@ -43,6 +59,8 @@ class Mechanism:
     clip_norm: float | None  # None is the non-private baseline.
     delta: float
     phases: tuple[Phase, ...]
+    strategy: tuple[float, ...] = (1.0,)  # A coefficient for each band. One band is plain DP-SGD.
+    curves: Curves | None = None
 
     def __post_init__(self) -> None:
         check_range("dataset_size", self.dataset_size, at_least=1, at_most=2**50)
@@ -51,11 +69,18 @@ class Mechanism:
         check_range("delta", self.delta, at_least=1e-15, below=1)
         if not isinstance(self.phases, tuple) or not self.phases:
             raise InputError("phases must be a tuple of at least one Phase.")
+        if not isinstance(self.strategy, tuple) or not self.strategy or not self.strategy[0] > 0:
+            raise InputError("strategy must be a tuple of numbers, the first of them positive.")
+        if not math.hypot(*self.strategy) <= 1 or (self.bands == 1 and self.strategy != (1,)):
+            raise InputError("The strategy's norm must be at most 1, and that of one band exactly 1. Scale it.")
+        if self.curves and self.clip_norm is None:
+            raise InputError("Private curves take a part of the clip norm. Set clip_norm.")
         for phase in self.phases:
-            if phase.batch_size > self.dataset_size:
+            if phase.batch_size > self.group_size:
+                each = f" for each of {self.bands} bands" * (self.bands > 1)
                 raise InputError(
-                    f"batch_size is {phase.batch_size}, but the data set has only {self.dataset_size} {self.unit}s. "
-                    "Lower the batch size, or use more data."
+                    f"batch_size is {phase.batch_size}, but the data set has only {self.group_size} {self.unit}s{each}"
+                    ". Lower the batch size, or use more data."
                 )
             if self.clip_norm is None and phase.noise_multiplier:
                 raise InputError("Noise without clipping protects nothing. Set clip_norm.")
@@ -66,9 +91,18 @@ class Mechanism:
         return sum(phase.steps for phase in self.phases)
 
     @property
+    def bands(self) -> int:
+        return len(self.strategy)
+
+    @property
+    def group_size(self) -> int:
+        """The units that a draw samples from. A group that is one short ends in a blank."""
+        return -(-self.dataset_size // self.bands)
+
+    @property
     def max_batch_size(self) -> int:
         """The most units that any draw can hold."""
-        return min(self.dataset_size, max(phase.max_batch_size or self.dataset_size for phase in self.phases))
+        return min(self.group_size, max(phase.max_batch_size or self.group_size for phase in self.phases))
 
     def draws_by_phase(self, draws: int) -> list[tuple[Phase, int]]:
         """Guarantee: each of the first `draws` draws is counted once, in its own phase; none exists past the budget."""
@@ -80,6 +114,10 @@ class Mechanism:
             draws -= count
         return counts
 
+    def draws_of_a_unit(self, draws: int) -> list[tuple[Phase, int]]:
+        """Guarantee: among the first `draws` draws, no group is sampled more often than this in any phase."""
+        return [(phase, -(-count // self.bands)) for phase, count in self.draws_by_phase(draws)]
+
     def phase(self, draw: int) -> Phase:
         """The phase of a draw. Draws are numbered from 0."""
         check_range("the draw number", draw, at_least=0, below=self.steps)
@@ -88,4 +126,6 @@ class Mechanism:
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`."""
-        return cls(**{**record, "phases": tuple(Phase(**phase) for phase in record["phases"])})
+        phases, curves = tuple(Phase(**phase) for phase in record["phases"]), record.get("curves")
+        strategy = tuple(record.get("strategy", (1.0,)))
+        return cls(**{**record, "phases": phases, "strategy": strategy, "curves": curves and Curves(**curves)})

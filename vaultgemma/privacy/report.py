@@ -88,7 +88,7 @@ def of_lineage(lineage: Lineage) -> dict[str, Any]:
         "adjacency": "zero-out",
         "steps_charged": own.draws,
         "steps_planned": mechanism.steps,
-        "mechanism": {"name": "DP-SGD with truncated Poisson sampling", **dataclasses.asdict(mechanism)},
+        "mechanism": {"name": _name(mechanism.bands), "bands": mechanism.bands, **dataclasses.asdict(mechanism)},
         "accountant": "privacy loss distributions (dp-accounting)",
         "data_id": own.data_id,
         "earlier_runs": [_summary(run, lineage) for run in earlier],
@@ -118,13 +118,17 @@ def _of_federation(lineage: Lineage) -> dict[str, Any]:
         "delta": delta,
         "steps_charged": sum(run.draws for run in silos),
         "steps_planned": sum(run.mechanism.steps for run in silos),
-        "mechanism": {"name": f"{content['mechanism']['name']}, in each silo"},
+        "mechanism": {"name": f"{' or '.join(sorted({_name(run.mechanism.bands) for run in silos}))}, in each silo"},
         "data_id": None,
         "silo": None,
         "silos": [_summary(run, lineage) | {"mechanism": dataclasses.asdict(run.mechanism)} for run in silos],
         "earlier_runs": [_summary(run, lineage) for run in earlier],
         "starting_weights": _about_start(earlier, lineage),
     }
+
+
+def _name(bands: int) -> str:
+    return f"{'DP-SGD' if bands == 1 else f'BandMF in {bands} bands'} with truncated Poisson sampling"
 
 
 def _epsilons(runs: tuple[Spending, ...], delta: float) -> tuple[float | None, float | None]:
@@ -189,6 +193,8 @@ def in_words(report: dict[str, Any]) -> str:
         f"{phase['max_batch_size'] or mechanism['dataset_size']:,} and noise multiplier {phase['noise_multiplier']}"
         for phase in mechanism["phases"]
     )
+    share = (mechanism.get("curves") or {}).get("share")
+    curves = f" The training curves take {share} of the clip norm, and are covered too." if share else ""
     return "\n".join(
         [
             f"This run is differentially private with ε = {spent}, δ = {delta}, for each {unit}.",
@@ -198,7 +204,7 @@ def in_words(report: dict[str, Any]) -> str:
             "held-out losses would be at most e^ε times what it is, plus δ, and the other way round too. "
             f"The number of {unit}s, {mechanism['dataset_size']:,}, is disclosed.",
             "",
-            f"Mechanism: {mechanism['name']} and clip norm {mechanism['clip_norm']}; {phases}.",
+            f"Mechanism: {mechanism['name']} and clip norm {mechanism['clip_norm']}; {phases}.{curves}",
             "",
             *_start_in_words(report),
             *outside,

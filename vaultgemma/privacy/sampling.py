@@ -24,17 +24,19 @@ class _KeyStream:
 def sample(mechanism: Mechanism, secret: Secret, draw: int) -> np.ndarray:
     """The indices of a draw's units, ascending. They are as secret as the noise.
 
-    Guarantee: each unit joins independently with probability batch_size / dataset_size, and a batch over the cap loses
-    a uniformly random subset. An empty batch is returned as it is. The result depends on the arguments alone, and
-    costs time in proportion to the batch, not the data set.
+    Guarantee: each unit of the draw's group joins independently with probability batch_size / group_size, and no other
+    does. A batch over the cap loses a uniformly random subset. An empty batch is returned as it is. The result depends
+    on the arguments alone, and costs time in proportion to the batch, not the data set.
     """
     phase = mechanism.phase(draw)
     stream = _KeyStream(secret.sampling_key(draw))
-    indices = _poisson(stream, mechanism.dataset_size, phase.batch_size)
+    indices = _poisson(stream, mechanism.group_size, phase.batch_size)
     if phase.max_batch_size is not None and len(indices) > phase.max_batch_size:
         shuffled = np.argsort(stream.words(len(indices)), kind="stable")
         indices = indices[np.sort(shuffled[: phase.max_batch_size])]
-    return indices
+    # The group follows the draw's number, which a resume continues. A short group's blank leaves only after the cap.
+    indices = indices * mechanism.bands + draw % mechanism.bands
+    return indices[indices < mechanism.dataset_size]
 
 
 def dealt(indices: np.ndarray, lanes: int, places: int) -> np.ndarray:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from vaultgemma.errors import InputError, check_range
 
+MOST_BANDS = 256
+
 
 @dataclass(frozen=True, kw_only=True)
 class PrivacyConfig:
@@ -16,6 +18,11 @@ class PrivacyConfig:
     clip_norm: float = 1.0
     enabled: bool = True  # False trains a baseline with neither clipping nor noise.
     dataset_size: int | None = None  # Stands in where there is no data.
+    bands: int = 1  # Of correlated noise. A run has fewer if it has fewer steps, or its data fewer batches.
+    early_batch_sizes: tuple[int, ...] = ()  # Of the phases before the one with batch_size.
+    early_steps: tuple[int, ...] = ()  # Their lengths, which are part of `steps`.
+    curve_share: float = 0.0  # Of the clip norm, for private training curves.
+    curve_max_loss: float = 16.0
 
     def __post_init__(self) -> None:
         check_range("privacy.batch_size", self.batch_size, at_least=1)
@@ -23,11 +30,35 @@ class PrivacyConfig:
         check_range("privacy.delta", self.delta, at_least=1e-15, below=1)
         check_range("privacy.epsilon", self.epsilon, at_least=1e-3)
         check_range("privacy.noise_multiplier", self.noise_multiplier, at_least=0, at_most=10**6)
-        check_range("privacy.max_batch_size", self.max_batch_size, at_least=self.batch_size)
+        check_range("privacy.max_batch_size", self.max_batch_size, at_least=self.largest_batch_size)
         check_range("privacy.clip_norm", self.clip_norm, at_least=1e-8, at_most=10**8)
         check_range("privacy.dataset_size", self.dataset_size, at_least=1)
+        check_range("privacy.bands", self.bands, at_least=1, at_most=MOST_BANDS)
+        check_range("privacy.curve_share", self.curve_share, at_least=0, below=1)
+        check_range("privacy.curve_max_loss", self.curve_max_loss, at_least=1e-3, at_most=10**6)
+        self._check_phases()
         if self.enabled and self.epsilon is None and self.noise_multiplier is None:
             raise InputError(
                 "Neither privacy.epsilon nor privacy.noise_multiplier is set. "
                 "Set one, or set privacy.enabled=false for a baseline without privacy."
+            )
+
+    @property
+    def largest_batch_size(self) -> int:
+        return max((self.batch_size, *self.early_batch_sizes))
+
+    def schedule(self) -> list[tuple[int, int]]:
+        """Each phase's expected batch size and steps."""
+        early = zip(self.early_batch_sizes, self.early_steps, strict=True)
+        return [*early, (self.batch_size, self.steps - sum(self.early_steps))]
+
+    def _check_phases(self) -> None:
+        for name in ("early_batch_sizes", "early_steps"):
+            check_range(f"the least of privacy.{name}", min(getattr(self, name), default=None), at_least=1)
+        if len(self.early_batch_sizes) != len(self.early_steps):
+            raise InputError("privacy.early_batch_sizes and privacy.early_steps differ in length. Give one of each.")
+        if self.steps is not None and sum(self.early_steps) >= self.steps:
+            raise InputError(
+                f"privacy.early_steps add up to {sum(self.early_steps)}, which leaves none of privacy.steps "
+                f"({self.steps}) for privacy.batch_size. Shorten them."
             )

@@ -1,6 +1,7 @@
 """Open a run's data and settle its plan, refusing whatever does not fit before anything is written."""
 
 import dataclasses
+import json
 import logging
 from typing import Any
 
@@ -75,6 +76,10 @@ def check_resume(plan: Plan, config: PrivacyConfig, data: Sequences, start: Star
     if (start and start.weights_digest) != (plan.start and plan.start.weights_digest):
         raise InputError("train.init_from holds other weights than the ledger names. Run the command again.")
     check_unchanged("privacy", plan.settings, _request(config))
+    defaults = _request(PrivacyConfig(batch_size=1, steps=1, delta=0.5, enabled=False))
+    for name, value in _request(config).items():
+        if name not in plan.settings and value != defaults[name]:
+            _log.warning("This run is older than privacy.%s, and keeps the mechanism in its ledger.", name)
 
 
 def shared_by_hosts(config: RunConfig, data: Sequences, heldout: Sequences | None) -> dict[str, Any]:
@@ -95,11 +100,14 @@ def check_unchanged(section: str, recorded: dict[str, Any], requested: dict[str,
 
 
 def _as_override(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(str, value)) or "null"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _request(config: PrivacyConfig) -> dict[str, Any]:
-    return {name: value for name, value in dataclasses.asdict(config).items() if name != "dataset_size"}
+    """As the ledger stores it."""
+    return json.loads(json.dumps({name: value for name, value in vars(config).items() if name != "dataset_size"}))
 
 
 def _open(key: str, folder: str, mark_prompts: bool) -> Sequences:

@@ -15,13 +15,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from vaultgemma import digests, hosts, signals
-from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.model import decoder
 from vaultgemma.privacy.ledger import Ledger, Start
-from vaultgemma.privacy.mechanism import Mechanism
-from vaultgemma.privacy.randomness import Secret
 from vaultgemma.runs import RunFolder
 from vaultgemma.train import inputs, layout, memory, metrics, saving
 from vaultgemma.train.heldout import heldout_loss
@@ -29,7 +26,8 @@ from vaultgemma.train.progress import Progress
 from vaultgemma.train.releases import Releases
 from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.starting import Origin
-from vaultgemma.train.step import Loss, State, abstract_state, for_mesh, make_step
+from vaultgemma.train.step import Loss, State, for_mesh
+from vaultgemma.train.stepper import Stepper
 
 _log = logging.getLogger(__name__)
 
@@ -92,7 +90,7 @@ def opened(
 
 
 class Job:
-    """One start of a run: its state, its secret and its compiled step.
+    """One start of a run: its state, and the stepper that holds its secrets.
 
     Guarantee: outside `advance`, the ledger has charged every draw behind `state`. A caller may therefore read the
     state, and replace it with any function of it and of public values.
@@ -121,20 +119,15 @@ class Job:
         self._second_draw = min(start + 1, self._end - 1)
         _announce(config, ledger, state, mesh)
 
-        secret = Secret() if config.debug.seed is None else Secret.from_debug_seed(config.debug.seed)
-        secret.share(hosts.from_leader)
-        self._secret, self._row = secret, inputs.row_shape(config.data, self.data)
-        self._step: Any
-        size, self._step = _compile(config, mechanism, self._row, mesh, loss) if start < self._end else (1, None)
-        self._batches = loader.batches(
-            self.data, mechanism, secret, start=start, microbatch_size=size, mesh=mesh, sequences_per_unit=self._row[0]
-        )
+        self._tokens_per_unit = math.prod(inputs.row_shape(config.data, self.data))
+        if start < self._end:
+            stepper = Stepper(config, mechanism, self.data, mesh, loss, start)
+            self._stepper = running.enter_context(contextlib.closing(stepper))
         self.releases = Releases(config, folder, ledger, self.data)
         self.releases.begin(will_step=start < self._end)
         self._progress = Progress(draws=start, budget=mechanism.steps, end=self._end, guarantee=self.releases.guarantee)
         if not ledger.plan.silo:  # A process may hold many silos, and a terminal only one bar.
             running.enter_context(self._progress)
-        running.enter_context(contextlib.closing(self._batches))
         running.enter_context(self.releases)
         self.heldout_loss: float | None = None  # At the last release.
         if not resumed:
@@ -142,28 +135,30 @@ class Job:
 
     def advance(self, steps: int | None = None) -> None:
         """Make so many steps or all that are left, or fewer on a request to stop. Then charge for them, and save."""
-        config, mechanism, secret, step = self.config, self.ledger.plan.mechanism, self._secret, self._step
+        config, mechanism = self.config, self.ledger.plan.mechanism
         end = self._end if steps is None else min(self._end, self.draws + steps)
         state = self.state
         del self.state  # The step consumes it. After an error there must be no state that is not paid for.
         stopping = self.draws >= end or hosts.anyone(self._stop.is_set())
         while not stopping:
-            began = time.perf_counter()
-            draw, batch = next(self._batches)
+            began, draw = time.perf_counter(), self.draws
             with _profiled(self.folder, config.debug.profile and draw == self._second_draw):
-                state, statistics = jax.block_until_ready(step(state, batch, secret.noise_key(draw), np.int32(draw)))
+                state, _, curves, statistics = self._stepper.step(state)
             self.draws = draw + 1
-            self._progress.stepped(mechanism.phase(draw).batch_size * math.prod(self._row), time.perf_counter() - began)
+            units = mechanism.phase(draw).batch_size
+            self._progress.stepped(units * self._tokens_per_unit, time.perf_counter() - began)
+            if curves is not None:
+                self.releases.hold_curves(units * np.asarray(curves, float))
             if statistics is not None:
                 self.releases.hold({"step": int(state.step), **metrics.raw(statistics)})
-            failed = config.debug.nan_check and bool(statistics.non_finite)
+            failed = int(statistics.non_finite) if statistics and config.debug.nan_check else 0
             self.releases.check()
-            stopping = self.draws == end or failed or hosts.anyone(self._stop.is_set())
+            stopping = self.draws == end or bool(failed) or hosts.anyone(self._stop.is_set())
             if stopping or self.draws % config.train.checkpoint_every == 0:
                 self._release(state)
             if failed:
                 raise RunError(
-                    f"debug.nan_check: step {int(state.step)} left out {int(statistics.non_finite)} {self.data.unit}s "
+                    f"debug.nan_check: step {int(state.step)} left out {failed} {self.data.unit}s "
                     "whose gradients were not finite. The run is saved. Try model.dtype=float32 or a lower rate."
                 )
         self.state = state
@@ -172,7 +167,7 @@ class Job:
         """The held-out loss, if there is held-out data."""
         if self._heldout is None:
             return None
-        model, settings, weights = self.config.model, self.config.train, state.frozen | state.weights
+        model, settings, weights = self.config.model, self.config.train, state.model
         size = memory.largest_microbatch(settings.microbatch_size, model.sequence_length, self.mesh)
         limit = settings.heldout_sequences
         return heldout_loss(model, weights, self._heldout, self.mesh, microbatch_size=size, limit=limit)
@@ -188,7 +183,7 @@ class Job:
             delta=mechanism.delta,
             heldout_loss=metrics.finite_or_none(self.evaluate(self.state) if loss is None else loss),
             tokens_per_second=self._progress.tokens_per_second,
-            weights_digest=digests.sha256(self.state.frozen | self.state.weights),
+            weights_digest=digests.sha256(self.state.model),
             run_dir=str(self.folder.path),
         )
 
@@ -200,7 +195,7 @@ class Job:
 
 
 def _fit_devices(config: RunConfig, devices: Sequence[Any] | None) -> Mesh:
-    mesh = layout.fit_mesh(config.mesh, config.model, config.privacy.batch_size, devices)
+    mesh = layout.fit_mesh(config.mesh, config.model, config.privacy.largest_batch_size, devices)
     if len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
         raise InputError("`devices` leaves out one of the job's hosts. Give every host's devices, or none.")
     memory.check_state_fits(config.model, config.optimizer, mesh)
@@ -223,32 +218,22 @@ def _claim(
         Ledger.create(folder.ledger, plan, [*data.not_private, *config.debug.not_private()])
 
 
-def _compile(
-    config: RunConfig, mechanism: Mechanism, row: tuple[int, int], mesh: Mesh, loss: Loss | None
-) -> tuple[int, Any]:
-    """The microbatch size and the step. A compiled step refuses other shapes, so it is compiled once."""
-    model, optimizer, raw = config.model, config.optimizer, config.debug.raw_metrics or config.debug.nan_check
-    step = make_step(model, optimizer, mechanism, mesh, method=config.train.clipping, raw_statistics=raw, loss=loss)
-    state, requested = abstract_state(model, optimizer, mesh), config.train.microbatch_size
-    room = hosts.on_leader(lambda: memory.available(mesh))  # Or hosts could choose different microbatch sizes.
-    _log.info("Compiling the step.")
-    size, compiled = memory.fit(step, state, mechanism.max_batch_size, row, requested, mesh, room)
-    _log.info("Microbatches of %d need %.3g GiB on each device.", size, memory.peak(compiled) / 2**30)
-    return size, compiled
-
-
 def _profiled(folder: RunFolder, wanted: bool) -> contextlib.AbstractContextManager[Any]:
     return jax.profiler.trace(str(folder.path / "tensorboard")) if wanted else contextlib.nullcontext()
 
 
 def _announce(config: RunConfig, ledger: Ledger, state: State, mesh: Mesh) -> None:
-    model, phase, step = config.model, ledger.plan.mechanism.phases[0], int(state.step)
+    model, mechanism, step = config.model, ledger.plan.mechanism, int(state.step)
+    sizes, phase = ", then ".join(f"{phase.batch_size:,}" for phase in mechanism.phases), mechanism.phases[0]
+    banded = f" in {mechanism.bands} bands" * (mechanism.bands > 1)
     split = f" ({layout.as_overrides(mesh.devices.shape)})" if mesh.size > 1 else ""
     _log.info(
         f"{decoder.count_parameters(model):,} parameters, vocabulary {model.vocab_size:,}, sequences of "
         f"{model.sequence_length:,}, on {mesh.size} × {mesh.devices.flat[0].device_kind}{split}. Expected batch "
-        f"{phase.batch_size:,}, cap {phase.max_batch_size:,}, noise multiplier {phase.noise_multiplier}."
+        f"{sizes}, cap {phase.max_batch_size:,}, noise multiplier {phase.noise_multiplier}{banded}."
     )
+    if mechanism.clip_norm and mechanism.bands < ledger.plan.settings.get("bands", 1):
+        _log.info("That is fewer than privacy.bands: each band needs a step, and a batch of units of its own.")
     if start := ledger.plan.start:
         trained = sum(weight.size for weight in state.weights.values())
         _log.info(f"The shape and the starting weights are those of {start.source}; {trained:,} parameters train.")

@@ -14,16 +14,19 @@ from jax.sharding import Mesh, NamedSharding
 from vaultgemma import sharding
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy.bands import History
 from vaultgemma.privacy.gradient import Batch
+from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.train.optimizer import OptimizerConfig
-from vaultgemma.train.step import State, abstract_state
+from vaultgemma.train.settings import RunConfig
+from vaultgemma.train.step import Loss, State, abstract_history, abstract_state, make_step
 
 # Tokens in a microbatch past which a device is no faster. Measured for a CPU, and an estimate for the others.
 _ENOUGH_TOKENS = {"cpu": 512, "gpu": 16_384, "tpu": 8192}
 _AUTO_SHARE = 0.85  # The rest is for batches read ahead, the held-out loss and fragmentation.
 FIX = (
     "Lower train.microbatch_size (for documents or users, data.sequences_per_unit too), set model.remat=true and "
-    "model.dtype=bfloat16, or raise mesh.model."
+    "model.dtype=bfloat16, raise mesh.model, or in a new run lower privacy.bands."
 )
 
 
@@ -68,8 +71,25 @@ def largest_microbatch(requested: int | str, tokens_per_row: int, mesh: Mesh) ->
     return max(_ENOUGH_TOKENS.get(sharding.platform(mesh), 0) // tokens_per_row, 1)
 
 
+def fit_run(
+    config: RunConfig, mechanism: Mechanism, row: tuple[int, int], mesh: Mesh, room: int, loss: Loss | None = None
+) -> tuple[int, Any]:
+    """`fit` for a run's own step. A compiled step refuses other shapes, so it is compiled once."""
+    model, optimizer, raw = config.model, config.optimizer, config.debug.raw_metrics or config.debug.nan_check
+    step = make_step(model, optimizer, mechanism, mesh, method=config.train.clipping, raw_statistics=raw, loss=loss)
+    state, history = abstract_state(model, optimizer, mesh), abstract_history(model, mechanism, mesh)
+    return fit(step, state, mechanism.max_batch_size, row, config.train.microbatch_size, mesh, room, history)
+
+
 def fit(
-    step: Any, state: State, units: int, row: tuple[int, ...], requested: int | str, mesh: Mesh, room: int | None = None
+    step: Any,
+    state: State,
+    units: int,
+    row: tuple[int, ...],
+    requested: int | str,
+    mesh: Mesh,
+    room: int | None = None,
+    history: History | None = None,
 ) -> tuple[int, Any]:
     """The microbatch size, and the step compiled for it. For "auto", the size is halved until the step fits.
 
@@ -80,7 +100,7 @@ def fit(
     needed: int | None
     while True:
         try:
-            if (needed := peak(compiled := compile_step(step, state, units, row, size, mesh))) <= limit:
+            if (needed := peak(compiled := compile_step(step, state, units, row, size, mesh, history))) <= limit:
                 return size, compiled
         except jax.errors.JaxRuntimeError as error:
             if not _is_exhaustion(error):  # A TPU's compiler refuses a program that cannot fit.
@@ -93,15 +113,26 @@ def fit(
         size //= 2
 
 
-def compile_step(step: Any, state: State, units: int, row: tuple[int, ...], microbatch_size: int, mesh: Mesh) -> Any:
+def compile_step(
+    step: Any,
+    state: State,
+    units: int,
+    row: tuple[int, ...],
+    microbatch_size: int,
+    mesh: Mesh,
+    history: History | None = None,
+) -> Any:
     """The step compiled for batches of up to `units`. It needs shapes only, so the devices need not be attached."""
+    key, draw = jax.ShapeDtypeStruct((8,), jnp.uint32), jax.ShapeDtypeStruct((), jnp.int32)
+    return step.lower(state, abstract_batch(units, row, microbatch_size, mesh), key, draw, history).compile()
+
+
+def abstract_batch(units: int, row: tuple[int, ...], microbatch_size: int, mesh: Mesh) -> Batch:
     shape, placement = sharding.batch_shape(units, microbatch_size, mesh), NamedSharding(mesh, sharding.BATCH)
-    batch = Batch(
+    return Batch(
         jax.ShapeDtypeStruct((*shape, *row), jnp.int32, sharding=placement),
         jax.ShapeDtypeStruct(shape, jnp.bool, sharding=placement),  # type: ignore[arg-type]
     )
-    key, draw = jax.ShapeDtypeStruct((8,), jnp.uint32), jax.ShapeDtypeStruct((), jnp.int32)
-    return step.lower(state, batch, key, draw).compile()
 
 
 @contextlib.contextmanager

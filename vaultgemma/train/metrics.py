@@ -38,7 +38,7 @@ class MetricsLog:
 
     def __init__(self, path: Path) -> None:
         self._path, self._folder = path, path.parent
-        self._losses: dict[int, float] = {}
+        self.losses: dict[int, float] = {}
         self._lines = path.read_bytes() if path.exists() else b""
         self._lines = self._lines[: self._lines.rfind(b"\n") + 1]  # Or a torn line would spoil the next one too.
         for line in self._lines.splitlines():
@@ -61,7 +61,7 @@ class MetricsLog:
         else:
             self._events = self._events or SummaryWriter(str(self._folder / "tensorboard"))
             self._add_events(self._events, rows)
-        if self._losses:
+        if self.losses:
             self._plot(guarantee)
 
     def close(self) -> None:
@@ -85,14 +85,14 @@ class MetricsLog:
     def _remember(self, row: dict[str, Any]) -> None:
         if row.get("heldout_loss") is not None:
             # After a rollback, later points belong to weights that the run no longer descends from.
-            self._losses = {step: loss for step, loss in self._losses.items() if step < row["step"]}
-            self._losses[row["step"]] = row["heldout_loss"]
+            self.losses = {step: loss for step, loss in self.losses.items() if step < row["step"]}
+            self.losses[row["step"]] = row["heldout_loss"]
 
     def _plot(self, guarantee: dict[str, Any]) -> None:
         spent = f"ε = {report.format_epsilon(guarantee['epsilon'])}, δ = {guarantee['delta']}"
         figure = Figure(figsize=(7, 4))
         axes = figure.add_axes((0.11, 0.12, 0.86, 0.8))
-        axes.plot(list(self._losses), list(self._losses.values()), marker="o", markersize=3)
+        axes.plot(list(self.losses), list(self.losses.values()), marker="o", markersize=3)
         axes.set(xlabel="step", ylabel="held-out loss (nats per token)")
         axes.set_title(spent if guarantee["private"] else "NOT PRIVATE")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from vaultgemma.errors import check_range
+from vaultgemma.errors import InputError, check_range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +22,9 @@ class OptimizerConfig:
     epsilon: float = 1e-8
     weight_decay: float = 0.0  # Decoupled; norm scales have none.
     proximal: float = 0.0  # A decoupled pull towards the starting weights, which in a silo are the round's.
+    subtract_noise: bool = False  # From Adam's second moment.
+    noise_floor: float = 0.1  # What is left of the second moment then, at least, as a share of the noise's variance.
+    average: float = 0.0  # The decay of a moving average of the weights, which is then the run's model.
 
     def __post_init__(self) -> None:
         check_range("optimizer.learning_rate", self.learning_rate, above=0)
@@ -32,10 +35,19 @@ class OptimizerConfig:
         check_range("optimizer.epsilon", self.epsilon, above=0)
         check_range("optimizer.weight_decay", self.weight_decay, at_least=0)
         check_range("optimizer.proximal", self.proximal, at_least=0, at_most=1 / self.learning_rate)
+        check_range("optimizer.noise_floor", self.noise_floor, above=0, at_most=1)
+        check_range("optimizer.average", self.average, at_least=0, below=1)
+        if self.subtract_noise and self.name == "sgd":
+            raise InputError("optimizer.subtract_noise needs Adam's second moment. Set optimizer.name=adamw or muon.")
 
 
 class _Anchored(NamedTuple):
     anchor: dict[str, jax.Array]
+
+
+class _Denoised(NamedTuple):
+    inner_state: Any
+    noise_variance: jax.Array  # Averaged like the second moment.
 
 
 def learning_rate(config: OptimizerConfig, step: jax.Array | int, draw: jax.Array | int, budget: int) -> jax.Array:
@@ -46,8 +58,8 @@ def learning_rate(config: OptimizerConfig, step: jax.Array | int, draw: jax.Arra
     return config.learning_rate * warmup * (config.final_fraction + (1 - config.final_fraction) * left)
 
 
-def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
-    """Updates for a learning rate of 1, which the step multiplies by `learning_rate`."""
+def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformationExtraArgs:
+    """Updates for a learning rate of 1, which the step multiplies by `learning_rate`. They take `noise_variance`."""
     if config.name == "adamw":
         direction = optax.scale_by_adam(b1=config.momentum, b2=config.beta2, eps=config.epsilon)
     elif config.name == "sgd":
@@ -63,10 +75,18 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
             adam_b2=config.beta2,
             muon_weight_dimension_numbers=_muon_axes,
         )
+    if config.subtract_noise:
+        direction = _without_noise(direction, config)
     decay = optax.add_decayed_weights(
         config.weight_decay, mask=lambda weights: {name: not name.endswith(".scale") for name in weights}
     )
     return optax.chain(direction, decay, *[_pull(config.proximal)] * bool(config.proximal), optax.scale(-1))
+
+
+def averaged(config: OptimizerConfig, average: Any, weights: Any, step: jax.Array) -> Any:
+    """The moving average after update number `step`. Early on it forgets faster, or the first weights would linger."""
+    kept = jnp.minimum(config.average, step / (step + 9))
+    return jax.tree.map(lambda old, new: new + kept * (old - new), average, weights)
 
 
 def for_new_round(config: OptimizerConfig, state: Any, weights: dict[str, jax.Array]) -> Any:
@@ -77,6 +97,28 @@ def for_new_round(config: OptimizerConfig, state: Any, weights: dict[str, jax.Ar
     """
     fresh = make_optimizer(config).init(weights)
     return fresh if config.name == "sgd" else (state[0], *fresh[1:])
+
+
+def _without_noise(inner: optax.GradientTransformation, config: OptimizerConfig) -> optax.GradientTransformation:
+    """Divide by the root of the gradient's own second moment. With the noise left in, Adam is little more than SGD."""
+
+    def is_adam(node: Any) -> bool:
+        return isinstance(node, optax.ScaleByAdamState)
+
+    def update(updates: Any, state: _Denoised, weights: Any, *, noise_variance: jax.Array) -> tuple[Any, _Denoised]:
+        updates, inner_state = inner.update(updates, state.inner_state, weights)
+        noise = config.beta2 * state.noise_variance + (1 - config.beta2) * noise_variance
+        (adam,) = filter(is_adam, jax.tree.leaves(inner_state, is_leaf=is_adam))
+
+        def divisor(moment: jax.Array) -> jax.Array:
+            return jnp.sqrt(moment / (1 - config.beta2**adam.count)) + config.epsilon
+
+        for name, moment in adam.nu.items():
+            if not isinstance(moment, optax.MaskedNode):  # Those are Muon's.
+                updates[name] *= divisor(moment) / divisor(jnp.maximum(moment - noise, config.noise_floor * noise))
+        return updates, _Denoised(inner_state, noise)
+
+    return optax.GradientTransformationExtraArgs(lambda weights: _Denoised(inner.init(weights), jnp.zeros(())), update)
 
 
 def _pull(strength: float) -> optax.GradientTransformation:

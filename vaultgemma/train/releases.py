@@ -7,13 +7,14 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from vaultgemma import checkpoint, files, hosts
 from vaultgemma import config as configs
 from vaultgemma.data.sequences import Sequences
-from vaultgemma.errors import RunError
+from vaultgemma.errors import DivergedError, RunError
 from vaultgemma.model import decoder
-from vaultgemma.privacy import report
+from vaultgemma.privacy import curves, report
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.runs import RunFolder
 from vaultgemma.train import metrics, saving
@@ -33,6 +34,7 @@ class Releases:
         self._config, self._folder, self._ledger, self._data = config, folder, ledger, data
         self._log = metrics.MetricsLog(folder.metrics)
         self._rows: list[dict[str, Any]] = []
+        self._curves: list[np.ndarray] = []
         self._save: checkpoint.Save | None = None
         self.guarantee: dict[str, Any] = {}  # The report, as of the last charge.
 
@@ -49,9 +51,18 @@ class Releases:
 
         self.guarantee = hosts.on_leader(record)
 
+    @property
+    def heldout_losses(self) -> dict[int, float]:
+        """By step, of every release that the weights descend from."""
+        return self._log.losses
+
     def hold(self, row: dict[str, Any]) -> None:
         """Keep a row of metrics until it is paid for."""
         self._rows.append(row)
+
+    def hold_curves(self, noisy_sum: np.ndarray) -> None:
+        """Keep a step's part of the training curves until it is paid for."""
+        self._curves.append(noisy_sum)
 
     def release(self, state: State, draws: int, heldout_loss: float | None) -> None:
         """Pay for every draw before number `draws`, and save the state that they led to."""
@@ -64,12 +75,15 @@ class Releases:
         self.settle()  # Or a full disk would cost the charge of a second checkpoint.
         self.guarantee, entry = hosts.on_leader(charge)  # Nothing below may be seen before it is paid for.
         if not (_is_finite(state.weights) and math.isfinite(heldout_loss or 0)):
-            raise RunError(
+            raise DivergedError(
                 f"Training diverged by step {int(state.step)}, and stops before it spends more. Resume from the last "
                 "checkpoint with a lower optimizer.learning_rate."
             )
         self._save = saving.save(self._folder.checkpoint(draws), entry, state, self._config, self._data)
-        row = {"step": int(state.step), "steps_charged": draws, "heldout_loss": heldout_loss}
+        row: dict[str, Any] = {"step": int(state.step), "steps_charged": draws, "heldout_loss": heldout_loss}
+        if self._curves and (settings := self._ledger.plan.mechanism.curves):
+            row |= curves.read(np.sum(self._curves, axis=0), settings)
+            self._curves.clear()
         rows, self._rows = [*self._rows, row | {key: self.guarantee[key] for key in ("epsilon", "private")}], []
         hosts.on_leader(lambda: self._log.write(rows, self.guarantee))
 

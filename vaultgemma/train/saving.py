@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from vaultgemma import checkpoint, files, hosts
@@ -21,6 +22,7 @@ from vaultgemma.train.starting import Origin
 from vaultgemma.train.step import State, abstract_state, init_state
 
 _log = logging.getLogger(__name__)
+_MAY_BEGIN_LATE = ("average/", "optimizer/noise_variance")  # A resume may turn these on.
 
 
 def save(path: Path, ledger_entry: str, state: State, config: RunConfig, data: Sequences) -> checkpoint.Save:
@@ -70,9 +72,13 @@ def _restore(folder: RunFolder, model: ModelConfig, optimizer: OptimizerConfig, 
         record = checkpoint.read_record(path)
         inputs.check_unchanged("model", ModelConfig(**record["model"]).architecture(), model.architecture())
         inputs.check_unchanged("optimizer", {"name": record["optimizer"]}, {"name": optimizer.name})
-        if set(placements) - set(record["arrays"]):
+        if any("/anchor/" in name for name in set(placements) - set(record["arrays"])):
             inputs.check_unchanged("optimizer", {"proximal": 0}, {"proximal": optimizer.proximal})
-        arrays = checkpoint.restore(path, placements)
+        begun = {name for name in set(placements) - set(record["arrays"]) if name.startswith(_MAY_BEGIN_LATE)}
+        arrays = checkpoint.restore(path, {name: placements[name] for name in placements if name not in begun})
+        for name in sorted(begun):
+            weight = arrays.get(name.replace("average/", "weights/", 1))
+            arrays[name] = jnp.zeros((), device=placements[name]) if weight is None else jnp.copy(weight)
         return jax.tree.unflatten(jax.tree.structure(abstract), [arrays[name] for name in placements])
 
     return folder.load_newest(load, set_aside=hosts.is_leader())

@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from vaultgemma import sharding
 from vaultgemma.errors import InputError
 from vaultgemma.model import attention, decoder, lora
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.privacy import gradient
-from vaultgemma.privacy.mechanism import Mechanism, Phase
+from vaultgemma.privacy import bands, calibration, curves, gradient
+from vaultgemma.privacy.mechanism import Curves, Mechanism, Phase
+from vaultgemma.privacy.settings import PrivacyConfig
 from vaultgemma.train import clipping
-from vaultgemma.train.optimizer import OptimizerConfig, learning_rate, make_optimizer
+from vaultgemma.train.optimizer import OptimizerConfig, averaged, learning_rate, make_optimizer
 
 # The model, all its weights and one unit's tokens in, a scalar out.
 Loss = Callable[[ModelConfig, decoder.Weights, jax.Array], jax.Array]
@@ -28,6 +30,19 @@ class State(NamedTuple):
     weights: decoder.Weights  # Those that are trained.
     optimizer: Any
     frozen: decoder.Weights
+    average: decoder.Weights  # Of the trained weights, if the optimizer keeps one.
+
+    @property
+    def model(self) -> decoder.Weights:
+        """The weights that the run is judged and used by."""
+        return self.frozen | (self.average or self.weights)
+
+
+class Stepped(NamedTuple):
+    state: State
+    history: bands.History | None  # Secret, and so no part of the state, which is saved.
+    curves: jax.Array | None  # Their noisy coordinates.
+    statistics: gradient.RawStatistics | None  # Not private.
 
 
 def abstract_state(model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh) -> State:
@@ -38,6 +53,22 @@ def abstract_state(model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh) -
         shapes,
         sharding.shardings(shapes, mesh),
     )
+
+
+def abstract_history(model: ModelConfig, mechanism: Mechanism, mesh: Mesh) -> bands.History | None:
+    """The shapes of the noise history, if there is one. Each step in it is sharded like the weights."""
+    if mechanism.bands == 1:
+        return None
+    shapes = lora.split(model, decoder.weight_shapes(model))[0]
+    if mechanism.curves:
+        shapes[curves.NAME] = jax.ShapeDtypeStruct((curves.SIZE,), jnp.float32)
+
+    def stacked(array: Any, placement: NamedSharding) -> jax.ShapeDtypeStruct:
+        behind_steps = NamedSharding(mesh, P(None, *placement.spec))
+        return jax.ShapeDtypeStruct((mechanism.bands - 1, *array.shape), jnp.float32, sharding=behind_steps)
+
+    age: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=NamedSharding(mesh, P()))
+    return bands.History(jax.tree.map(stacked, shapes, sharding.shardings(shapes, mesh)), age)
 
 
 def init_state(
@@ -58,6 +89,7 @@ def clipped_sum(
     batch: gradient.Batch,
     frozen: decoder.Weights | None = None,
     loss: Loss | None = None,
+    curves: Curves | None = None,
 ) -> tuple[decoder.Weights, gradient.RawStatistics]:
     """The sum of the decoder's clipped gradients, with the kernels and the method that suit the devices."""
     model, tokens = for_mesh(model, mesh), math.prod(batch.examples.shape[2:])
@@ -67,7 +99,9 @@ def clipped_sum(
         for part in (weights, frozen or {})
     )
     of_unit = functools.partial(loss or decoder.unit_loss, model)
-    sums, statistics = gradient.clipped_sums(of_unit, trained, batch, clip_norm, mesh, sharding.ROWS, slots, constants)
+    sums, statistics = gradient.clipped_sums(
+        of_unit, trained, batch, clip_norm, mesh, sharding.ROWS, slots, constants, curves
+    )
     return sharding.add_lanes(decoder.stacked(sums, axis=1), mesh), jax.tree.map(jnp.sum, statistics)
 
 
@@ -91,29 +125,36 @@ def make_step(
     raw_statistics: bool = False,
     loss: Loss | None = None,
 ) -> Any:
-    """A jitted `step(state, batch, noise_key, draw) -> (state, statistics)`, which consumes its state.
+    """A jitted `step(state, batch, noise_key, draw, history) -> Stepped`, which consumes its state and its history.
 
-    Guarantee: the new state depends on the batch only through `gradient.noisy_mean`. The statistics are None unless
-    `raw_statistics` asks for them, and then they are not private.
+    Guarantee: the new state and the curves depend on the batch only through `gradient.noisy_mean`. The statistics are
+    None unless `raw_statistics` asks for them, and then they are not private.
     """
     transformation = make_optimizer(optimizer)
     placements = sharding.shardings(abstract_state(model, optimizer, mesh), mesh)
 
     def step(
-        state: State, batch: gradient.Batch, noise_key: jax.Array, draw: jax.Array
-    ) -> tuple[State, gradient.RawStatistics | None]:
+        state: State, batch: gradient.Batch, noise_key: jax.Array, draw: jax.Array, history: bands.History | None = None
+    ) -> Stepped:
         # Cast where the weights lie, so that the gather moves half as many bytes.
         weights = jax.lax.with_sharding_constraint(decoder.for_compute(model, state.weights), placements.weights)
         frozen = jax.lax.with_sharding_constraint(decoder.for_compute(model, state.frozen), placements.frozen)
-        total, statistics = clipped_sum(model, method, mesh, mechanism.clip_norm, weights, batch, frozen, loss)
-        noisy = gradient.noisy_mean(total, mechanism, noise_key, draw)
+        total, statistics = clipped_sum(
+            model, method, mesh, mechanism.clip_norm, weights, batch, frozen, loss, mechanism.curves
+        )
+        noisy, variance, history = gradient.noisy_mean(total, mechanism, noise_key, draw, history)
 
-        updates, optimizer_state = transformation.update(noisy, state.optimizer, state.weights)
+        noisy_curves = noisy.pop(curves.NAME, None)
+        updates, optimizer_state = transformation.update(noisy, state.optimizer, state.weights, noise_variance=variance)
         rate = learning_rate(optimizer, state.step, draw, mechanism.steps)
         weights = jax.tree.map(lambda weight, update: weight + rate * update, state.weights, updates)
-        return State(state.step + 1, weights, optimizer_state, state.frozen), statistics if raw_statistics else None
+        average = state.average and averaged(optimizer, state.average, weights, state.step)
+        state = State(state.step + 1, weights, optimizer_state, state.frozen, average)
+        return Stepped(state, history, noisy_curves, statistics if raw_statistics else None)
 
-    return jax.jit(step, donate_argnums=0, out_shardings=(placements, None))
+    kept = jax.tree.map(lambda array: array.sharding, abstract_history(model, mechanism, mesh))
+    outputs = Stepped(placements, kept, NamedSharding(mesh, P()) if mechanism.curves else None, None)  # type: ignore[arg-type]
+    return jax.jit(step, donate_argnames=("state", "history"), out_shardings=outputs)
 
 
 def stand_in_mechanism(batch_size: int, clip_norm: float | None, cap: int | None = None) -> Mechanism:
@@ -123,6 +164,14 @@ def stand_in_mechanism(batch_size: int, clip_norm: float | None, cap: int | None
     return Mechanism(unit="sequence", dataset_size=2**50, clip_norm=clip_norm, delta=1e-15, phases=(phase,))
 
 
+def stand_in_for(config: PrivacyConfig, units: int | None) -> Mechanism:
+    """The same, with all of a config that shapes its step. Without a number of units it has every band asked for."""
+    cap = stand_in_mechanism(config.largest_batch_size, None, config.max_batch_size).max_batch_size
+    settings = dataclasses.replace(config, noise_multiplier=1.0, max_batch_size=cap, steps=config.steps or 10**6)
+    return calibration.uncalibrated(settings, units or 2**50)
+
+
 def _initial(model: ModelConfig, optimizer: OptimizerConfig, seed: int, given: decoder.Weights) -> State:
     weights, frozen = lora.split(model, decoder.init_weights(model, seed) | given)
-    return State(jnp.zeros((), jnp.int32), weights, make_optimizer(optimizer).init(weights), frozen)
+    average = jax.tree.map(jnp.copy, weights) if optimizer.average else {}
+    return State(jnp.zeros((), jnp.int32), weights, make_optimizer(optimizer).init(weights), frozen, average)

@@ -1,0 +1,34 @@
+# The sweep behind the shipped law: small models on the demo's text. Give it data.train and data.heldout, both public,
+# and sizes near those that you mean to train.
+run:
+  dir: runs/sweep
+data:
+  train: speeches:train
+  heldout: speeches:heldout
+model:
+  layers: 2
+  width: 64
+  heads: 4
+  kv_heads: 1
+  head_size: 16
+  mlp_width: 256
+  vocab_size: 1024
+  sequence_length: 32
+  scan_layers: false
+sweep:
+  label: State of the Union speeches from 1850 on
+  widths: [16, 32, 48]
+  ratios: [0.001, 0.0025, 0.006]
+  learning_rates: [0.002, 0.005, 0.0125, 0.03]
+  steps: [150, 240, 400, 640, 1000]
+  batch_size: 64
+  clip_norm: 0.1
+optimizer:
+  name: adamw
+  warmup_steps: 10
+  decay: none  # The average takes the place of a decay, so that one run gives the loss at every length.
+  average: 0.999
+train:
+  microbatch_size: 8
+  checkpoint_every: 1000
+  heldout_sequences: 2048

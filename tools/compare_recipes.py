@@ -1,0 +1,95 @@
+"""Recipes for the demo's model at ε = 2, each at its best learning rate, over three seeds.
+
+usage: tools/run python tools/compare_recipes.py OUT (speeches | MEDQUAD.jsonl.gz) [RECIPE]...
+
+With seed 0, the learning rate is doubled or halved until both its neighbours are worse; two more seeds then run at that
+rate. It resumes in OUT, and processes with different recipes may share that folder. The runs have debug seeds, so that
+they can be repeated; their ε is that of a private run.
+"""
+
+import gzip
+import json
+import logging
+import statistics
+import sys
+from pathlib import Path
+
+from vaultgemma import config
+from vaultgemma.data import speeches, tokenizer
+from vaultgemma.data.prepare import prepare
+from vaultgemma.train import loop
+from vaultgemma.train.settings import RunConfig
+
+SEEDS = (0, 1, 2)
+COMMON = (
+    "privacy.bands=1 privacy.curve_share=0 optimizer.name=adamw optimizer.decay=linear optimizer.subtract_noise=false "
+    "train.checkpoint_every=1000 train.microbatch_size=8"
+)
+# The first learning rate to try, and the changes to configs/tiny.yaml.
+RECIPES = {
+    "adam": (0.04, ""),
+    "no_privacy": (0.02, "privacy.enabled=false"),
+    "muon": (0.02, "optimizer.name=muon"),
+    "adam_bands": (0.08, "privacy.bands=8"),
+    "muon_bands": (0.04, "privacy.bands=8 optimizer.name=muon"),
+    "subtracted_bands": (0.04, "privacy.bands=8 optimizer.subtract_noise=true"),
+}
+
+
+def medquad(source: Path, out: Path) -> None:
+    """Of every 20 source pages, 1 trains the tokenizer, 5 train the model, and a quarter of 1 is held out."""
+    pages: dict[str, int] = {}
+    parts = {name: [] for name in ("public", "train", "heldout")}
+    with gzip.open(source, "rt", encoding="utf-8") as file:
+        for record in map(json.loads, file):
+            page = pages.setdefault(record["user"], len(pages))
+            for name, applies in (("public", page % 20 == 1), ("train", page % 4 == 0), ("heldout", page % 80 == 2)):
+                parts[name] += [json.dumps({"text": record["text"]}) + "\n"] * applies
+    out.mkdir(parents=True, exist_ok=True)
+    for name, lines in parts.items():
+        (out / f"{name}.jsonl").write_text("".join(lines))
+    tokenizer.train([out / "public.jsonl"], out / "tokenizer.model", 1024)
+    for name in ("train", "heldout"):
+        pieces = tokenizer.load(out / "tokenizer.model")
+        prepare([out / f"{name}.jsonl"], out / name, sequence_length=32, tokenizer=pieces, filters=False)
+
+
+def loss(out: Path, name: str, rate: float, seed: int, changes: str) -> float:
+    folder = out / f"{name}-{rate:g}-{seed}"
+    if not (saved := Path(f"{folder}.json")).exists():
+        places = [f"run.dir={folder}", f"data.train={out}/train", f"data.heldout={out}/heldout"]
+        own = [f"optimizer.learning_rate={rate}", f"train.seed={seed}", f"debug.seed={seed}"]
+        result = loop.train(config.load(RunConfig, "tiny", [*places, *changes.split(), *own]))
+        saved.write_text(json.dumps({"loss": result.heldout_loss, "epsilon": result.epsilon}))
+        print(folder.name, saved.read_text(), file=sys.stderr, flush=True)
+    return json.loads(saved.read_text())["loss"]
+
+
+def row(out: Path, name: str, more: str) -> str:
+    rate, changes = RECIPES[name][0], f"{COMMON} {RECIPES[name][1]} {more}"
+    while True:
+        tried = {each: loss(out, name, each, 0, changes) for each in (rate, rate / 2, rate * 2)}
+        if (best := min(tried, key=tried.__getitem__)) == rate:
+            break
+        rate = best
+    losses = [loss(out, name, rate, seed, changes) for seed in SEEDS]
+    spread = f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}"
+    return f"| {name} | {rate:g} | {spread} | {tried[rate / 2]:.3f}, {tried[rate * 2]:.3f} |"
+
+
+def main(out: Path, text: str, names: list[str]) -> None:
+    if text == "speeches":
+        for part in ("train", "heldout"):
+            speeches.folder(speeches.PREFIX + part, out, 1024, 32)
+    elif not (out / "heldout").exists():
+        medquad(Path(text), out)
+    for name in names or RECIPES:
+        # A quarter of MedQuAD is half as long as the speeches, and gets half their batch.
+        print(row(out, name, "" if text == "speeches" else "privacy.batch_size=256"), flush=True)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3 or set(sys.argv[3:]) - set(RECIPES):
+        sys.exit(f"{__doc__}\nThe recipes are {', '.join(RECIPES)}.")
+    logging.basicConfig(format="%(message)s")
+    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])

@@ -1,0 +1,172 @@
+"""From a budget to a config that `train` accepts, with what the law predicts for it."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from vaultgemma import config as configs
+from vaultgemma import files
+from vaultgemma.errors import InputError, check_range
+from vaultgemma.pod import topology
+from vaultgemma.privacy import accounting, calibration
+from vaultgemma.scaling import search
+from vaultgemma.scaling.law import Law
+from vaultgemma.scaling.search import Budget
+from vaultgemma.train.settings import DataConfig, OutputConfig, RunConfig, TrainConfig
+
+FAR = 4  # Times the sweep's range, in size, steps or ratio.
+_MORE = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    predicted_loss: float
+    width: int
+    layers: int
+    parameters: int
+    batch_size: int
+    steps: int
+    noise_multiplier: float
+    flops: float
+    outside_sweep: dict[str, float]  # How many times too large, or under 1 too small, a quantity is for the sweep.
+    extrapolates_far: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planned(Run):
+    interval: tuple[float, float]
+    learning_rate: float
+    max_batch_size: int
+    epsilon: float
+    budget: Budget
+    more: dict[str, Run]  # The best run with four times the data, the compute or the epsilon.
+    law: str  # Its text, recipe and range, in words.
+    warnings: list[str]
+    config: str  # YAML.
+    path: str | None
+
+
+def compute(
+    *,
+    flops: float | None = None,
+    chips: int | None = None,
+    hours: float | None = None,
+    chip_flops: float | None = None,
+    utilization: float = 0.4,
+) -> float:
+    """FLOPs, as they are or from chips and hours."""
+    if flops is not None and (chips, hours, chip_flops) == (None, None, None):
+        return flops
+    if flops is not None or chips is None or hours is None:
+        raise InputError("Give the compute either as --flops, or as --chips and --hours.")
+    for name, value in (("--chips", chips), ("--hours", hours), ("--chip-flops", chip_flops)):
+        check_range(name, value, above=0)
+    check_range("--utilization", utilization, above=0, at_most=1)
+    return chips * hours * 3600 * (chip_flops or topology.OPERATIONS_PER_SECOND) * utilization
+
+
+def plan(
+    law: Law,
+    budget: Budget,
+    *,
+    width: int | None = None,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    out: str | Path | None = None,
+) -> Planned:
+    """The best run within the budget, with whatever is given held fixed. `out` must not exist."""
+    path = None if out is None else files.stored_path(out)
+    if path and path.exists():
+        raise InputError(f"{out} exists. Choose another --out, or delete it.")
+    if path:
+        files.check_can_create(path, "--out")
+    fixed, origin = search.Fixed(width, batch_size, steps), law.origin
+    choice, _ = search.best(law, budget, fixed)
+    privacy = search.privacy(law, budget, choice.batch_size, choice.steps)
+    mechanism = calibration.plan(privacy, budget.dataset_size)
+    run = _run(law, choice, mechanism.phases[0].noise_multiplier)
+    place = run.parameters, run.steps, run.noise_multiplier / run.batch_size
+
+    rate = float(f"{law.learning_rate(*place):.3g}")
+    config = RunConfig(
+        run=OutputConfig(dir="runs/planned"),
+        data=DataConfig(sequences_per_unit=origin.sequences_per_unit),
+        model=choice.model,
+        privacy=privacy,
+        optimizer=dataclasses.replace(origin.optimizer, learning_rate=rate),
+        train=TrainConfig(loss_on=origin.loss_on, checkpoint_every=max(run.steps // 10, 1)),  # type: ignore[arg-type]
+    )
+    text = (
+        f"# Planned for {budget.dataset_size:,} {origin.unit}s and {budget.flops:.3g} FLOPs. Give it data.train.\n"
+        + "# FAR OUTSIDE the sweep behind its law: this is a guess.\n" * run.extrapolates_far
+        + configs.dump(config)
+    )
+    larger = {
+        "data": dataclasses.replace(budget, dataset_size=min(_MORE * budget.dataset_size, 2**50)),
+        "compute": dataclasses.replace(budget, flops=min(_MORE * budget.flops, 1e40)),
+        "epsilon": dataclasses.replace(budget, epsilon=min(_MORE * budget.epsilon, 1000)),
+    }
+    planned = Planned(
+        **vars(run),
+        interval=law.interval(*place),
+        learning_rate=rate,
+        max_batch_size=mechanism.max_batch_size,
+        epsilon=accounting.epsilon(mechanism),
+        budget=budget,
+        more={name: _run(law, *search.best(law, more, fixed)) for name, more in larger.items()},
+        law=_label(law),
+        warnings=[*_warnings(law, run, budget), *law.warnings],
+        config=text,
+        path=path and str(path),
+    )
+    if path:
+        files.write(path, text.encode(), replace=False)
+    return planned
+
+
+def _run(law: Law, choice: search.Choice, noise_multiplier: float) -> Run:
+    place = {"parameters": choice.parameters, "steps": choice.steps, "ratio": noise_multiplier / choice.batch_size}
+    factors = {name: place[name] / min(max(place[name], low), high) for name, (low, high) in law.ranges.items()}
+    return Run(
+        predicted_loss=choice.loss_at(place["ratio"]),
+        width=choice.model.width,
+        layers=choice.model.layers,
+        parameters=choice.parameters,
+        batch_size=choice.batch_size,
+        steps=choice.steps,
+        noise_multiplier=noise_multiplier,
+        flops=float(choice.flops),
+        outside_sweep={name: factor for name, factor in factors.items() if factor != 1},
+        extrapolates_far=any(abs(math.log(factor)) > math.log(FAR) for factor in factors.values()),
+    )
+
+
+def _label(law: Law) -> str:
+    origin, model, ranges = law.origin, law.origin.family.base, law.ranges
+    return (
+        f"{origin.data} ({origin.units:,} {origin.unit}s, vocabulary {model.vocab_size:,}, sequences of "
+        f"{model.sequence_length:,}), with {origin.optimizer.name} and "
+        f"{'independent noise' if origin.bands == 1 else f'{origin.bands} bands'} at a batch of {origin.batch_size:,}: "
+        + "{:,} to {:,} parameters, {:,} to {:,} steps, ratios {:g} to {:g}".format(*sum(ranges.values(), ()))
+    )
+
+
+def _warnings(law: Law, run: Run, budget: Budget) -> list[str]:
+    names = {"parameters": "The model's size", "steps": "The number of steps", "ratio": "The noise-batch ratio"}
+    warnings = [
+        f"{names[name]} is {max(factor, 1 / factor):,.1f} times {'over' if factor > 1 else 'under'} the sweep's "
+        f"{'highest' if factor > 1 else 'lowest'}."
+        for name, factor in run.outside_sweep.items()
+    ]
+    if run.extrapolates_far:
+        warnings.insert(
+            0,
+            "THIS PLAN EXTRAPOLATES FAR FROM THE SWEEP. Its sizes, learning rate and loss are guesses, and the "
+            "interval does not cover that. Run a sweep nearer to it, on public text like yours.",
+        )
+    if run.batch_size < law.origin.batch_size:
+        warnings.append("The batch is smaller than the sweep's, so the loss will be higher than predicted.")
+    if run.flops < budget.flops / 2:
+        warnings.append(f"This plan uses {run.flops / budget.flops:.2%} of the compute.")
+    return warnings
