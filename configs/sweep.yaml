@@ -17,10 +17,10 @@ model:
   scan_layers: false
 sweep:
   label: State of the Union speeches from 1850 on
-  widths: [16, 32, 48]
-  ratios: [0.001, 0.0025, 0.006]
-  learning_rates: [0.002, 0.005, 0.0125, 0.03]
-  steps: [150, 240, 400, 640, 1000]
+  widths: [16, 32, 48, 64]
+  ratios: [0.0006, 0.0013, 0.003, 0.007]
+  learning_rates: [0.003, 0.008, 0.02, 0.05]
+  steps: [100, 160, 250, 400, 640, 1000]
   batch_size: 64
   clip_norm: 0.1
 optimizer:

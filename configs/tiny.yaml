@@ -1,4 +1,4 @@
-# The demo's model and recipe: minutes on two CPU cores. Give it data.train and data.heldout to use your own text.
+# The demo's model with plain DP-SGD: minutes on two CPU cores. demo.yaml has a better recipe for it.
 run:
   dir: runs/tiny
 model:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from vaultgemma import config
 from vaultgemma.errors import InputError
 from vaultgemma.federated.settings import LocalConfig
+from vaultgemma.scaling.settings import SweepConfig
 from vaultgemma.train.settings import RunConfig
 
 TINY = config.load(RunConfig, "tiny")
@@ -23,7 +24,7 @@ def load_text(folder, text, *overrides):
 @pytest.mark.parametrize("name", config.shipped())
 def test_shipped_configs_can_be_named_from_anywhere(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    kind = LocalConfig if name == "federated_demo" else RunConfig
+    kind = {"federated_demo": LocalConfig, "sweep": SweepConfig}.get(name, RunConfig)
     first, *others = (config.load(kind, form) for form in (name, f"{name}.yaml", f"configs/{name}.yaml"))
     assert others == [first, first]
 
@@ -33,6 +34,13 @@ def test_overrides_beat_the_file_which_beats_its_base(tmp_path):
     loaded = load_text(tmp_path, text, "privacy.steps=5_000", "model.remat=True", "data.train=a=b")
     assert (loaded.privacy.delta, loaded.privacy.steps, loaded.privacy.epsilon) == (1e-7, 5000, 2)
     assert (loaded.run.dir, loaded.model.layers, loaded.model.remat, loaded.data.train) == ("no", 10, True, "a=b")
+
+
+@pytest.mark.parametrize("written", ["[8, 16]", "8,16", "'[8, 16]'", "\n  - 8\n  - 1.6e1"])
+def test_a_list_is_the_same_in_a_file_and_as_an_override(tmp_path, written):
+    loaded = load_text(tmp_path, f"base: tiny\nprivacy.early_batch_sizes: {written}", "privacy.early_steps=[1,2]")
+    assert loaded.privacy.schedule() == [(8, 1), (16, 2), (512, 197)]
+    assert load_text(tmp_path, config.dump(loaded)) == loaded
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

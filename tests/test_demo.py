@@ -1,10 +1,12 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.running import cli_json
 from vaultgemma import demo
@@ -25,6 +27,19 @@ def test_a_folder_of_other_files_is_refused(tmp_path):
         demo.demo(tmp_path)
 
 
+def test_a_demo_that_began_before_banded_noise_keeps_its_recipe(tmp_path):
+    stored = Path(__file__).parent / "stored"
+    for name in ("train", "heldout"):
+        shutil.copytree(stored / "version_1" / name, tmp_path / name)
+    shutil.copytree(stored / "version_1" / "muon", tmp_path / "run")
+    (tmp_path / "tokenizer.model").touch()
+    began = yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())
+    changes = [
+        f"{part}.{key}={json.dumps(value)}" for part in ("model", "privacy") for key, value in began[part].items()
+    ]
+    assert demo.demo(tmp_path, [change.replace('"', "") for change in changes]).finished
+
+
 @pytest.mark.slow
 def test_the_demo_from_a_wheel_beats_the_unigram_model_privately(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
@@ -37,7 +52,7 @@ def test_the_demo_from_a_wheel_beats_the_unigram_model_privately(tmp_path):
 
     result = cli_json("demo", **outside)
     assert result["private"] and 1.96 <= result["epsilon"] <= 2 and result["delta"] == 1e-5
-    assert result["heldout_loss"] <= result["unigram_loss"] - 1.2
+    assert result["heldout_loss"] <= result["unigram_loss"] - 1.6
     assert result["sample"].startswith("The government")
     assert cli_json("report", "runs/demo", **outside) == json.loads(
         (tmp_path / "runs/demo/run/privacy.json").read_text()

@@ -55,3 +55,13 @@ def test_two_layers_compile_for_two_v6e_slices_with_no_collective_in_the_loop():
     assert found["collectives_per_step"]["all-gather"] and found["estimated_step_seconds"] > 0
     # Only a chip's quarter of the float32 sum crosses to the other slice.
     assert found["dcn_bytes_per_step"] == pytest.approx(found["parameters"], rel=0.05)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
+def test_the_noise_history_is_sharded_and_counted():
+    shape = "model.layers=1 model.width=512 model.head_size=128 model.mlp_width=512 privacy.batch_size=8".split()
+    plain, banded = (cli_json("compile", "tiny", *shape, f"privacy.bands={n}", "--topology=v6e-4") for n in (1, 33))
+    history = 32 * 4 * banded["parameters"] / 4 / 2**30
+    assert (plain["noise_history_gib_per_chip"], banded["collectives_in_microbatch_loop"]) == (0, 0)
+    assert banded["noise_history_gib_per_chip"] == pytest.approx(history, rel=0.01)
+    assert 0.9 * history < banded["hbm_gib_per_chip"] - plain["hbm_gib_per_chip"] < 1.2 * history

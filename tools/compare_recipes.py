@@ -60,6 +60,8 @@ def loss(out: Path, name: str, rate: float, seed: int, changes: str) -> float:
         places = [f"run.dir={folder}", f"data.train={out}/train", f"data.heldout={out}/heldout"]
         own = [f"optimizer.learning_rate={rate}", f"train.seed={seed}", f"debug.seed={seed}"]
         result = loop.train(config.load(RunConfig, "tiny", [*places, *changes.split(), *own]))
+        if not result.finished:
+            sys.exit("Stopped. Run the command again to go on.")
         saved.write_text(json.dumps({"loss": result.heldout_loss, "epsilon": result.epsilon}))
         print(folder.name, saved.read_text(), file=sys.stderr, flush=True)
     return json.loads(saved.read_text())["loss"]

@@ -24,13 +24,13 @@ class DemoResult(loop.Result):
 
 
 def demo(out: str | Path, overrides: Sequence[str] = (), *, stop: threading.Event | None = None) -> DemoResult:
-    """Train a tokenizer, prepare the text, pretrain with configs/tiny.yaml and sample. Finished stages are reused."""
+    """Train a tokenizer, prepare the text, pretrain with configs/demo.yaml and sample. Finished stages are reused."""
     out = files.local_path(out)
     _, train, held, run = parts = [out / name for name in ("tokenizer.model", "train", "heldout", "run")]
     paths = [f"run.dir={run}", f"data.train={train}", f"data.heldout={held}"]
-    config = configs.load(RunConfig, configs.shipped()["tiny"], [*paths, *overrides])
     if out.is_file() or set(files.entries(out)) - {part.name for part in parts}:
         raise InputError(f"{out} holds files that are not the demo's. Choose another --out.")
+    config = configs.load(RunConfig, configs.shipped()[_recipe(runs.RunFolder(run))], [*paths, *overrides])
 
     for part in (train, held):
         folder(PREFIX + part.name, out, config.model.vocab_size, config.model.sequence_length)
@@ -39,3 +39,8 @@ def demo(out: str | Path, overrides: Sequence[str] = (), *, stop: threading.Even
     sample = _PROMPT + generate(runs.load_model(result.run_dir), _PROMPT, max_tokens=60, temperature=0.7)
     unigram_loss = heldout.unigram_loss(Sequences(config.data.heldout or held))
     return DemoResult(**vars(result), unigram_loss=unigram_loss, sample=sample)
+
+
+def _recipe(run: runs.RunFolder) -> str:
+    """A run whose ledger is older than banded noise began with `tiny`, and resumes only with that."""
+    return "demo" if run.is_new() or "bands" in run.open_ledger().plan.settings else "tiny"

@@ -26,6 +26,7 @@ from vaultgemma.evals.auditing.folder import AuditFolder
 from vaultgemma.model import decoder, lora
 from vaultgemma.privacy.bookkeeping import Factors
 from vaultgemma.train import clipping
+from vaultgemma.train.stepper import Stepper
 
 # Every unit is in each step, and this noise gives ε = 1. Calibrating it would take longer than the audit.
 SMALL = (
@@ -142,6 +143,19 @@ def test_a_resumed_audit_equals_an_uninterrupted_one(honest, tmp_path):
         audited(*kept, "audit.norm=2")
     assert audited(*kept) == dataclasses.replace(honest, audit_dir=str(tmp_path))
     assert runs.read_report(tmp_path)["steps_charged"] == 2
+
+
+@pytest.mark.parametrize("fault", [None, "eighth_of_the_noise"])
+def test_banded_noise_stays_under_its_claim_across_a_resume_and_too_little_of_it_does_not(monkeypatch, tmp_path, fault):
+    """Each unit is in two of the 8 steps, as in SMALL. The resume drops its history, as it does without a debug seed."""
+    monkeypatch.setattr(Stepper, "_replay", lambda stepper, state: None)
+    if fault:
+        monkeypatch.setattr(*FAULTS[fault])
+    banded = "privacy.bands=4 privacy.batch_size=250 privacy.steps=8 train.clipping=bookkeeping".split()
+    assert not audited(*banded, f"audit.dir={tmp_path}", "train.stop_after=3").finished
+    result = audited(*banded, f"audit.dir={tmp_path}")
+    assert result.finished and result.epsilon == pytest.approx(1, abs=0.01)
+    assert result.refuted == bool(fault)
 
 
 def test_a_canary_that_is_out_is_blanked_in_place(tmp_path, corpus):

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,6 +26,15 @@ def test_one_machine_gives_the_weights_of_a_server_with_silos_of_their_own(tiny)
         apart = server.serve(tiny.server("federation.rounds=1", "train.microbatch_size=8"), LocalLink(silos.handlers))
     assert (together.weights_digest, together.heldout_loss) == (apart.weights_digest, apart.heldout_loss)
     assert not together.private and not runs.read_report(together.run_dir)["private"]
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+def test_a_silos_bands_carry_on_over_rounds_and_into_the_models_report(tiny):
+    result = tiny.federate("silos.c.privacy.bands=3", "privacy.curve_share=0.2", "debug.seed=null")
+    mechanism = runs.RunFolder(Path(result.run_dir, "silos", "c")).open_ledger().plan.mechanism
+    assert mechanism.bands == 3 and result.silos["c"]["epsilon"] == accounting.epsilon(mechanism)
+    assert runs.read_report(result.run_dir)["mechanism"]["name"].startswith("BandMF in 3 bands")
 
 
 @pytest.mark.slow

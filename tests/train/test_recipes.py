@@ -11,6 +11,7 @@ from tests import small
 from tests.running import snapshot
 from tests.train.test_loop import before_draw, crash
 from vaultgemma import checkpoint, digests, runs
+from vaultgemma.data import loader
 from vaultgemma.errors import InputError
 from vaultgemma.privacy import accounting, bands, report, sampling
 from vaultgemma.train import loop
@@ -30,20 +31,21 @@ def histories(monkeypatch):
 
     def watched(stepper, *arguments):
         seen.append(jax.tree.map(np.array, stepper._history))
-        return make(stepper, *arguments)
+        assert (stepped := make(stepper, *arguments)).history is None
+        return stepped
 
     monkeypatch.setattr(Stepper, "_make", watched)
     return seen
 
 
 def test_a_resume_begins_a_new_history_keeps_the_cycle_and_saves_no_noise(run, histories, monkeypatch):
-    sample, groups = sampling.sample, {}
+    read, groups = loader.read_units, {}
 
-    def watched(mechanism, secret, draw):
-        groups.setdefault(draw, set()).update((units := sample(mechanism, secret, draw)) % 4)
-        return units
+    def watched(data, units, most, secret, draw):
+        groups.setdefault(draw, set()).update(units[units != sampling.NO_UNIT] % 4)
+        return read(data, units, most, secret, draw)
 
-    monkeypatch.setattr(sampling, "sample", watched)
+    monkeypatch.setattr(loader, "read_units", watched)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="power"):
         before_draw(patch, 5, crash)
         run.train(*ALL)
@@ -55,8 +57,8 @@ def test_a_resume_begins_a_new_history_keeps_the_cycle_and_saves_no_noise(run, h
     saved = checkpoint.read_record(run.folder.saved()[0])["arrays"]
     assert {name.split("/")[0] for name in saved} == {"step", "weights", "average", "optimizer"}
     assert {name.split("/")[1] for name in saved if "optimizer" in name} == {"count", "mu", "nu", "noise_variance"}
-    by_group = small.mechanism(size=251, phases=[(8, 48, 1, 1), (16, 48, 1, 1)])
-    assert result.private and result.epsilon == accounting.epsilon(by_group)
+    by_group = small.mechanism(size=251, phases=[(8, 48, 1, 1), (16, 48, 1, 5)])
+    assert result.private and result.epsilon == accounting.epsilon(by_group, 2)  # One draw of each phase.
     words = report.in_words(run.report())
     assert "4 bands" in words and "0.5 of the clip norm" in words and "3 steps with an expected batch of 8" in words
 

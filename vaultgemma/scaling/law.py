@@ -145,7 +145,7 @@ class Law:
         path = path / "law.json" if path.is_dir() else path
         try:
             record = files.read_sealed(path if path.is_file() else shipped.get(str(name), path), _VERSION)
-            if "rate_law" not in record:
+            if not record.keys() >= {"origin", "rate_law", "fit"}:
                 raise files.DamagedError(f"{path} is another kind of record")
         except files.DamagedError as error:
             raise InputError(

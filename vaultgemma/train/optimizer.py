@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from vaultgemma.errors import InputError, check_range
+from vaultgemma.errors import check_range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class OptimizerConfig:
     epsilon: float = 1e-8
     weight_decay: float = 0.0  # Decoupled; norm scales have none.
     proximal: float = 0.0  # A decoupled pull towards the starting weights, which in a silo are the round's.
-    subtract_noise: bool = False  # From Adam's second moment.
+    subtract_noise: bool = False  # From Adam's second moment. SGD has none.
     noise_floor: float = 0.1  # What is left of the second moment then, at least, as a share of the noise's variance.
     average: float = 0.0  # The decay of a moving average of the weights, which is then the run's model.
 
@@ -37,8 +37,6 @@ class OptimizerConfig:
         check_range("optimizer.proximal", self.proximal, at_least=0, at_most=1 / self.learning_rate)
         check_range("optimizer.noise_floor", self.noise_floor, above=0, at_most=1)
         check_range("optimizer.average", self.average, at_least=0, below=1)
-        if self.subtract_noise and self.name == "sgd":
-            raise InputError("optimizer.subtract_noise needs Adam's second moment. Set optimizer.name=adamw or muon.")
 
 
 class _Anchored(NamedTuple):
@@ -75,7 +73,7 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformationExtra
             adam_b2=config.beta2,
             muon_weight_dimension_numbers=_muon_axes,
         )
-    if config.subtract_noise:
+    if config.subtract_noise and config.name != "sgd":
         direction = _without_noise(direction, config)
     decay = optax.add_decayed_weights(
         config.weight_decay, mask=lambda weights: {name: not name.endswith(".scale") for name in weights}

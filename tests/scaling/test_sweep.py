@@ -1,0 +1,107 @@
+"""A small real sweep, from its runs to a planned run that trains."""
+
+import json
+import threading
+
+import jax
+import pytest
+
+from tests.running import snapshot
+from tests.train.test_loop import before_draw, crash
+from vaultgemma import config, runs
+from vaultgemma.errors import InputError
+from vaultgemma.scaling import planning
+from vaultgemma.scaling.law import Law
+from vaultgemma.scaling.settings import SweepConfig
+from vaultgemma.scaling.sweep import sweep
+from vaultgemma.train import loop
+from vaultgemma.train.settings import RunConfig
+
+SMALL = (
+    "model.layers=1 model.mlp_width=64 sweep.widths=16 sweep.ratios=0.1,0.5 sweep.learning_rates=0.02 "
+    "sweep.steps=2,3,5 sweep.batch_size=8 sweep.label=null optimizer.warmup_steps=2"
+).split()
+
+
+def swept(corpus, out, *overrides, **options):
+    places = [f"run.dir={out}", f"data.train={corpus}/train", f"data.heldout={corpus}/heldout"]
+    return sweep(config.load(SweepConfig, "sweep", [*places, *SMALL, *overrides]), devices=jax.devices()[:1], **options)
+
+
+@pytest.fixture(scope="module")
+def whole(corpus, tmp_path_factory):
+    out = tmp_path_factory.mktemp("sweep")
+    return out, swept(corpus, out)
+
+
+@pytest.mark.slow
+def test_runs_have_the_ratios_noise_and_claim_no_privacy(whole, corpus):
+    out, result = whole
+    reports = [runs.read_report(path) for path in sorted((out / "runs").iterdir())]
+    assert [report["mechanism"]["phases"][0]["noise_multiplier"] for report in reports] == [0.8, 4.0]
+    assert not any(report["private"] for report in reports)
+    assert "would spend privacy" in result.notice and "not bracketed" in result.warnings[0]
+
+    before = snapshot(out / "runs")
+    assert swept(corpus, out) == result
+    for change in (
+        "sweep.batch_size=9",
+        "optimizer.momentum=0.5",
+        f"data.train={corpus}/heldout data.heldout={corpus}/train",
+    ):
+        with pytest.raises(InputError, match=r"Resume with|other text"):
+            swept(corpus, out, *change.split())
+    assert snapshot(out / "runs") == before
+
+
+@pytest.mark.slow
+def test_shares_on_two_machines_with_a_stop_and_a_crash_give_the_same_law(whole, corpus, tmp_path, monkeypatch):
+    first, second, stop = tmp_path / "first", tmp_path / "second", threading.Event()
+    with monkeypatch.context() as patch:
+        before_draw(patch, 3, stop.set)
+        assert swept(corpus, first, share=(1, 2), stop=stop).runs_done == 0
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="power"):
+        before_draw(patch, 4, crash)
+        swept(corpus, second, share=(2, 2))
+    for number, out in enumerate((first, second), 1):
+        result = swept(corpus, out, share=(number, 2))
+        assert (result.runs_done, result.runs, result.law) == (1, 2, None)
+
+    (theirs,) = (second / "results").iterdir()
+    theirs.rename(first / "results" / theirs.name)
+    assert Law.load(swept(corpus, first).law).observations == Law.load(whole[0]).observations
+    assert len(list((first / "runs").iterdir())) == 1
+
+
+@pytest.mark.slow
+def test_train_accepts_the_plan_and_spends_what_it_said(whole, corpus, tmp_path):
+    units = json.loads((corpus / "train" / "manifest.json").read_text())["units"]
+    budget = planning.Budget(epsilon=2, delta=1e-4, dataset_size=units, flops=2e7)
+    planned = planning.plan(Law.load(whole[0]), budget, out=tmp_path / "plan.yaml")
+    written = config.load(RunConfig, planned.path, [f"run.dir={tmp_path}/run", f"data.train={corpus}/train"])
+    result = loop.train(written, devices=jax.devices()[:1])
+    assert (result.private, result.epsilon, result.step) == (True, planned.epsilon, planned.steps)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("sweep.widths=16,24", "multiple of 16"),
+        ("sweep.steps=5,3,2", "ascending"),
+        ("sweep.ratios=0.1", "2 or more"),
+        ("sweep.ratios=0,0.1", "sweep.ratios"),
+        ("sweep.layers=1,2", "one value for each"),
+        ("sweep.batch_size=5000", "Lower sweep.batch_size"),
+        ("data.heldout=null", "data.heldout is not set"),
+        ("train.stop_after=1", "train.stop_after=null"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_run(corpus, tmp_path, override, message):
+    with pytest.raises(InputError, match=message):
+        swept(corpus, tmp_path, override)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_of_other_files_is_refused(corpus):
+    with pytest.raises(InputError, match="not a sweep's"):
+        swept(corpus, corpus)
