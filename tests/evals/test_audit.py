@@ -147,7 +147,7 @@ def test_a_resumed_audit_equals_an_uninterrupted_one(honest, tmp_path):
 
 @pytest.mark.parametrize("fault", [None, "eighth_of_the_noise"])
 def test_banded_noise_stays_under_its_claim_across_a_resume_and_too_little_of_it_does_not(monkeypatch, tmp_path, fault):
-    """Each unit is in two of the 8 steps, as in SMALL. The resume drops its history, as it does without a debug seed."""
+    """Each unit is in two of the 8 steps, as in SMALL. The resume drops its history, as with no debug seed."""
     monkeypatch.setattr(Stepper, "_replay", lambda stepper, state: None)
     if fault:
         monkeypatch.setattr(*FAULTS[fault])

@@ -12,7 +12,7 @@ from scipy import linalg
 
 from tests import small
 from vaultgemma.errors import InputError
-from vaultgemma.privacy import accounting, bands, calibration, gradient, sampling
+from vaultgemma.privacy import accounting, bands, calibration, gradient, groups, sampling
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.privacy.settings import PrivacyConfig
 
@@ -80,6 +80,18 @@ def test_a_unit_joins_only_its_groups_draws_and_there_at_the_accounted_rate():
     assert np.abs(joined[own] / 1000 - 13 / 26).max() < 4 * 0.5 / np.sqrt(1000)
 
 
+@pytest.mark.parametrize("size", [1, 2, 10, 17, 1000, 10_001])
+def test_every_unit_has_one_place(size):
+    assert groups.Shuffle(b"k" * 32, size).units_at(np.arange(size)).tolist() == list(range(size))
+
+
+def test_a_group_shows_nothing_of_the_order_of_the_units():
+    keys = (number.to_bytes(32) for number in range(3000))
+    members = np.array([np.isin(range(50), groups.Shuffle(key, 50).units_at(np.arange(0, 50, 2))) for key in keys])
+    assert np.abs(members.mean(0) - 0.5).max() < 4 * 0.5 / np.sqrt(3000)
+    assert np.abs(np.corrcoef(members.T)[np.triu_indices(50, 1)] + 1 / 49).max() < 4.5 / np.sqrt(3000)
+
+
 def test_the_blank_of_a_short_group_keeps_its_place_under_the_cap():
     whole, short = (banded(4, size=size, batch=20, cap=20, steps=200) for size in (104, 101))
     for draw in range(200):
@@ -109,6 +121,12 @@ def test_every_group_is_charged_for_all_its_draws_in_every_phase():
         for group in range(4):
             met = [plan.phase(draw) for draw in range(group, draws, 4)]
             assert all(met.count(phase) <= charged[phase] for phase in met)
+
+
+def test_the_epsilon_of_a_run_that_stopped_in_its_first_cycle_can_be_checked():
+    asked = {"batch_size": 100, "max_batch_size": 200, "delta": 1e-5, "noise_multiplier": 1, "bands": 64}
+    spent = accounting.epsilon(calibration.plan(PrivacyConfig(steps=640, **asked), 10_000), 10)
+    assert calibration.solve(dataset_size=10_000, steps=10, **asked).epsilon == pytest.approx(spent, abs=1e-4)
 
 
 def test_one_band_is_plain_dp_sgd():

@@ -11,7 +11,7 @@ from tests.scaling import synthetic
 from tests.scaling.synthetic import ORIGIN, SIZES, true_loss, true_rate
 from vaultgemma import files
 from vaultgemma.errors import InputError
-from vaultgemma.scaling import fitting, plotting
+from vaultgemma.scaling import fitting, plotting, surface
 from vaultgemma.scaling.law import Law
 
 # Between the sweep's points, and to twice its size and steps.
@@ -28,7 +28,7 @@ def test_the_best_rate_is_the_vertex_of_a_quadratic_in_its_logarithm():
 
 def test_a_power_law_is_recovered():
     steps = np.array([100, 200, 400, 800])
-    assert fitting.power_law(steps, 3.2 + 9 * steps**-0.41) == pytest.approx((3.2, 9, 0.41), rel=0.02)
+    assert surface.power_law(steps, 3.2 + 9 * steps**-0.41) == pytest.approx((3.2, 9, 0.41), rel=0.02)
 
 
 def test_a_known_law_is_recovered_between_and_beyond_its_points():

@@ -2,18 +2,21 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 from tests import small
-from tests.running import snapshot
+from tests.running import prepare_text, snapshot
 from tests.train.test_loop import before_draw, crash
 from vaultgemma import checkpoint, digests, runs
 from vaultgemma.data import loader
-from vaultgemma.errors import InputError
-from vaultgemma.privacy import accounting, bands, report, sampling
+from vaultgemma.data.sequences import Sequences
+from vaultgemma.errors import InputError, RunError
+from vaultgemma.privacy import accounting, bands, groups, report, sampling
+from vaultgemma.privacy.randomness import Secret
 from vaultgemma.train import loop
 from vaultgemma.train.step import abstract_history
 from vaultgemma.train.stepper import Stepper
@@ -31,7 +34,8 @@ def histories(monkeypatch):
 
     def watched(stepper, *arguments):
         seen.append(jax.tree.map(np.array, stepper._history))
-        assert (stepped := make(stepper, *arguments)).history is None
+        stepped = make(stepper, *arguments)
+        assert stepped.history is None
         return stepped
 
     monkeypatch.setattr(Stepper, "_make", watched)
@@ -39,10 +43,10 @@ def histories(monkeypatch):
 
 
 def test_a_resume_begins_a_new_history_keeps_the_cycle_and_saves_no_noise(run, histories, monkeypatch):
-    read, groups = loader.read_units, {}
+    read, sampled, data = loader.read_units, {}, Sequences(run.corpus / "train")
 
     def watched(data, units, most, secret, draw):
-        groups.setdefault(draw, set()).update(units[units != sampling.NO_UNIT] % 4)
+        sampled.setdefault(draw, set()).update(units[units != sampling.NO_UNIT].tolist())
         return read(data, units, most, secret, draw)
 
     monkeypatch.setattr(loader, "read_units", watched)
@@ -52,7 +56,9 @@ def test_a_resume_begins_a_new_history_keeps_the_cycle_and_saves_no_noise(run, h
     result = run.train(*ALL)
     assert [int(history.age) for history in histories] == [0, 1, 2, 3, 4, 0, 1, 2]
     assert small.flat(histories[4].noise).all() and not small.flat(histories[5].noise).any()
-    assert all(seen <= {draw % 4} for draw, seen in groups.items()) and groups[3] == {3}
+    shuffle = groups.Shuffle(data.group_key, data.units)
+    assert all(seen <= {*shuffle.units_at(np.arange(draw % 4, data.units, 4))} for draw, seen in sampled.items())
+    assert sampled[5] and data.group_key.hex().encode() not in b"".join(snapshot(run.path).values())
 
     saved = checkpoint.read_record(run.folder.saved()[0])["arrays"]
     assert {name.split("/")[0] for name in saved} == {"step", "weights", "average", "optimizer"}
@@ -69,6 +75,36 @@ def test_a_resume_begins_a_new_history_keeps_the_cycle_and_saves_no_noise(run, h
         with pytest.raises(InputError, match=f"Resume with .*{fix}"):
             run.train(*ALL, f"privacy.{change}")
     assert snapshot(run.path) == before
+
+
+def test_each_preparation_of_a_text_has_a_secret_shuffle_of_its_own(tmp_path):
+    def first_group(name, **options):
+        prepare_text("".join(f"{number:016d}" for number in range(64)), tmp_path / name)
+        data = Sequences(tmp_path / name)
+        plan = dataclasses.replace(
+            small.mechanism(size=data.units, batch=-(-data.units // 2), cap=40), strategy=(0.8, 0.5)
+        )
+        _, batch = next(loader.batches(data, plan, Secret(), start=0, microbatch_size=8, mesh=small.mesh(1), **options))
+        return np.asarray(batch.examples).tolist()
+
+    assert first_group("a") != first_group("b")
+    assert first_group("c", repeatable=True) == first_group("d", repeatable=True)
+
+
+def test_users_that_were_prepared_without_a_key_are_refused(run):
+    with pytest.raises(InputError, match="Prepare it again"):
+        run.train(f"data.train={Path(__file__).parents[1]}/stored/version_2/train", "data.heldout=null", *ALL)
+
+
+def test_a_job_cannot_go_on_past_a_draw_that_failed(run, monkeypatch):
+    with loop.opened(run.config(*ALL), devices=jax.devices()[:1]) as job:
+        state = job.state
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="power"):
+            patch.setattr(Stepper, "_make", crash)
+            job.advance(1)
+        job.state = state
+        with pytest.raises(RunError, match="Open the run again"):
+            job.advance(1)
 
 
 def test_with_a_debug_seed_a_resume_draws_the_history_again(run):

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from vaultgemma import sharding
 from vaultgemma.data.sequences import Sequences
-from vaultgemma.privacy import sampling
+from vaultgemma.privacy import groups, sampling
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.randomness import Secret
@@ -24,8 +24,11 @@ def batches(
     microbatch_size: int,
     mesh: Mesh,
     sequences_per_unit: int = 1,
+    repeatable: bool = False,
 ) -> Generator[tuple[int, Batch], None, None]:
     """Each draw from `start` to the end of the budget, with its number. A host reads only its own devices' rows.
+
+    With `repeatable`, for a debug seed, the groups of banded noise are public, and the same for any copy of the text.
 
     Guarantee: a batch holds each sampled unit once, in one row, and padding. Microbatch size, mesh and hosts change
     only the padding. Reading ahead spends and skips nothing, because a batch depends on its draw number alone.
@@ -37,11 +40,14 @@ def batches(
     parts = placement.addressable_devices_indices_map(shape)
     own = np.unique([np.arange(shape[1])[rows] for _, rows in parts.values()])  # type: ignore[misc]
 
+    key = groups.PUBLIC_KEY if repeatable else data.group_key or groups.PUBLIC_KEY
+    shuffle = groups.Shuffle(key, data.units) if mechanism.bands > 1 else None
+
     def on_devices(local: np.ndarray) -> jax.Array:
         return jax.make_array_from_process_local_data(placement, local, (*shape, *local.shape[2:]))
 
     def load(draw: int) -> tuple[int, Batch]:
-        units = draw_units(mechanism, secret, draw, shape, order)[:, own]
+        units = draw_units(mechanism, secret, draw, shape, order, shuffle)[:, own]
         tokens = read_units(data, units, sequences_per_unit, secret, draw)
         return draw, Batch(on_devices(tokens), on_devices(units != sampling.NO_UNIT))
 
@@ -55,7 +61,12 @@ def batches(
 
 
 def draw_units(
-    mechanism: Mechanism, secret: Secret, draw: int, shape: tuple[int, int], order: np.ndarray
+    mechanism: Mechanism,
+    secret: Secret,
+    draw: int,
+    shape: tuple[int, int],
+    order: np.ndarray,
+    shuffle: groups.Shuffle | None = None,
 ) -> np.ndarray:
     """The unit in each row of each microbatch. Lanes that are neighbours in `order` get neighbouring units.
 
@@ -63,7 +74,10 @@ def draw_units(
     """
     microbatches, rows = shape
     # One draw for all devices: sampling on each would multiply the batch, and need a cap on each.
-    shares = sampling.dealt(sampling.sample(mechanism, secret, draw), len(order), microbatches * rows // len(order))
+    sampled = sampling.sample(mechanism, secret, draw)
+    shares = sampling.dealt(
+        shuffle.units_at(sampled) if shuffle else sampled, len(order), microbatches * rows // len(order)
+    )
     return shares[np.argsort(order)].reshape(len(order), microbatches, -1).swapaxes(0, 1).reshape(shape)
 
 

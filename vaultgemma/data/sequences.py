@@ -10,7 +10,7 @@ from vaultgemma.data.shards import Shards
 from vaultgemma.errors import InputError
 
 PADDING = -1
-VERSION = 3
+VERSION = 4
 MANIFEST = "manifest.json"
 SPAN = np.dtype([("first", "<i8"), ("count", "<i8")])  # A unit's sequences.
 
@@ -30,6 +30,7 @@ class Sequences:
             per_shard = manifest["shards"][0]["sequences"]
             manifest |= {"units": manifest["sequences"], "records_per_shard": per_shard, "not_private": []}
         self.id: str = manifest["id"]
+        self.group_key = bytes.fromhex(manifest.get("group_key", ""))  # Secret. Empty before version 4.
         self.unit: str = manifest["unit"]
         self.units: int = manifest["units"]
         self.sequence_length: int = manifest["sequence_length"]

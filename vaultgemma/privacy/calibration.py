@@ -60,7 +60,7 @@ def uncalibrated(config: PrivacyConfig, dataset_size: int, unit: str = "sequence
     if not config.enabled:
         return draft
     curves = Curves(share=config.curve_share, max_loss=config.curve_max_loss) if config.curve_share else None
-    return dataclasses.replace(_banded(draft, config.bands), curves=curves)
+    return dataclasses.replace(_banded(draft, min(config.bands, draft.steps)), curves=curves)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,7 +93,8 @@ def solve(
     noise = noise_multiplier or 0.0
     phase = Phase(batch_size=batch_size, max_batch_size=max_batch_size, noise_multiplier=noise, steps=steps)
     mechanism = Mechanism(unit="unit", dataset_size=dataset_size, clip_norm=1.0, delta=delta, phases=(phase,))
-    mechanism = _banded(mechanism, bands)
+    # With a given noise, the steps may be the first few of a run that has all its bands.
+    mechanism = _banded(mechanism, bands if epsilon is None else min(bands, steps))
     if epsilon is not None:
         mechanism = _calibrate(mechanism, epsilon)
     spent, (phase,) = accounting.epsilon(mechanism), mechanism.phases
@@ -107,7 +108,7 @@ def solve(
 
 def _banded(draft: Mechanism, most: int) -> Mechanism:
     batches = draft.dataset_size // max(phase.batch_size for phase in draft.phases)
-    return dataclasses.replace(draft, strategy=strategy(min(most, draft.steps, batches)))
+    return dataclasses.replace(draft, strategy=strategy(min(most, batches)))
 
 
 def _calibrate(draft: Mechanism, target: float) -> Mechanism:

@@ -11,8 +11,8 @@ nothing. One draw of the mechanism
 That is the truncated subsampled Gaussian mechanism. Everything a run releases is computed from these noisy sums and
 public inputs, so its privacy loss is at most that of the draws composed (accounting.py), which the ledger counts.
 
-With b bands, draw t samples only from the units whose index is t modulo b, and the noise is correlated over b draws
-(bands.py). A unit then meets one draw in b, each the same mechanism on a group of `group_size` units.
+With b bands, draw t samples only from the units whose place (groups.py) is t modulo b, and the noise is correlated
+over b draws (bands.py). A unit then meets one draw in b, each the same mechanism on `group_size` units.
 """
 
 import math
@@ -126,6 +126,7 @@ class Mechanism:
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`."""
-        phases, curves = tuple(Phase(**phase) for phase in record["phases"]), record.get("curves")
+        phases = tuple(Phase(**phase) for phase in record["phases"])
+        curves = None if record.get("curves") is None else Curves(**record["curves"])
         strategy = tuple(record.get("strategy", (1.0,)))
-        return cls(**{**record, "phases": phases, "strategy": strategy, "curves": curves and Curves(**curves)})
+        return cls(**{**record, "phases": phases, "strategy": strategy, "curves": curves})

@@ -11,7 +11,7 @@ from vaultgemma.privacy.randomness import Secret
 NO_UNIT = -1
 
 
-class _KeyStream:
+class KeyStream:
     """ChaCha20's output, 64 bits at a time. Each key is used once, so the nonce can be zero."""
 
     def __init__(self, key: bytes) -> None:
@@ -22,14 +22,15 @@ class _KeyStream:
 
 
 def sample(mechanism: Mechanism, secret: Secret, draw: int) -> np.ndarray:
-    """The indices of a draw's units, ascending. They are as secret as the noise.
+    """The indices of a draw's units, ascending, or with several bands their places (groups.py). They are as secret
+    as the noise.
 
     Guarantee: each unit of the draw's group joins independently with probability batch_size / group_size, and no other
     does. A batch over the cap loses a uniformly random subset. An empty batch is returned as it is. The result depends
     on the arguments alone, and costs time in proportion to the batch, not the data set.
     """
     phase = mechanism.phase(draw)
-    stream = _KeyStream(secret.sampling_key(draw))
+    stream = KeyStream(secret.sampling_key(draw))
     indices = _poisson(stream, mechanism.group_size, phase.batch_size)
     if phase.max_batch_size is not None and len(indices) > phase.max_batch_size:
         shuffled = np.argsort(stream.words(len(indices)), kind="stable")
@@ -59,12 +60,12 @@ def choose(owned: range, most: int, secret: Secret, draw: int, unit: int) -> lis
         return list(owned)
     chosen: set[int] = set()
     # Floyd's algorithm, which needs one word for each choice however many there are to choose from.
-    for last, word in enumerate(_KeyStream(secret.choice_key(draw, unit)).words(most).tolist(), len(owned) - most):
+    for last, word in enumerate(KeyStream(secret.choice_key(draw, unit)).words(most).tolist(), len(owned) - most):
         chosen.add(last if word % (last + 1) in chosen else word % (last + 1))
     return [owned[place] for place in sorted(chosen)]
 
 
-def _poisson(stream: _KeyStream, dataset_size: int, batch_size: int) -> np.ndarray:
+def _poisson(stream: KeyStream, dataset_size: int, batch_size: int) -> np.ndarray:
     if batch_size == dataset_size:
         return np.arange(dataset_size, dtype=np.int64)
     # The gaps between the successes of independent coin flips are geometric, so only the successes cost anything.

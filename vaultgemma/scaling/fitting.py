@@ -7,15 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize
 
 from vaultgemma.errors import InputError
-from vaultgemma.scaling.law import Law, Observation, Origin, Surface, size_terms
+from vaultgemma.scaling.law import Law, Observation, Origin
+from vaultgemma.scaling.surface import DIGITS, Grid, Surface
 
 _REPLICATES = 200
-_STEP_EXPONENTS = np.geomspace(0.02, 2, 400)
-_SIZE_EXPONENTS = np.geomspace(0.1, 2, 14)
-_DIGITS = 6
 
 
 class Best(NamedTuple):
@@ -24,16 +21,10 @@ class Best(NamedTuple):
     is_bracketed: bool
 
 
-class Grid(NamedTuple):
-    sizes: tuple[int, ...]
-    ratios: tuple[float, ...]
-    steps: tuple[int, ...]
-
-
 def fit(observations: Sequence[Observation], origin: Origin) -> Law:
     grid, best = best_cells(observations)
     losses = np.array([cell.loss for cell in best.values()]).reshape(*map(len, grid))
-    surface = _surface(grid, losses)
+    surface = Surface.fit(grid, losses)
     fitted = (
         np.array([[*map(surface.at(size, steps), grid.ratios)] for size in grid.sizes for steps in grid.steps])
         .reshape(len(grid.sizes), len(grid.steps), -1)
@@ -52,8 +43,8 @@ def fit(observations: Sequence[Observation], origin: Origin) -> Law:
         origin=origin,
         observations=list(observations),
         surface=surface,
-        replicates=[_surface(grid, fitted * np.exp(resampled())) for _ in range(_REPLICATES)],
-        errors=[round(float(rng.choice(resampled().ravel())), _DIGITS) for _ in range(_REPLICATES)],
+        replicates=[Surface.fit(grid, fitted * np.exp(resampled())) for _ in range(_REPLICATES)],
+        errors=[round(float(rng.choice(resampled().ravel())), DIGITS) for _ in range(_REPLICATES)],
         rate_law=_rate_law(best),
         warnings=_warnings(best, observations, float(np.abs(losses / fitted - 1).max())),
     )
@@ -88,30 +79,6 @@ def best_rate(losses: dict[float, float]) -> Best:
     # A neighbour that all but diverged would bend the quadratic far under any loss that a rate can reach.
     floor = 2 * losses[rates[place]] - min(losses[near[0]], losses[near[2]]) - 0.01 * losses[rates[place]]
     return Best(max(float(quadratic(vertex)), floor, losses[rates[place]] / 2), math.exp(vertex), is_bracketed=True)
-
-
-def power_law(steps: Sequence[int], losses: np.ndarray) -> tuple[float, float, float]:
-    """E, A and α of L = E + A·T^-α by least squares, with E and A at least 0. For each α the rest is linear."""
-    terms = np.array(steps, float) ** -_STEP_EXPONENTS[:, None]
-    centred = terms - terms.mean(1, keepdims=True)
-    scales = np.maximum(centred @ losses / np.sum(centred**2, 1), 0)
-    floors = losses.mean() - scales * terms.mean(1)
-    scales, floors = np.where(floors < 0, terms @ losses / np.sum(terms**2, 1), scales), np.maximum(floors, 0)
-    best = np.argmin(np.sum((floors[:, None] + scales[:, None] * terms - losses) ** 2, 1))
-    return floors[best], scales[best], _STEP_EXPONENTS[best]
-
-
-def _surface(grid: Grid, losses: np.ndarray) -> Surface:
-    def misfit(exponent: float) -> float:
-        terms = size_terms(grid.sizes, grid.sizes, exponent)
-        squares = sum(optimize.nnls(terms, column)[1] ** 2 for column in losses.reshape(len(grid.sizes), -1).T)
-        # Three sizes fit almost any exponent, and a half then decides.
-        return squares + 1e-6 * math.log(2 * exponent) ** 2
-
-    power_laws = np.array([[power_law(grid.steps, curve) for curve in of_size] for of_size in losses])
-    return Surface(
-        grid.sizes, grid.ratios, power_laws.round(_DIGITS), round(float(min(_SIZE_EXPONENTS, key=misfit)), _DIGITS)
-    )
 
 
 def _rate_law(best: dict[tuple[int, float, int], Best]) -> list[float]:

@@ -3,18 +3,17 @@
 import dataclasses
 import json
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy import interpolate, optimize
 
 from vaultgemma import files
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.scaling.family import Family
+from vaultgemma.scaling.surface import Grid, Surface
 from vaultgemma.train.optimizer import OptimizerConfig
 
 _VERSION = 1
@@ -44,45 +43,6 @@ class Origin:
     loss_on: str
     family: Family
     optimizer: OptimizerConfig
-
-
-@dataclass(frozen=True, eq=False)
-class Surface:
-    """One fit. It is parametric in steps and in size, and interpolates in the ratio."""
-
-    sizes: tuple[int, ...]
-    ratios: tuple[float, ...]
-    power_laws: np.ndarray  # E, A and α of L = E + A·T^-α, for each size and ratio.
-    size_exponent: float
-
-    def in_cells(self, steps: float) -> np.ndarray:
-        floor, scale, exponent = np.moveaxis(self.power_laws, -1, 0)
-        return floor + scale * steps**-exponent
-
-    def at(self, parameters: float, steps: float) -> Callable[[float], float]:
-        """The loss as a function of the ratio. It never falls with more noise."""
-        terms = size_terms(self.sizes, [*self.sizes, parameters], self.size_exponent)
-        losses = [terms[-1] @ optimize.nnls(terms[:-1], column)[0] for column in self.in_cells(steps).T]
-        losses, ratios = optimize.isotonic_regression(losses).x, np.array(self.ratios)
-        between = interpolate.PchipInterpolator(np.log(ratios), losses)
-        slopes = np.diff(losses) / np.diff(np.log(ratios))
-
-        def loss(ratio: float) -> float:
-            if ratio > ratios[-1]:
-                return float(losses[-1] + slopes[-1] * math.log(ratio / ratios[-1]))
-            if ratio < ratios[0]:  # In a straight line to no noise, so that the gain is bounded.
-                return max(
-                    float(losses[0] + min(between(np.log(ratios[0]), 1), slopes[0]) * (ratio / ratios[0] - 1)), 0
-                )
-            return float(between(math.log(ratio)))
-
-        return loss
-
-
-def size_terms(swept: tuple[int, ...], sizes: Any, exponent: float) -> np.ndarray:
-    """A floor, what a small model cannot learn, and the noise's norm; as many of them as the sweep has sizes."""
-    relative = np.array(sizes, float)[:, None] / swept[-1]
-    return (relative ** np.array([0, -exponent, 0.5]))[:, : len(swept)]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -127,8 +87,7 @@ class Law:
             "origin": dataclasses.asdict(self.origin),
             "ranges": self.ranges,
             "warnings": self.warnings,
-            "sizes": self.surface.sizes,
-            "ratios": self.surface.ratios,
+            "grid": self.surface.grid._asdict(),
             "rate_law": self.rate_law,
             "fit": stored(self.surface),
             "observations": self.observations,
@@ -154,8 +113,8 @@ class Law:
             ) from None
 
         def surface(stored: dict[str, Any]) -> Surface:
-            grid = tuple(record["sizes"]), tuple(record["ratios"])
-            return Surface(*grid, np.array(stored["power_laws"]), stored["size_exponent"])
+            grid = Grid(**{name: tuple(values) for name, values in record["grid"].items()})
+            return Surface(grid, np.array(stored["power_laws"]), stored["size_exponent"])
 
         origin, shapes = record["origin"], record["origin"]["family"]
         family = Family(ModelConfig(**shapes["base"]), tuple(shapes["widths"]), tuple(shapes["layers"]))

@@ -56,6 +56,11 @@ def row_shape(config: DataConfig, data: Sequences) -> tuple[int, int]:
 
 def make_plan(config: PrivacyConfig, data: Sequences, start: Start | None, silo: str | None) -> Plan:
     if config.enabled:
+        if config.bands > 1 and data.unit != "sequence" and not data.group_key:
+            raise InputError(
+                f"data.train is older than banded noise, and has no key to hide the order of its {data.unit}s. "
+                "Prepare it again, or set privacy.bands=1."
+            )
         _log.info("Calibrating for %s %ss.", f"{data.units:,}", data.unit)
         if config.delta * data.units > 10:
             _log.warning("privacy.delta is far above 1/N = %.2g, which makes the guarantee weak.", 1 / data.units)

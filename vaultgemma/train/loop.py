@@ -143,7 +143,7 @@ class Job:
         while not stopping:
             began, draw = time.perf_counter(), self.draws
             with _profiled(self.folder, config.debug.profile and draw == self._second_draw):
-                state, _, curves, statistics = self._stepper.step(state)
+                state, _, curves, statistics = self._stepper.step(state, draw)
             self.draws = draw + 1
             units = mechanism.phase(draw).batch_size
             self._progress.stepped(units * self._tokens_per_unit, time.perf_counter() - began)

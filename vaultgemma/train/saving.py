@@ -74,6 +74,8 @@ def _restore(folder: RunFolder, model: ModelConfig, optimizer: OptimizerConfig, 
         inputs.check_unchanged("optimizer", {"name": record["optimizer"]}, {"name": optimizer.name})
         if any("/anchor/" in name for name in set(placements) - set(record["arrays"])):
             inputs.check_unchanged("optimizer", {"proximal": 0}, {"proximal": optimizer.proximal})
+        if not optimizer.average and any(name.startswith("average/") for name in record["arrays"]):
+            _log.warning("optimizer.average is 0, so this start ignores the saved average, and its next save drops it.")
         begun = {name for name in set(placements) - set(record["arrays"]) if name.startswith(_MAY_BEGIN_LATE)}
         arrays = checkpoint.restore(path, {name: placements[name] for name in placements if name not in begun})
         for name in sorted(begun):

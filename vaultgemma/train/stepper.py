@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from vaultgemma import hosts
 from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
+from vaultgemma.errors import RunError
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.train import inputs, memory
@@ -37,14 +38,23 @@ class Stepper:
         self._batch_shapes = memory.abstract_batch(mechanism.max_batch_size, row, size, mesh)
         self._to_replay = start if config.debug.seed is not None and mechanism.bands > 1 else 0
         self._batches = loader.batches(
-            data, mechanism, secret, start=start, microbatch_size=size, mesh=mesh, sequences_per_unit=row[0]
+            data,
+            mechanism,
+            secret,
+            start=start,
+            microbatch_size=size,
+            mesh=mesh,
+            sequences_per_unit=row[0],
+            repeatable=config.debug.seed is not None,
         )
 
-    def step(self, state: State) -> Stepped:
-        """Make the next draw. It consumes the state."""
+    def step(self, state: State, draw: int) -> Stepped:
+        """Make the next draw, which must be this one. It consumes the state."""
         if self._to_replay:
             self._replay(jax.tree.map(jnp.copy, state))
-        draw, batch = next(self._batches)
+        sampled, batch = next(self._batches)
+        if sampled != draw:
+            raise RunError("A step failed, and its draw cannot be made again. Open the run again to resume.")
         return self._make(state, batch, draw)
 
     def close(self) -> None:

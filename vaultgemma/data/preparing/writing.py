@@ -78,6 +78,7 @@ def write_all(workers: Workers, runs: list[Run], digests: dict[str, str], not_pr
     manifest = {
         "version": sequences.VERSION,
         "id": secrets.token_hex(16),
+        "group_key": secrets.token_hex(32),
         "unit": job.unit,
         "units": whole.units,
         "sequence_length": job.sequence_length,
