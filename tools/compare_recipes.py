@@ -21,29 +21,28 @@ from vaultgemma.train import loop
 from vaultgemma.train.settings import RunConfig
 
 SEEDS = (0, 1, 2)
-COMMON = (
-    "privacy.bands=1 privacy.curve_share=0 optimizer.name=adamw optimizer.decay=linear optimizer.subtract_noise=false "
-    "train.checkpoint_every=1000 train.microbatch_size=8"
-)
+COMMON = "optimizer.name=adamw optimizer.decay=linear train.checkpoint_every=1000 train.microbatch_size=8"
+BANDED = "privacy.bands=16 optimizer.momentum=0.7"
 # The first learning rate to try, and the changes to configs/tiny.yaml.
 RECIPES = {
-    "adam": (0.04, ""),
+    "adam": (0.02, ""),
     "no_privacy": (0.02, "privacy.enabled=false"),
+    "adam_bands_subtracted": (0.04, f"{BANDED} optimizer.subtract_noise=true"),
+    "adam_bands": (0.08, BANDED),
     "muon": (0.02, "optimizer.name=muon"),
-    "adam_bands": (0.08, "privacy.bands=8"),
     "muon_bands": (0.04, "privacy.bands=8 optimizer.name=muon"),
-    "subtracted_bands": (0.04, "privacy.bands=8 optimizer.subtract_noise=true"),
+    "adam_averaged": (0.02, "optimizer.decay=none optimizer.average=0.999"),
 }
 
 
 def medquad(source: Path, out: Path) -> None:
-    """Of every 20 source pages, 1 trains the tokenizer, 5 train the model, and a quarter of 1 is held out."""
+    """Of every 20 source pages, 1 trains the tokenizer, 18 train the model, and a quarter of 1 is held out."""
     pages: dict[str, int] = {}
     parts = {name: [] for name in ("public", "train", "heldout")}
     with gzip.open(source, "rt", encoding="utf-8") as file:
         for record in map(json.loads, file):
             page = pages.setdefault(record["user"], len(pages))
-            for name, applies in (("public", page % 20 == 1), ("train", page % 4 == 0), ("heldout", page % 80 == 2)):
+            for name, applies in (("public", page % 20 == 0), ("heldout", page % 80 == 1), ("train", page % 20 > 1)):
                 parts[name] += [json.dumps({"text": record["text"]}) + "\n"] * applies
     out.mkdir(parents=True, exist_ok=True)
     for name, lines in parts.items():
@@ -67,8 +66,8 @@ def loss(out: Path, name: str, rate: float, seed: int, changes: str) -> float:
     return json.loads(saved.read_text())["loss"]
 
 
-def row(out: Path, name: str, more: str) -> str:
-    rate, changes = RECIPES[name][0], f"{COMMON} {RECIPES[name][1]} {more}"
+def row(out: Path, name: str) -> str:
+    rate, changes = RECIPES[name][0], f"{COMMON} {RECIPES[name][1]}"
     while True:
         tried = {each: loss(out, name, each, 0, changes) for each in (rate, rate / 2, rate * 2)}
         if (best := min(tried, key=tried.__getitem__)) == rate:
@@ -86,8 +85,7 @@ def main(out: Path, text: str, names: list[str]) -> None:
     elif not (out / "heldout").exists():
         medquad(Path(text), out)
     for name in names or RECIPES:
-        # A quarter of MedQuAD is half as long as the speeches, and gets half their batch.
-        print(row(out, name, "" if text == "speeches" else "privacy.batch_size=256"), flush=True)
+        print(row(out, name), flush=True)
 
 
 if __name__ == "__main__":
