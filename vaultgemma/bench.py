@@ -26,7 +26,7 @@ from vaultgemma.privacy.randomness import Secret
 from vaultgemma.train import layout, memory
 from vaultgemma.train.clipping import Method
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import abstract_state, init_state, make_step, stand_in_mechanism
+from vaultgemma.train.step import abstract_history, abstract_state, init_state, make_step, stand_in_for, zeros
 
 _log = logging.getLogger(__name__)
 _DEFAULT_CONFIGS = ("short", "long", "tiny")
@@ -78,6 +78,7 @@ class _Contender(NamedTuple):
     step: Any
     settings: _Settings
     shape: tuple[int, int]  # Of its batches.
+    is_banded: bool
 
 
 def bench(
@@ -118,21 +119,25 @@ class _Track:
 
     def __init__(self, config: RunConfig, batch_size: int, mesh: Mesh) -> None:
         self.config, self.batch_size, self.mesh = config, batch_size, mesh
-        self.cap = stand_in_mechanism(batch_size, None).max_batch_size
+        privacy = dataclasses.replace(
+            config.privacy, batch_size=batch_size, max_batch_size=None, early_batch_sizes=(), early_steps=(), epsilon=1
+        )
+        self._mechanisms = {on: stand_in_for(dataclasses.replace(privacy, enabled=on), None) for on in (True, False)}
+        self.cap = self._mechanisms[True].max_batch_size
+        self._history = zeros(abstract_history(config.model, self._mechanisms[True], mesh))
         self._state = init_state(config.model, config.optimizer, mesh, config.train.seed)
         self._secret, self._draws = Secret(), itertools.count()
 
     def enter(self, settings: _Settings, *, private: bool) -> _Contender:
         model = dataclasses.replace(self.config.model, scan_layers=settings.scan_layers, remat=settings.remat)
-        optimizer, clip_norm = self.config.optimizer, self.config.privacy.clip_norm if private else None
-        mechanism = stand_in_mechanism(self.batch_size, clip_norm)
+        optimizer, mechanism = self.config.optimizer, self._mechanisms[private]
         step = make_step(model, optimizer, mechanism, self.mesh, method=settings.clipping)
-        state = abstract_state(model, optimizer, self.mesh)
+        state, history = abstract_state(model, optimizer, self.mesh), abstract_history(model, mechanism, self.mesh)
         size, compiled = memory.fit(
-            step, state, self.cap, (model.sequence_length,), settings.microbatch_size, self.mesh
+            step, state, self.cap, (model.sequence_length,), settings.microbatch_size, self.mesh, history=history
         )
         shape = sharding.batch_shape(self.cap, size, self.mesh)
-        contender = _Contender(compiled, settings._replace(microbatch_size=size), shape)
+        contender = _Contender(compiled, settings._replace(microbatch_size=size), shape, is_banded=bool(history))
         self.seconds(contender, 1, at_least=0)  # The first run of a program also loads it.
         return contender
 
@@ -145,7 +150,11 @@ class _Track:
         began, steps = time.perf_counter(), 0
         while not steps or time.perf_counter() - began < at_least:
             key = self._secret.noise_key(draw := next(self._draws))
-            self._state = jax.block_until_ready(contender.step(self._state, batch, key, np.int32(draw), None)).state
+            history = self._history if contender.is_banded else None
+            self._state, history, *_ = jax.block_until_ready(
+                contender.step(self._state, batch, key, np.int32(draw), history)
+            )
+            self._history = history or self._history
             steps += 1
         return (time.perf_counter() - began) / steps
 

@@ -16,7 +16,7 @@ from tests.huggingface.folders import (
     model,
     tensors,
 )
-from vaultgemma import files, runs
+from vaultgemma import digests, files, runs
 from vaultgemma.errors import InputError
 from vaultgemma.huggingface import guarantee
 from vaultgemma.huggingface.exporting import export
@@ -82,6 +82,13 @@ def test_rounding_to_bfloat16_is_no_change(exported):
 def test_an_export_of_format_1_is_still_known_as_unchanged():
     stored = runs.read_model(STORED.with_name("export_1"))
     assert (stored.lineage, stored.tokenizer.identity) == (PRIVATE, "bytes")
+
+
+def test_an_export_of_format_2_keeps_its_bands_and_holds_the_averaged_weights():
+    export, run = STORED.with_name("export_2"), STORED.with_name("version_4") / "banded"
+    assert runs.read_report(export)["mechanism"]["bands"] == 2
+    assert runs.read_report(export)["epsilon"] == runs.read_report(run)["epsilon"]
+    assert digests.sha256(runs.load_model(export).weights) == digests.sha256(runs.load_model(run).weights)
 
 
 def test_the_report_does_not_trust_privacy_json(exported):

@@ -12,7 +12,7 @@ from scipy import linalg
 
 from tests import small
 from vaultgemma.errors import InputError
-from vaultgemma.privacy import accounting, bands, calibration, gradient, groups, sampling
+from vaultgemma.privacy import accounting, bands, calibration, draft, gradient, groups, sampling
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.privacy.settings import PrivacyConfig
 
@@ -149,7 +149,7 @@ def test_calibration_keeps_the_target_over_bands_and_phases():
 @pytest.mark.parametrize(("size", "steps", "expected"), [(1000, 100, 8), (100, 100, 3), (1000, 5, 5), (40, 100, 1)])
 def test_a_run_has_no_more_bands_than_steps_or_batches(size, steps, expected):
     asked = PrivacyConfig(batch_size=32, steps=steps, delta=1e-5, noise_multiplier=1, bands=8)
-    assert calibration.uncalibrated(asked, size).bands == expected
+    assert draft.uncalibrated(asked, size).bands == expected
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,7 @@ from vaultgemma.runs import RunFolder
 from vaultgemma.train import inputs, layout, memory
 from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.starting import Origin
-from vaultgemma.train.step import abstract_history, init_state, stand_in_for
-from vaultgemma.train.stepper import zeros
+from vaultgemma.train.step import abstract_history, init_state, stand_in_for, zeros
 
 _log = logging.getLogger(__name__)
 _SHARE_FOR_STEPS = 0.8  # The rest of a round is for saving and encoding.

@@ -8,8 +8,8 @@ from scipy import optimize, stats
 
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.privacy import accounting
-from vaultgemma.privacy.bands import strategy
-from vaultgemma.privacy.mechanism import Curves, Mechanism, Phase
+from vaultgemma.privacy.draft import banded, uncalibrated
+from vaultgemma.privacy.mechanism import Mechanism, Phase
 from vaultgemma.privacy.settings import MOST_BANDS, PrivacyConfig
 
 _SHARE_WITHOUT_CAP = 0.99  # The rest of the target pays for truncation.
@@ -43,26 +43,6 @@ def noise_without_cap(config: PrivacyConfig, dataset_size: int) -> float:
     return _least_noise(uncalibrated(config, dataset_size), target).phases[0].noise_multiplier
 
 
-def uncalibrated(config: PrivacyConfig, dataset_size: int, unit: str = "sequence") -> Mechanism:
-    """With no noise or no cap where the config leaves them open. All phases share the noise multiplier and the cap."""
-    noise = (config.noise_multiplier or 0.0) if config.enabled else 0.0
-    phases = tuple(
-        Phase(batch_size=size, max_batch_size=config.max_batch_size, noise_multiplier=noise, steps=steps)
-        for size, steps in config.schedule()
-    )
-    draft = Mechanism(
-        unit=unit,
-        dataset_size=dataset_size,
-        clip_norm=config.clip_norm if config.enabled else None,
-        delta=config.delta,
-        phases=phases,
-    )
-    if not config.enabled:
-        return draft
-    curves = Curves(share=config.curve_share, max_loss=config.curve_max_loss) if config.curve_share else None
-    return dataclasses.replace(_banded(draft, min(config.bands, draft.steps)), curves=curves)
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Solution:
     epsilon: float | None  # None where there is no finite one.
@@ -94,7 +74,7 @@ def solve(
     phase = Phase(batch_size=batch_size, max_batch_size=max_batch_size, noise_multiplier=noise, steps=steps)
     mechanism = Mechanism(unit="unit", dataset_size=dataset_size, clip_norm=1.0, delta=delta, phases=(phase,))
     # With a given noise, the steps may be the first few of a run that has all its bands.
-    mechanism = _banded(mechanism, bands if epsilon is None else min(bands, steps))
+    mechanism = banded(mechanism, bands if epsilon is None else min(bands, steps))
     if epsilon is not None:
         mechanism = _calibrate(mechanism, epsilon)
     spent, (phase,) = accounting.epsilon(mechanism), mechanism.phases
@@ -104,11 +84,6 @@ def solve(
         max_batch_size=phase.max_batch_size,
         bands=mechanism.bands,
     )
-
-
-def _banded(draft: Mechanism, most: int) -> Mechanism:
-    batches = draft.dataset_size // max(phase.batch_size for phase in draft.phases)
-    return dataclasses.replace(draft, strategy=strategy(min(most, batches)))
 
 
 def _calibrate(draft: Mechanism, target: float) -> Mechanism:

@@ -64,7 +64,7 @@ def best_cells(observations: Sequence[Observation]) -> tuple[Grid, dict[tuple[in
                 "No run has a finite loss at {:,} parameters, ratio {:g} and {:,} steps. ".format(*cell)
                 + "Add a lower rate to sweep.learning_rates, and run the sweep again."
             )
-    return grid, {cell: best_rate(tried[cell]) for cell in cells}  # type: ignore[misc]
+    return grid, {cell: best_rate(tried[cell]) for cell in cells}
 
 
 def best_rate(losses: dict[float, float]) -> Best:

@@ -118,7 +118,7 @@ def plan(
         law=_label(law),
         warnings=[*_warnings(law, run, budget), *law.warnings],
         config=text,
-        path=path and str(path),
+        path=str(path) if path else None,
     )
     if path:
         files.write(path, text.encode(), replace=False)

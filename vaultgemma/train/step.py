@@ -15,7 +15,7 @@ from vaultgemma import sharding
 from vaultgemma.errors import InputError
 from vaultgemma.model import attention, decoder, lora
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.privacy import bands, calibration, curves, gradient
+from vaultgemma.privacy import bands, curves, draft, gradient
 from vaultgemma.privacy.mechanism import Curves, Mechanism, Phase
 from vaultgemma.privacy.settings import PrivacyConfig
 from vaultgemma.train import clipping
@@ -69,6 +69,11 @@ def abstract_history(model: ModelConfig, mechanism: Mechanism, mesh: Mesh) -> ba
 
     age: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=NamedSharding(mesh, P()))
     return bands.History(jax.tree.map(stacked, shapes, sharding.shardings(shapes, mesh)), age)
+
+
+def zeros(shapes: Any) -> Any:
+    """Arrays of these shapes, dtypes and shardings."""
+    return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype, device=shape.sharding), shapes)
 
 
 def init_state(
@@ -168,7 +173,7 @@ def stand_in_for(config: PrivacyConfig, units: int | None) -> Mechanism:
     """The same, with all of a config that shapes its step. Without a number of units it has every band asked for."""
     cap = stand_in_mechanism(config.largest_batch_size, None, config.max_batch_size).max_batch_size
     settings = dataclasses.replace(config, noise_multiplier=1.0, max_batch_size=cap, steps=config.steps or 10**6)
-    return calibration.uncalibrated(settings, units or 2**50)
+    return draft.uncalibrated(settings, units or 2**50)
 
 
 def _initial(model: ModelConfig, optimizer: OptimizerConfig, seed: int, given: decoder.Weights) -> State:

@@ -16,7 +16,7 @@ from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.train import inputs, memory
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import Loss, State, Stepped, abstract_history
+from vaultgemma.train.step import Loss, State, Stepped, abstract_history, zeros
 
 _log = logging.getLogger(__name__)
 
@@ -72,8 +72,3 @@ class Stepper:
         for draw in range(self._to_replay):
             scratch = self._make(scratch, empty, draw).state
         self._to_replay = 0
-
-
-def zeros(shapes: Any) -> Any:
-    """Arrays of these shapes, dtypes and shardings."""
-    return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype, device=shape.sharding), shapes)
