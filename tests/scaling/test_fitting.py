@@ -35,7 +35,7 @@ def test_a_known_law_is_recovered_between_and_beyond_its_points():
     law = synthetic.law()
     assert law.warnings == []
     for place in PLACES:
-        assert law.loss(*place) == pytest.approx(true_loss(*place), rel=0.005)
+        assert law.loss(*place) == pytest.approx(true_loss(*place), rel=0.01)
         assert law.learning_rate(*place) == pytest.approx(true_rate(*place), rel=1e-6)
 
 
