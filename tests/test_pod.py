@@ -2,11 +2,15 @@
 
 import importlib.util
 
+import jax
 import pytest
 
 from tests.running import cli_json
+from vaultgemma import config
 from vaultgemma.errors import RunError
-from vaultgemma.pod import collectives
+from vaultgemma.pod import collectives, topology
+from vaultgemma.pod.compilation import compile_for
+from vaultgemma.train.settings import RunConfig
 
 PROGRAM = """HloModule step
 
@@ -57,11 +61,15 @@ def test_two_layers_compile_for_two_v6e_slices_with_no_collective_in_the_loop():
     assert found["dcn_bytes_per_step"] == pytest.approx(found["parameters"], rel=0.05)
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
-def test_the_noise_history_is_sharded_and_counted():
+def test_the_noise_history_is_sharded_and_counted(monkeypatch):
+    """On four CPU devices, so that it needs no extra."""
+    monkeypatch.setattr(topology, "devices", lambda *_: jax.devices()[:4])
+    monkeypatch.setattr(collectives, "find", lambda *_: [])  # It reads only the TPU compiler's programs.
     shape = "model.layers=1 model.width=512 model.head_size=128 model.mlp_width=512 privacy.batch_size=8".split()
-    plain, banded = (cli_json("compile", "tiny", *shape, f"privacy.bands={n}", "--topology=v6e-4") for n in (1, 33))
-    history = 32 * 4 * banded["parameters"] / 4 / 2**30
-    assert (plain["noise_history_gib_per_chip"], banded["collectives_in_microbatch_loop"]) == (0, 0)
-    assert banded["noise_history_gib_per_chip"] == pytest.approx(history, rel=0.01)
-    assert 0.9 * history < banded["hbm_gib_per_chip"] - plain["hbm_gib_per_chip"] < 1.2 * history
+    plain, banded = (
+        compile_for(config.load(RunConfig, "tiny", [*shape, f"privacy.bands={n}"]), "v6e-4") for n in (1, 33)
+    )
+    history = 32 * 4 * banded.parameters / 4 / 2**30
+    assert plain.noise_history_gib_per_chip == 0 and "history" not in str(plain) and "history" in str(banded)
+    assert banded.noise_history_gib_per_chip == pytest.approx(history, rel=0.01)
+    assert 0.9 * history < banded.hbm_gib_per_chip - plain.hbm_gib_per_chip < 1.2 * history
