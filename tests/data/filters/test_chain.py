@@ -101,9 +101,14 @@ def test_no_rule_is_quadratic(tmp_path):
     (tmp_path / "questions.txt").write_text("how to go on a trip\nto go on how\n")
     lenient = FilterConfig(max_garbled=1, max_symbols=1, max_unbroken=1, max_repeated_lines=1, max_repeated_phrases=1)
     filters = Filters(lenient, [tmp_path / "questions.txt"])
-    for piece in HOSTILE:
-        text = "x" + piece * (50_000 // len(piece))
-        start = time.process_time()
+
+    def cost(piece, length):
+        text, start = "x" + piece * (length // len(piece)), time.thread_time()
         assert filters.apply(text).dropped is None
         duplicates.sketch(text)
-        assert time.process_time() - start < 0.75, ascii(piece)
+        return time.thread_time() - start
+
+    for piece in HOSTILE:
+        # The same amount of text. In one piece it costs a linear rule the same, and a quadratic one 50 times as much.
+        in_parts = sum(cost(piece, 1000) for _ in range(50))
+        assert any(cost(piece, 50_000) < 5 * in_parts for _ in range(3)), ascii(piece)
