@@ -103,7 +103,7 @@ def test_the_report_does_not_trust_privacy_json(exported):
         (lambda entry: None, "not the record that was written"),
         (lambda entry: ABSENT, "is missing, though privacy.json"),
         (lambda entry: files.seal({"version": 1, "lineage": {"runs": [{}]}}), "no valid lineage"),
-        (lambda entry: files.seal({"version": 2}), "format version 2.*Upgrade"),
+        (lambda entry: files.seal({"version": 99}), "format version 99.*Upgrade"),
     ],
 )
 def test_a_damaged_lineage_is_refused(exported, spoil, words):
