@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import shutil
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from vaultgemma.data.filters.settings import FilterConfig
 from vaultgemma.data.preparing import intake, job, writing
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.sources.record import ReadConfig
-from vaultgemma.errors import InputError
+from vaultgemma.errors import InputError, RunError
 
 
 @pytest.fixture
@@ -31,6 +32,26 @@ def test_a_user_is_one_unit_across_sources_and_spellings(tmp_path, many_parts):
     result = prepared([first, second], tmp_path / "out", "user")
     assert (result.units, result.documents_kept, Sequences(tmp_path / "out").unit) == (9, 150, "user")
     assert sorted(units_of(tmp_path / "out")) == sorted([text for u, text in notes if u == user] for user in range(9))
+
+
+@pytest.mark.parametrize("count", [20, 60])
+def test_data_that_is_prepared_again_while_it_is_read_is_not_mixed_in(tmp_path, many_parts, count):
+    """Only a few shards are opened at the start, and the others could now hold the same documents again."""
+    notes, out = [(seed, f"Note {seed}.") for seed in range(count)], tmp_path / "out"
+
+    def prepare(ordered):
+        source = write_notes(tmp_path / "a.jsonl", ordered)
+        prepared([source], out, "document", filters=False)
+
+    prepare(notes)
+    before, data = Sequences(out).read(np.arange(count)), Sequences(out)
+    shutil.rmtree(out)
+    prepare(notes[::-1])
+    if count == 20:
+        assert np.array_equal(data.read(np.arange(count)), before)
+    else:
+        with pytest.raises(RunError, match=f"replaced while it was being read.*{data.id}"):
+            data.read(np.arange(count))
 
 
 @pytest.mark.parametrize("unit", ["document", "user"])

@@ -191,7 +191,7 @@ def test_given_text_is_mixed_into_whole_units_of_the_data(tmp_path):
         return [data.read(np.array(span)).tolist() for span in data.spans(np.arange(data.units))]
 
     assert (mixed.id, mixed.unit, units(mixed)[60:]) == (real.id, "document", units(real))
-    assert mixed.has_text_of(real)
+    assert mixed.has_text_of(real) and mixed.group_key == real.group_key != b""
     assert [unit[0][0] != PADDING for unit in units(mixed)[:60]] == included.tolist()
     assert mixed.tokenizer.decode(Sequences(folder.canaries).read(np.array(12))) == "The code is 12. "
 

@@ -116,6 +116,6 @@ def test_a_stray_file_is_named(ledger):
 
 
 def test_a_newer_format_asks_for_an_upgrade(ledger):
-    reseal(ledger.folder / "00000002.json", version=3)
+    reseal(ledger.folder / "00000002.json", version=99)
     with pytest.raises(InputError, match="Upgrade"):
         Ledger.open(ledger.folder)

@@ -7,7 +7,7 @@ import numpy as np
 from vaultgemma import files
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.shards import Shards
-from vaultgemma.errors import InputError
+from vaultgemma.errors import InputError, RunError
 
 PADDING = -1
 VERSION = 4
@@ -63,6 +63,8 @@ class Sequences:
         for row, record in zip(rows, self._sequences.read(flat[rows]), strict=True):
             sequence = np.frombuffer(record, self._dtype)
             tokens[row, : len(sequence)] = sequence
+        if not (self._sequences.holds_all_open and (self._spans is None or self._spans.holds_all_open)):
+            self._check_not_replaced()
         if self.has_prompts and not self._mark_prompts:
             tokens = np.maximum(tokens, -2 - tokens)
         return tokens.reshape(*indices.shape, self.sequence_length)
@@ -73,3 +75,15 @@ class Sequences:
             return [range(unit, unit + 1) for unit in units.tolist()]
         spans = np.frombuffer(b"".join(self._spans.read(units)), SPAN)
         return [range(first, first + count) for first, count in spans.tolist()]
+
+    def _check_not_replaced(self) -> None:
+        """Guarantee: no read mixes the shards of two preparations, in which one unit could have two places."""
+        try:
+            is_same = files.read_sealed(self.folder / MANIFEST, VERSION)["id"] == self.id
+        except files.DamagedError:
+            is_same = False
+        if not is_same:
+            raise RunError(
+                f"{self.folder} was removed or replaced while it was being read. Put back the prepared folder whose id "
+                f"is {self.id}, and run the command again."
+            )

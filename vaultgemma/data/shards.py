@@ -46,6 +46,8 @@ class Shards:
         # The last and a few others, which finds most unfinished copies before any budget is at stake.
         for shard in np.unique(np.linspace(0, records - 1, _CHECKED_AT_START, dtype=np.int64) // per_shard):
             self._read_shard(int(shard), [])
+        # If not, a read finds its file by name, and gets whatever has that name by then.
+        self.holds_all_open = not files.is_remote(folder) and len(self._readers) * per_shard >= records
 
     def read(self, indices: np.ndarray) -> list[bytes]:
         if np.any((indices < 0) | (indices >= self._records)):

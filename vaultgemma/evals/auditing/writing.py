@@ -45,7 +45,7 @@ def write(folder: Path, shape: Shape, rows: list[np.ndarray], mixed: Sequences |
         "version": sequences.VERSION,
         # With the same id, a run behind or after this one is known to have spent the same data's privacy.
         "id": secrets.token_hex(16) if mixed is None else mixed.id,
-        "group_key": secrets.token_hex(32),
+        "group_key": secrets.token_hex(32) if mixed is None else mixed.group_key.hex(),  # One id, one set of groups.
         "unit": shape.unit,
         "units": len(rows) + (0 if mixed is None else mixed.units),
         "sequence_length": shape.sequence_length,
