@@ -18,9 +18,9 @@ model:
 sweep:
   label: State of the Union speeches from 1850 on
   widths: [16, 32, 48, 64]
-  ratios: [0.0006, 0.0013, 0.003, 0.007]
-  learning_rates: [0.003, 0.008, 0.02, 0.05, 0.125]
-  steps: [160, 250, 400, 640, 1000]
+  ratios: [0.0006, 0.0013, 0.003]
+  learning_rates: [0.008, 0.02, 0.05, 0.125]
+  steps: [160, 250, 400, 640]
   batch_size: 64
   clip_norm: 0.1
 optimizer:
