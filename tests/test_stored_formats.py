@@ -9,6 +9,7 @@ import pytest
 
 from tests.data.corpus import units_of
 from vaultgemma import config, digests, runs
+from vaultgemma.scaling.law import Law
 from vaultgemma.train import loop
 from vaultgemma.train.settings import RunConfig
 
@@ -36,3 +37,10 @@ def test_a_stored_run_opens_and_resumes(version, optimizer, tmp_path, monkeypatc
 def test_stored_users_keep_their_documents():
     expected = [[], ["Seen today.", "Seen again, and sent home."], *([f"Note {user}."] for user in range(10))]
     assert sorted(units_of(Path(__file__).parent / "stored" / "version_2" / "train")) == sorted(expected)
+
+
+def test_a_stored_law_predicts_what_it_did():
+    law, place = Law.load(Path(__file__).parent / "stored" / "law_1.json"), (63_648, 327, 0.0009)
+    assert (law.loss(*place), law.learning_rate(*place)) == pytest.approx((4.205006, 0.02101405))
+    assert law.interval(*place) == pytest.approx((4.161029, 4.224021))
+    assert len(law.observations) == 192 and law.origin.family.at(32).heads == 2
