@@ -26,12 +26,11 @@ BANDED = "privacy.bands=16 optimizer.momentum=0.7"
 # The first learning rate to try, and the changes to configs/tiny.yaml.
 RECIPES = {
     "adam": (0.02, ""),
-    "no_privacy": (0.02, "privacy.enabled=false"),
-    "adam_bands_subtracted": (0.04, f"{BANDED} optimizer.subtract_noise=true"),
+    "muon": (0.04, "optimizer.name=muon"),
+    "muon_bands": (0.08, "privacy.bands=8 optimizer.name=muon"),
     "adam_bands": (0.08, BANDED),
-    "muon": (0.02, "optimizer.name=muon"),
-    "muon_bands": (0.04, "privacy.bands=8 optimizer.name=muon"),
-    "adam_averaged": (0.02, "optimizer.decay=none optimizer.average=0.999"),
+    "adam_bands_subtracted": (0.04, f"{BANDED} optimizer.subtract_noise=true"),
+    "no_privacy": (0.02, "privacy.enabled=false"),
 }
 
 
