@@ -21,7 +21,7 @@ VALUES = 200_000
 
 
 def banded(count, **settings):
-    return dataclasses.replace(small.mechanism(**settings), strategy=bands.strategy(count))
+    return dataclasses.replace(small.mechanism(**settings), strategy=draft.strategy(count))
 
 
 def matrix(strategy, steps):
@@ -42,7 +42,7 @@ def noise(plan, draws):
 
 @pytest.mark.parametrize("count", [2, 3, 8, 64, 256])
 def test_the_strategy_is_the_banded_square_root_with_a_norm_just_under_one(count):
-    strategy = bands.strategy(count)
+    strategy = draft.strategy(count)
     square = np.linalg.matrix_power(matrix(strategy, count) / strategy[0], 2)
     np.testing.assert_allclose(square, np.tril(np.ones((count, count))), atol=1e-3)
     assert 1 - 1e-4 < np.linalg.norm(np.float32(strategy).astype(float)) <= 1

@@ -3,26 +3,18 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
-from dp_accounting import NeighboringRelation
-from dp_accounting.pld import common, pld_pmf, privacy_loss_distribution
-from scipy import fft, optimize, special, stats
+from scipy import fft, optimize
 
+from vaultgemma.privacy import losses
+from vaultgemma.privacy.losses import Losses
 from vaultgemma.privacy.mechanism import Mechanism, Phase
 
 _DECIMALS = 6
 _LEAST_NOISE = 0.02  # Below this the losses overflow float64's exponent, and epsilon is in the thousands anyway.
 _OUTSIDE_WINDOW = 1e-16
-
-
-class _Losses(NamedTuple):
-    """One draw's privacy loss in one direction: `(first + i) * grid` with probability `probabilities[i]`."""
-
-    first: int
-    probabilities: np.ndarray
-    infinite: float
+_VANISHING = 1e-100  # A Fourier coefficient under this is left out, and counted as round-off.
 
 
 def epsilon(mechanism: Mechanism, draws: int | None = None) -> float:
@@ -39,6 +31,11 @@ def composed(runs: Sequence[tuple[Mechanism, int]], delta: float) -> float:
 
     Guarantee: as `epsilon`.
     """
+    return _composed(tuple(runs), delta)
+
+
+@functools.lru_cache(maxsize=256)  # Calibration, every report and every checkpoint ask for the planned epsilon.
+def _composed(runs: tuple[tuple[Mechanism, int], ...], delta: float) -> float:
     counts = [(phase, run.group_size, count) for run, draws in runs for phase, count in run.draws_of_a_unit(draws)]
     if not counts:
         return 0.0
@@ -46,7 +43,7 @@ def composed(runs: Sequence[tuple[Mechanism, int]], delta: float) -> float:
         return math.inf
     grid = min(_grid(phase, run.group_size) for run, _ in runs for phase in run.phases)
     negligible = 1e-5 * delta / sum(run.steps for run, _ in runs)
-    one_draw = [_one_draw(phase, dataset_size, grid, negligible) for phase, dataset_size, _ in counts]
+    one_draw = [losses.of_one_draw(phase, dataset_size, grid, negligible) for phase, dataset_size, _ in counts]
     repeats = [count for _, _, count in counts]
     # The real data set against the blanked one, and the blanked one against the real.
     worst = max(_compose(direction, repeats, grid, delta) for direction in zip(*one_draw, strict=True))
@@ -72,29 +69,7 @@ def _grid(phase: Phase, dataset_size: int) -> float:
     return 2.0 ** math.floor(math.log2(max(0.1 * spread, reach / 1e5, 2e-6)))
 
 
-@functools.lru_cache(maxsize=16)
-def _one_draw(phase: Phase, dataset_size: int, grid: float, negligible: float) -> tuple[_Losses, ...]:
-    """Both directions of one draw. Events rarer than `negligible` count as a total loss instead of being modelled."""
-    rate, cap = phase.batch_size / dataset_size, phase.max_batch_size or dataset_size
-    overflow = stats.binom.sf(cap - 1, dataset_size - 1, rate)
-    distribution = privacy_loss_distribution.from_truncated_subsampled_gaussian_mechanism(
-        dataset_size=dataset_size,
-        sampling_probability=rate,
-        truncated_batch_size=cap if overflow > negligible else dataset_size,
-        noise_multiplier=phase.noise_multiplier,
-        value_discretization_interval=grid,
-        log_mass_truncation_bound=math.log(negligible),
-        neighboring_relation=NeighboringRelation.REPLACE_SPECIAL,
-    )
-    directions = []
-    for pmf in (distribution._pmf_remove.to_dense_pmf(), distribution._pmf_add.to_dense_pmf()):
-        kept = np.cumsum(pmf._probs[::-1])[::-1] > negligible
-        # Once for an ignored overflow, and once for the highest losses, which are not kept.
-        directions.append(_Losses(pmf._lower_loss, pmf._probs[kept], pmf._infinity_mass + 2 * negligible))
-    return tuple(directions)
-
-
-def _compose(phases: tuple[_Losses, ...], repeats: list[int], grid: float, delta: float) -> float:
+def _compose(phases: tuple[Losses, ...], repeats: list[int], grid: float, delta: float) -> float:
     """Epsilon of the summed losses.
 
     An FFT's round-off is relative to the distribution's peak, and after 100,000 draws it is as large as the tail that
@@ -102,32 +77,52 @@ def _compose(phases: tuple[_Losses, ...], repeats: list[int], grid: float, delta
     convolution and lifts that tail towards the peak, and the factor is divided out afterwards. Any tilt gives an upper
     bound; the one that minimises the Chernoff bound gives a tight one.
     """
+    log_probabilities = [np.log(np.maximum(phase.probabilities, 1e-300)) for phase in phases]
 
-    def tilted_logs(tilt: float) -> list[np.ndarray]:
-        return [
-            np.log(np.maximum(phase.probabilities, 1e-300)) + tilt * grid * np.arange(len(phase.probabilities))
-            for phase in phases
-        ]
-
-    def log_scale(tilt: float) -> float:
-        return float(np.dot(repeats, [special.logsumexp(logs) for logs in tilted_logs(tilt)]))
+    def tilted(tilt: float) -> tuple[list[np.ndarray], float]:
+        """Each phase's distribution, and the log of the factor by which their composition was scaled to sum to 1."""
+        distributions, log_scale = [], 0.0
+        for logs, count in zip(log_probabilities, repeats, strict=True):
+            logs = logs + tilt * grid * np.arange(len(logs))
+            weights = np.exp(logs - logs.max())
+            distributions.append(weights / weights.sum())
+            log_scale += count * (logs.max() + math.log(weights.sum()))
+        return distributions, log_scale
 
     def chernoff_bound(log_tilt: float) -> float:
-        return (log_scale(math.exp(log_tilt)) - math.log(delta)) / math.exp(log_tilt)
+        return (tilted(math.exp(log_tilt))[1] - math.log(delta)) / math.exp(log_tilt)
 
     search = optimize.minimize_scalar(chernoff_bound, bounds=(-16, -math.log(grid)), options={"xatol": 0.02})
     tilt = math.exp(search.x)
-    start, tilted = _convolve([special.softmax(logs) for logs in tilted_logs(tilt)], repeats)
-    log_untilt = log_scale(tilt) - tilt * grid * (start + np.arange(len(tilted)))
-    probabilities = np.exp(np.minimum(np.log(tilted) + log_untilt, 0))
+    distributions, log_scale = tilted(tilt)
+    start, summed = _convolve(distributions, repeats)
+    log_untilt = log_scale - tilt * grid * (start + np.arange(len(summed)))
+    probabilities = np.exp(np.minimum(np.log(summed) + log_untilt, 0))
 
     first = start + sum(count * phase.first for phase, count in zip(phases, repeats, strict=True))
     infinite = sum(count * phase.infinite for phase, count in zip(phases, repeats, strict=True))
     infinite += _OUTSIDE_WINDOW * math.exp(min(log_untilt[-1], -math.log(_OUTSIDE_WINDOW)))
-    pmf = pld_pmf.DensePLDPmf(grid, first, probabilities, infinite, pessimistic_estimate=True)
     # Losses above the window were counted as infinite, and those below it matter to no epsilon inside it.
-    with np.errstate(over="ignore", divide="ignore"):  # An epsilon over 700 comes out infinite.
-        return float(max(pmf.get_epsilon_for_delta(delta), first * grid, 0))
+    return max(_least_epsilon(Losses(first, probabilities, infinite), grid, delta), first * grid)
+
+
+def _least_epsilon(total: Losses, grid: float, delta: float) -> float:
+    """The least epsilon, from 0, at which no set of outputs is likelier than e^epsilon times its twin, plus delta.
+
+    The worst sets hold all the outputs from some loss upwards, so each loss gives one candidate.
+    """
+    if total.infinite > delta:
+        return math.inf
+    count = max(min(len(total.probabilities), total.first + len(total.probabilities) - 1), 0)  # Of positive losses.
+    descending = (total.first + len(total.probabilities) - 1 - np.arange(count)) * grid
+    probabilities = total.probabilities[::-1][:count]
+    excess = total.infinite + np.cumsum(probabilities) - delta
+    twins = np.cumsum(probabilities * np.exp(-descending))
+    binding = excess > 0
+    with np.errstate(over="ignore", divide="ignore"):
+        candidates = np.log(excess[binding] / twins[binding])
+    # No candidate that matters exceeds its own loss, which therefore stands in where e^-loss underflows.
+    return float(np.minimum(candidates, descending[binding]).max(initial=0))
 
 
 def _convolve(distributions: list[np.ndarray], repeats: list[int]) -> tuple[int, np.ndarray]:
@@ -135,20 +130,34 @@ def _convolve(distributions: list[np.ndarray], repeats: list[int]) -> tuple[int,
 
     What lies outside wraps around into the window, which only adds to it.
     """
-    with np.errstate(over="ignore"):  # The library skips a Chernoff bound that overflows.
-        windows = [
-            common.compute_self_convolve_bounds(distribution, count, _OUTSIDE_WINDOW / len(repeats))
-            for distribution, count in zip(distributions, repeats, strict=True)
-        ]
+    phases = list(zip(distributions, repeats, strict=True))
+    windows = [_window(distribution, count, _OUTSIDE_WINDOW / len(phases)) for distribution, count in phases]
     start, end = map(sum, zip(*windows, strict=True))
     size = fft.next_fast_len(max(end - start + 1, *map(len, distributions)), real=True)
     # A Fourier coefficient is off by a few ulps per butterfly stage. Carry a bound on that through the powers.
     error = 4 * np.finfo(float).eps * math.log2(2 * size)
-    spectrum, magnitude, relative_error = np.ones(1, complex), np.ones(1), np.full(1, error)
-    for distribution, count in zip(distributions, repeats, strict=True):
-        coefficients = fft.rfft(distribution, size)
-        bound = np.abs(coefficients) + error
-        spectrum, magnitude = spectrum * coefficients**count, magnitude * bound**count
-        relative_error = relative_error + count * error / bound
-    round_off = 2 * np.sum(magnitude * relative_error) / size
+    transforms = [(fft.rfft(distribution, size), count) for distribution, count in phases]
+    # After many draws nearly all coefficients vanish, and their powers would take most of the time.
+    log_magnitude = sum(count * np.log(np.abs(coefficients) + error) for coefficients, count in transforms)
+    kept = np.flatnonzero(log_magnitude > math.log(_VANISHING))
+    product, relative_error = np.ones(len(kept), complex), np.full(len(kept), error)
+    for coefficients, count in transforms:
+        product *= coefficients[kept] ** count
+        relative_error += count * error / (np.abs(coefficients[kept]) + error)
+    round_off = 2 * np.sum(np.exp(log_magnitude[kept]) * relative_error) / size + _VANISHING
+    spectrum = np.zeros(size // 2 + 1, complex)
+    spectrum[kept] = product
     return start, np.maximum(np.roll(fft.irfft(spectrum, size), -start), 0) + round_off
+
+
+def _window(distribution: np.ndarray, count: int, outside: float) -> tuple[int, int]:
+    """Indices between which the sum of `count` draws lies, but for the probability `outside`, by Chernoff bounds."""
+    length = len(distribution)
+    factor, rising, falling = np.exp(np.arange(length) / length), distribution.copy(), distribution.copy()
+    start, end = 0, (length - 1) * count
+    for order in range(1, 21):
+        rising *= factor
+        falling /= factor
+        end = min(end, math.ceil((count * math.log(rising.sum()) + math.log(2 / outside)) * length / order))
+        start = max(start, math.floor((count * math.log(falling.sum()) + math.log(2 / outside)) * length / -order))
+    return start, end

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import signal
 
 _SETTLED = 32  # Cycles, after which the noise's variance no longer changes.
 
@@ -22,19 +21,6 @@ class History(NamedTuple):
 
     noise: Any  # Shaped like the sum, behind an axis of b - 1. A step's place on it is its age modulo b - 1.
     age: jax.Array  # Steps since this history began, with zeros.
-
-
-def strategy(bands: int) -> tuple[float, ...]:
-    """The first coefficients of the square root of the prefix-sum matrix, scaled to a column norm of 1.
-
-    Guarantee: their norm is at most 1, in float32 too.
-    """
-    if bands == 1:
-        return (1.0,)
-    from jax_privacy.matrix_factorization import toeplitz
-
-    root = np.asarray(toeplitz.optimal_max_error_strategy_coefs(bands), float)
-    return tuple((np.trunc(root / np.linalg.norm(root) * (1e6 - 1)) / 1e6).tolist())
 
 
 def correlated(fresh: Any, history: History, strategy: tuple[float, ...]) -> tuple[Any, History]:
@@ -59,4 +45,6 @@ def correlated(fresh: Any, history: History, strategy: tuple[float, ...]) -> tup
 
 def variances(strategy: tuple[float, ...]) -> np.ndarray:
     """Of a step's noise at each age of the history, for fresh noise of variance 1. The last holds from then on."""
+    from scipy import signal  # Late: it takes a second, and a step without bands needs no SciPy.
+
     return np.cumsum(signal.lfilter([1], strategy, signal.unit_impulse(_SETTLED * len(strategy))) ** 2)

@@ -14,6 +14,7 @@ from vaultgemma.privacy.settings import MOST_BANDS, PrivacyConfig
 
 _SHARE_WITHOUT_CAP = 0.99  # The rest of the target pays for truncation.
 _NOISE_RANGE = (0.1, 1e5)
+_MOST_INTERPOLATIONS = 8  # Then the search for a cap bisects, which cannot be slow.
 
 
 def plan(config: PrivacyConfig, dataset_size: int, unit: str = "sequence") -> Mechanism:
@@ -120,22 +121,33 @@ def _least_noise(draft: Mechanism, target: float) -> Mechanism:
 
 
 def _least_cap(draft: Mechanism, target: float) -> Mechanism:
-    """Bisect between a cap that overspends and one that does not. The uncapped draft must keep the target."""
+    """Narrow the range between a cap that overspends and one that does not. The uncapped draft must keep the target."""
     size, phase = draft.group_size, max(draft.phases, key=lambda phase: phase.batch_size)
     deviation = stats.binom.std(size, phase.batch_size / size)
 
     def above_mean(deviations: float) -> int:
         return min(size, phase.batch_size + math.ceil(deviations * (deviation + 1)))
 
-    def keeps_target(cap: int) -> bool:
-        return accounting.epsilon(_with(draft, max_batch_size=cap)) <= target
-
     if math.isinf(target):
         return _with(draft, max_batch_size=above_mean(4))
-    too_small, deviations = phase.batch_size - 1, 8
-    while not keeps_target(enough := above_mean(deviations)):
-        too_small, deviations = enough, 2 * deviations
+    uncapped = accounting.epsilon(draft)
+    too_small, enough = phase.batch_size - 1, size
+    costs: dict[int, float] = {}  # The epsilon that each cap adds.
     while enough - too_small > 1:
-        middle = (too_small + enough) // 2
-        too_small, enough = (too_small, middle) if keeps_target(middle) else (middle, enough)
+        cap = _interpolated_cap(costs, target - uncapped)
+        if cap is None or not too_small <= cap <= enough:
+            cap = min((too_small + enough) // 2, above_mean(4 + 2 ** len(costs)))
+        cap = min(max(cap, too_small + 1), enough - 1)
+        spent = accounting.epsilon(_with(draft, max_batch_size=cap))
+        costs[cap] = spent - uncapped
+        too_small, enough = (too_small, cap) if spent <= target else (cap, enough)
     return _with(draft, max_batch_size=enough)
+
+
+def _interpolated_cap(costs: dict[int, float], allowed: float) -> int | None:
+    """The cap that would cost `allowed`, if the logs of the last two costs lie on a line. It only saves time."""
+    known = [(cap, math.log(cost)) for cap, cost in costs.items() if 0 < cost < math.inf][-2:]
+    if len(known) < 2 or known[0][1] == known[1][1] or allowed <= 0 or len(costs) > _MOST_INTERPOLATIONS:
+        return None
+    (first_cap, first_log), (last_cap, last_log) = known
+    return math.ceil(last_cap + (math.log(allowed) - last_log) * (first_cap - last_cap) / (first_log - last_log))

@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from vaultgemma.privacy.bands import strategy
+import numpy as np
+
 from vaultgemma.privacy.mechanism import Curves, Mechanism, Phase
 from vaultgemma.privacy.settings import PrivacyConfig
 
@@ -31,3 +32,14 @@ def banded(draft: Mechanism, most: int) -> Mechanism:
     """With so many bands, or fewer if a group would otherwise be smaller than a batch."""
     batches = draft.dataset_size // max(phase.batch_size for phase in draft.phases)
     return dataclasses.replace(draft, strategy=strategy(min(most, batches)))
+
+
+def strategy(bands: int) -> tuple[float, ...]:
+    """The first coefficients of the square root of the prefix-sum matrix, scaled to a column norm of 1.
+
+    Guarantee: their norm is at most 1, in float32 too.
+    """
+    if bands == 1:
+        return (1.0,)
+    root = np.cumprod([1, *(1 - 0.5 / np.arange(1, bands))])
+    return tuple((np.trunc(root / np.linalg.norm(root) * (1e6 - 1)) / 1e6).tolist())

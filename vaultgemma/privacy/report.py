@@ -2,12 +2,10 @@
 
 import collections
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from vaultgemma.privacy import accounting
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.privacy.lineage import Lineage, Spending
 
@@ -42,7 +40,6 @@ _EARLIER = {
 }
 _SILO = "A person whose text is in several silos bears the composed ε of those silos, which is more than any one's."
 _REPLY_TIMES = "When a silo's replies reach the server, which varies with the realised batches; see silo.round_seconds."
-_composed = functools.lru_cache(64)(accounting.composed)  # The planned ε takes seconds, and a pod would wait for it.
 
 
 def build(ledger: Ledger) -> dict[str, Any]:
@@ -133,10 +130,12 @@ def _name(bands: int) -> str:
 
 def _epsilons(runs: tuple[Spending, ...], delta: float) -> tuple[float | None, float | None]:
     """Spent, and with every run's whole plan."""
-    planned = _composed(tuple((run.mechanism, run.mechanism.steps) for run in runs), delta)
+    from vaultgemma.privacy import accounting  # Late: it takes a second, and opening a model needs no ε.
+
+    planned = accounting.composed([(run.mechanism, run.mechanism.steps) for run in runs], delta)
     if math.isinf(planned):
         return None, None
-    return _composed(tuple((run.mechanism, run.draws) for run in runs), delta), planned
+    return accounting.composed([(run.mechanism, run.draws) for run in runs], delta), planned
 
 
 def _without_guarantee(run: Spending) -> list[str]:
@@ -173,6 +172,8 @@ def _about_start(earlier: Sequence[Spending], lineage: Lineage) -> list[str]:
 
 def format_epsilon(epsilon: float | None) -> str:
     """Guarantee: the number shown is never under `epsilon`."""
+    from vaultgemma.privacy import accounting
+
     return "∞" if epsilon is None or math.isinf(epsilon) else f"{accounting.round_up(epsilon, 3):.3f}"
 
 
