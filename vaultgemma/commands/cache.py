@@ -8,6 +8,8 @@ _VARIABLE = "JAX_COMPILATION_CACHE_DIR"  # JAX reads it when it is imported. An 
 
 def use_default() -> None:
     os.environ.setdefault(_VARIABLE, _default())
+    # By default JAX keeps only programs that took a second. A start compiles many that take less, and they add up.
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 def drop_default() -> None:

@@ -1,6 +1,7 @@
 """The server's model: its shape and tokenizer, the weights that do not travel, and its held-out loss."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from vaultgemma.errors import InputError
 from vaultgemma.federated.layout import Layout
 from vaultgemma.federated.settings import ServerConfig
 from vaultgemma.model import decoder, lora
+from vaultgemma.model.settings import ModelConfig
 from vaultgemma.pretrained import Model
 from vaultgemma.privacy.lineage import Lineage, Spending
 from vaultgemma.train import memory, metrics, starting
@@ -38,8 +40,7 @@ class SharedModel:
         self._before, self._stop_ids = (start.lineage, start.stop_ids) if start else (Lineage(), ())
 
         given, seed = start.weights if start else {}, config.train.seed
-        new = jax.jit(lambda: {name: w for name, w in decoder.init_weights(model, seed).items() if name not in given})
-        weights = given | jax.device_get(new())
+        weights = given | jax.device_get(_random_weights(model, seed, frozenset(given)))
         self.weights = self.layout.flat(weights)  # The server changes them in place, and the views below with them.
         self._named = weights | self.layout.named(self.weights)
 
@@ -71,6 +72,11 @@ class SharedModel:
         weights: dict[str, np.ndarray] = lora.merged(self._config, self._named)
         config = dataclasses.replace(self._config, lora_rank=0)
         return Model(config, weights, self._tokenizer, self.lineage(runs), stop_ids=self._stop_ids)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _random_weights(model: ModelConfig, seed: int, given: frozenset[str]) -> decoder.Weights:
+    return {name: weight for name, weight in decoder.init_weights(model, seed).items() if name not in given}
 
 
 def _open_heldout(folder: str | None) -> Sequences | None:

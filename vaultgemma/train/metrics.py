@@ -8,13 +8,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from tensorboardX import SummaryWriter
 
 from vaultgemma import files
 from vaultgemma.privacy import report
 from vaultgemma.privacy.gradient import RawStatistics
+
+_PLOT_EVERY = 10  # Seconds, at least. Drawing takes longer than a small model's checkpoint.
 
 
 def raw(statistics: RawStatistics) -> dict[str, float]:
@@ -47,7 +47,8 @@ class MetricsLog:
             except (ValueError, KeyError, AttributeError):
                 continue
         self._events: SummaryWriter | None = None
-        self._opened = time.time()
+        self._opened = self._plotted = time.time()
+        self._unplotted: dict[str, Any] | None = None  # The report, while the plot lacks some losses.
 
     def write(self, rows: list[dict[str, Any]], guarantee: dict[str, Any]) -> None:
         """Append rows, each with a `step`, and redraw the plot under the run's current guarantee."""
@@ -61,8 +62,14 @@ class MetricsLog:
         else:
             self._events = self._events or SummaryWriter(str(self._folder / "tensorboard"))
             self._add_events(self._events, rows)
-        if self.losses:
-            self._plot(guarantee)
+        self._unplotted = guarantee
+        if time.time() - self._plotted >= _PLOT_EVERY:
+            self.update_plot()
+
+    def update_plot(self) -> None:
+        if self.losses and self._unplotted:
+            self._plot(self._unplotted)
+        self._unplotted, self._plotted = None, time.time()
 
     def close(self) -> None:
         if self._events:
@@ -89,6 +96,9 @@ class MetricsLog:
             self.losses[row["step"]] = row["heldout_loss"]
 
     def _plot(self, guarantee: dict[str, Any]) -> None:
+        from matplotlib.figure import Figure  # Late: a run without held-out data draws nothing.
+        from matplotlib.ticker import MaxNLocator
+
         spent = f"ε = {report.format_epsilon(guarantee['epsilon'])}, δ = {guarantee['delta']}"
         figure = Figure(figsize=(7, 4))
         axes = figure.add_axes((0.11, 0.12, 0.86, 0.8))

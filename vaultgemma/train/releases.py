@@ -99,10 +99,12 @@ class Releases:
         try:
             if error is None:
                 self.settle()
+                hosts.on_leader(self._log.update_plot)
             elif isinstance(error, Exception) and not hosts.is_lost(error):
                 try:
                     self._finish_save()  # Its steps are paid for, whatever went wrong since.
-                except RunError as second:
+                    self._log.update_plot()
+                except (RunError, OSError) as second:
                     _log.warning("%s", second)
         finally:
             self._log.close()

@@ -45,6 +45,7 @@ class Stepped(NamedTuple):
     statistics: gradient.RawStatistics | None  # Not private.
 
 
+@functools.lru_cache(maxsize=16)  # A start asks five times, and each would trace the whole model.
 def abstract_state(model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh) -> State:
     """The state's shapes, dtypes and shardings."""
     shapes = jax.eval_shape(functools.partial(_initial, model, optimizer, 0, {}))
@@ -81,8 +82,8 @@ def init_state(
 ) -> State:
     """The state before the first step. Weights that are not `given` are random. It consumes those that are."""
     placements = sharding.shardings(abstract_state(model, optimizer, mesh), mesh)
-    initial = functools.partial(_initial, model, optimizer, seed)
-    return jax.jit(initial, donate_argnums=0, out_shardings=placements)(given or {})
+    initial = jax.jit(_initial, static_argnums=(0, 1, 2), donate_argnums=3, out_shardings=placements)
+    return initial(model, optimizer, seed, given or {})
 
 
 def clipped_sum(
