@@ -65,6 +65,10 @@ need_host() {
 
 need_job() {
   [[ $# -gt 0 && $1 != *=* && $1 != -* ]] || refuse "name a config: $action $name CONFIG [KEY=VALUE]..."
+  need_arguments "$@"
+}
+
+need_arguments() {
   local word
   for word; do
     case $word in
@@ -76,16 +80,27 @@ need_job() {
   done
 }
 
-need_cloud_job() {
-  need_job "$@"
-  local config=${1#configs/} word folder=''
+need_shipped_config() {
+  local config=${1#configs/}
   [[ $config != */* && -f $root/configs/${config%.yaml}.yaml ]] ||
     refuse "there is no configs/${config##*/}, and the hosts get no other config. Put it there, and run install."
+}
+
+need_cloud_job() {
+  need_job "$@" && need_shipped_config "$1"
+  local word folder=''
   for word; do
     case $word in run.dir=*) folder=${word#*=} ;; esac
   done
   # On a host's own disk, the ledger would vanish with the host, and a restart would spend the budget again.
   [[ $folder == gs://?* ]] || refuse "add run.dir=gs://BUCKET/FOLDER: the run folder must outlive the hosts."
+}
+
+need_cloud_check() {
+  need_arguments "$@"
+  [[ $# -eq 0 || $1 == *=* || $1 == -* ]] || need_shipped_config "$1"
+  [[ " $* " =~ \ --scratch[\ =]gs://[^\ ] ]] ||
+    refuse "add --scratch gs://BUCKET/FOLDER: the hosts share the files of a short run there."
 }
 
 # For the scripts that have no actions.

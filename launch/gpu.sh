@@ -2,14 +2,15 @@
 # Train on all of this host's NVIDIA GPUs, or on those that CUDA_VISIBLE_DEVICES names.
 #
 # usage: launch/gpu.sh [--dry-run] [CONFIG] [KEY=VALUE]...
+#        launch/gpu.sh [--dry-run] check [CONFIG] [KEY=VALUE]...   try the GPUs, and train nothing
 #
-# CONFIG defaults to gpu_debug, which is not private.
+# For training, CONFIG defaults to gpu_debug, which is not private.
 set -euo pipefail
 
 runner=(exec)
 case "${1:-}" in
   --dry-run) runner=(echo) && shift ;;
-  -h | --help) sed -n '2,6s/^# \{0,1\}//p' "$0" && exit ;;
+  -h | --help) sed -n '2,7s/^# \{0,1\}//p' "$0" && exit ;;
   *) nvidia-smi --list-gpus >&2 || { echo "launch/gpu.sh: no NVIDIA GPU answers. Use launch/host.sh cpu." >&2 && exit 2; } ;;
 esac
 if [[ $# -eq 0 || $1 == *=* || $1 == --* ]]; then set -- gpu_debug "$@"; fi

@@ -5,6 +5,7 @@
 #
 #   setup NAME [GCLOUD_FLAG]...        request the slices, and wait for them; for example --spot or --network=N
 #   install NAME                       copy this checkout's code to every VM, and install it
+#   check NAME [CONFIG] --scratch URL  start a job that tries the devices; logs shows its table
 #   launch NAME CONFIG [KEY=VALUE]...  start the job
 #   status NAME                        show the request's state, and the job's on each VM
 #   logs NAME [SLICE WORKER]           follow one host's output
@@ -71,6 +72,11 @@ do_install() {
   run "${queued[@]}" scp "$bundle" "$name:" "${route[@]}" "${everywhere[@]}"
   local unpack="rm -rf vaultgemma-code && mkdir vaultgemma-code && tar -xzf ${bundle##*/} -C vaultgemma-code"
   on_every_vm "$unpack && $agent install"
+}
+
+do_check() {
+  need_place && need_cloud_check "$@" && need_active
+  on_every_vm "$(quoted "$agent" check "$GRACE" "$@")"
 }
 
 do_launch() {

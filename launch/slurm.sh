@@ -4,6 +4,7 @@
 # usage: launch/slurm.sh [--dry-run] ACTION NAME ...
 #
 #   setup NAME                         build the CUDA environment in this checkout
+#   check NAME [CONFIG] [KEY=VALUE]... submit a job that tries the GPUs; logs shows its table
 #   launch NAME CONFIG [KEY=VALUE]...  submit the job
 #   status NAME                        show the job's state
 #   logs NAME                          follow the output of all hosts
@@ -21,7 +22,6 @@ source "$(dirname "$0")/common.sh"
 user=$(id -un)
 
 need_batch() {
-  need_job "$@"
   need GPUS '([-A-Za-z0-9_.]+:)?[1-9][0-9]*' "the GPUs of one host, such as 8 or h100:8"
   need_count HOSTS "the number of hosts"
   need LOGS '[^%\\]+' "a folder with no % or backslash, which sbatch would expand"
@@ -36,14 +36,24 @@ do_setup() {
   run "$root/tools/run" --extra cuda true
 }
 
-do_launch() {
-  need_batch "$@"
+# submit RESTARTS VAULTGEMMA_ARGUMENT...
+submit() {
   ask_jobs
   [[ -z $answer ]] || refuse "$name is already job $answer. Use resume, or another name."
   run mkdir -p "$LOGS"
   run sbatch --job-name "$name" --nodes "$HOSTS" --ntasks-per-node 1 --gpus-per-node "$GPUS" --exclusive --mem 0 \
     --requeue --signal "TERM@$GRACE" --export ALL --output "$LOGS/$name.log" --open-mode append \
-    "$root/launch/slurm_job.sh" "$root" "$LOGS/$name" "$RESTARTS" "$PORT" "$@"
+    "$root/launch/slurm_job.sh" "$root" "$LOGS/$name" "$1" "$PORT" "${@:2}"
+}
+
+do_check() {
+  need_arguments "$@" && need_batch
+  submit 0 check --scratch "$LOGS" "$@"  # The hosts see that folder. A later --scratch wins.
+}
+
+do_launch() {
+  need_job "$@" && need_batch
+  submit "$RESTARTS" train "$@" --stopped-status "$STOPPED"
 }
 
 do_status() {
@@ -75,7 +85,7 @@ do_stop() {
 }
 
 do_resume() {
-  need_batch "$@"
+  need_job "$@" && need_batch
   do_stop
   do_launch "$@"
 }

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The batch script that slurm.sh submits. Slurm runs a copy of it, so it is told where the checkout is.
 #
-# usage: slurm_job.sh CHECKOUT STATE_PREFIX RESTARTS PORT CONFIG [KEY=VALUE]...
+# usage: slurm_job.sh CHECKOUT STATE_PREFIX RESTARTS PORT VAULTGEMMA_ARGUMENT...
 set -euo pipefail
 stopping=false signalled=false step=''
 
@@ -41,8 +41,8 @@ export JAX_PLATFORMS=cuda XLA_PYTHON_CLIENT_MEM_FRACTION=${XLA_PYTHON_CLIENT_MEM
 # shellcheck disable=SC2016  # Each task expands its own SLURM_PROCID.
 "$root/tools/run" --extra cuda \
   srun --job-name trainers --export ALL --label --cpu-bind none --kill-on-bad-exit=0 --wait 120 \
-  bash -c 'exec "$@" --host-index "$SLURM_PROCID"' task vaultgemma train "$@" \
-  --stopped-status "$STOPPED" --coordinator "$address:$port" --hosts "$SLURM_JOB_NUM_NODES" &
+  bash -c 'exec "$@" --host-index "$SLURM_PROCID"' task vaultgemma "$@" \
+  --coordinator "$address:$port" --hosts "$SLURM_JOB_NUM_NODES" &
 step=$!
 # A trapped signal ends `wait` early, while the hosts are still saving.
 while status=0; wait "$step" || status=$?; kill -0 "$step" 2>/dev/null; do :; done

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # What queued.sh runs on each TPU VM. The job is a systemd service, so that it outlives the SSH connection.
 #
-# usage: vm.sh install | start RESTARTS GRACE CONFIG [KEY=VALUE]... | status | logs | signal | stop
+# usage: vm.sh install | check GRACE [ARGUMENT]... | start RESTARTS GRACE CONFIG [KEY=VALUE]...
+#            | status | logs | signal | stop
 set -euo pipefail
 # shellcheck source=launch/statuses.sh
 source "$(dirname "$0")/statuses.sh"
@@ -28,13 +29,14 @@ install_code() {
     --reinstall-package vaultgemma "${code}[tpu]"
 }
 
+# start_job RESTARTS GRACE VAULTGEMMA_ARGUMENT...
 start_job() {
   local restarts=$1 grace=$2
   shift 2
   need_idle
   [[ -x $home/venv/bin/vaultgemma ]] || refuse "the trainer is not installed. Run install."
   # The arguments stay out of the unit, where systemd would expand $ and %.
-  printf '%q ' exec "$home/venv/bin/vaultgemma" train "$@" --distributed --stopped-status "$STOPPED" >"$home/job"
+  printf '%q ' exec "$home/venv/bin/vaultgemma" "$@" >"$home/job"
   cat >"$home/$unit" <<UNIT
 [Unit]
 StartLimitIntervalSec=infinity
@@ -68,7 +70,8 @@ stop_job() {
 
 case ${1:-} in
   install) install_code ;;
-  start) start_job "${@:2}" ;;
+  check) start_job 0 "$2" check "${@:3}" --distributed ;;
+  start) start_job "$2" "$3" train "${@:4}" --distributed --stopped-status "$STOPPED" ;;
   status) echo "$HOSTNAME $(systemctl show --property SubState,ExecMainStatus,NRestarts "$unit" | paste -sd ' ' -)" ;;
   logs) sudo journalctl --unit "$unit" --follow --lines 200 --output cat ;;
   signal) stop_job --no-block ;;

@@ -5,6 +5,7 @@
 #
 #   setup NAME XPK_FLAG...             create the cluster; give --on-demand, --spot, --flex or --reservation=R
 #   install NAME                       build this checkout's code into IMAGE, and push it
+#   check NAME [CONFIG] --scratch URL  start a job that tries the devices; logs shows its table
 #   launch NAME CONFIG [KEY=VALUE]...  start the job
 #   status NAME                        show the job's state
 #   logs NAME [SLICE WORKER]           follow one host's output
@@ -54,15 +55,25 @@ do_install() {
   run docker push "$IMAGE"
 }
 
-do_launch() {
-  need_workload "$@"
+# create_workload RESTARTS VAULTGEMMA_ARGUMENT...
+create_workload() {
   local command dollars='$$'
   # XPK passes SIGTERM only to the subshell that it starts, which must therefore become the trainer.
-  command=$(quoted exec vaultgemma train "$@" --distributed --stopped-status "$STOPPED")
+  command=$(quoted exec vaultgemma "${@:2}")
   # Kubernetes expands $(NAME) in a command, and turns $$ into $. XPK restarts after 127 to 255 unasked.
   run xpk workload create "${cluster[@]}" --workload "$name" --tpu-type "$TPU_TYPE" --num-slices "$SLICES" \
-    --docker-image "$IMAGE" --max-restarts "$RESTARTS" --restart-on-exit-codes "$FAILED,$HOST_LOST,$STOPPED" \
+    --docker-image "$IMAGE" --max-restarts "$1" --restart-on-exit-codes "$FAILED,$HOST_LOST,$STOPPED" \
     --termination-grace-period-seconds "$GRACE" --command "${command//\$/$dollars}"
+}
+
+do_check() {
+  need_cluster && need_slices && need_image && need_cloud_check "$@"
+  create_workload 0 check "$@" --distributed
+}
+
+do_launch() {
+  need_workload "$@"
+  create_workload "$RESTARTS" train "$@" --distributed --stopped-status "$STOPPED"
 }
 
 do_status() {

@@ -17,6 +17,7 @@ from tests.running import wait_for
 ROOT = Path(__file__).parent.parent
 AWKWARD = """data.train=gs://b/it's "a" $HOME $$ $(id) `id` * ~ & {a,b} %n \\ #é"""
 JOB = ["tiny", "run.dir=gs://bucket/run", AWKWARD, ""]
+CHECK = ["tiny", "mesh.model=2", "--scratch", "gs://bucket/scratch"]
 SETTINGS = {"PROJECT": "project", "ZONE": "us-east5-b", "TPU_TYPE": "v6e-256", "SLICES": "8", "IMAGE": "registry/a:1"}
 SETTINGS |= {"GPUS": "8", "HOSTS": "2"}
 CLUSTERS = ["xpk.sh", "queued.sh", "slurm.sh"]
@@ -156,10 +157,10 @@ def test_every_script_passes_shellcheck():
 def test_a_dry_run_of_each_action_prints_commands_and_does_nothing(site, script):
     site.run(script, "--help")
     actions = [line.split()[0] for line in site.output.splitlines() if line.startswith("  ")]
-    assert {"setup", "launch", "status", "logs", "stop", "resume", "teardown"} <= set(actions)
+    assert {"setup", "check", "launch", "status", "logs", "stop", "resume", "teardown"} <= set(actions)
     before = set(site.path.rglob("*"))
     for action in actions:
-        assert site.dry_run(script, action, "job", *(JOB if action in ("launch", "resume") else []))
+        assert site.dry_run(script, action, "job", *{"launch": JOB, "resume": JOB, "check": CHECK}.get(action, []))
         assert not site.calls() and set(site.path.rglob("*")) == before
 
 
@@ -213,6 +214,9 @@ def test_a_failed_stop_ends_a_resume_but_not_a_teardown(site, script, failing):
         ("xpk.sh resume job run.dir=gs://b/r", {}, "name a config"),
         ("xpk.sh resume job tiny run.dir=gs://b/r run.dir=runs/a", {}, "must outlive the hosts"),
         ("xpk.sh launch job tiny run.dir=gs://b/r a=b\nc", {}, "line break"),
+        ("xpk.sh check job tiny", {}, "add --scratch gs://"),
+        ("queued.sh check job mine.yaml --scratch=gs://b/s", {}, "no configs/mine.yaml"),
+        ("slurm.sh check job --hosts=2", {}, "leave out --hosts"),
         ("queued.sh resume job tiny", {}, "must outlive the hosts"),
         ("queued.sh launch job mine.yaml run.dir=gs://b/r", {}, "no configs/mine.yaml"),
         ("slurm.sh launch job tiny --distributed", {}, "leave out --distributed"),
@@ -267,6 +271,29 @@ def test_a_vm_gets_the_arguments_intact_and_bounded_restarts(site):
     assert site.calls() == [["vaultgemma", "train", *JOB, "--distributed", "--stopped-status", "76"]]
 
 
+def test_one_host_checks_its_devices_once(launch):
+    process = launch("host.sh tpu check tiny a=b", "kill -KILL $$")
+    assert process.communicate()[0] == "tpu --extra tpu vaultgemma check tiny a=b\n"
+    assert launch("gpu.sh --dry-run check", "").communicate()[0].endswith("host.sh cuda check\n")
+
+
+def test_every_host_of_a_cluster_checks_its_devices_and_a_failure_is_not_restarted(site):
+    (create,) = site.dry_run("xpk.sh", "check", "job", *CHECK)
+    assert flag(create, "--max-restarts") == "0"
+    assert shlex.split(flag(create, "--command")) == ["exec", "vaultgemma", "check", *CHECK, "--distributed"]
+
+    site.run("queued.sh", "install", "job")
+    site.run("queued.sh", "check", "job", *CHECK)
+    assert "StartLimitBurst=1\n" in (site.path / "home/vaultgemma-job/vaultgemma.service").read_text()
+    site.start(["bash", "home/vaultgemma-job/job"]).communicate()
+    assert site.calls() == [["vaultgemma", "check", *CHECK, "--distributed"]]
+
+    site.run("slurm.sh", "check", "job", "tiny", status=1, STATUS="1")
+    meeting = "--coordinator 10.0.0.1:8482 --hosts 2 --host-index 1".split()
+    assert site.calls("vaultgemma") == [["vaultgemma", "check", "--scratch", "runs/slurm", "tiny", *meeting]]
+    assert not site.calls("scontrol", "requeue")
+
+
 def test_a_running_job_is_not_replaced(site):
     site.run("queued.sh", "install", "job")
     site.run("queued.sh", "install", "job", status=2, UNIT="active")
@@ -316,7 +343,7 @@ def test_a_stopped_slurm_job_saves_and_is_not_requeued(site):
     save = "trap 'sleep 0.3; touch saved; exit 76' TERM; echo $$ >pid; touch ready"
     site.stand_in("vaultgemma", f"{save}; for _ in {{1..600}}; do sleep 0.05; done")
     site.stand_in("scancel", 'kill -TERM "$(cat pid)"')
-    command = [site.checkout / "launch/slurm_job.sh", site.checkout, "job", "3", "8482", *JOB]
+    command = [site.checkout / "launch/slurm_job.sh", site.checkout, "job", "3", "8482", "train", *JOB]
     batch = site.start(command, QUEUE="trainers")
     wait_for((site.path / "ready").exists, batch)
     while batch.poll() is None and not (site.path / "saved").exists():

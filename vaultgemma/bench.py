@@ -18,7 +18,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from vaultgemma import config as configs
-from vaultgemma import files, sharding
+from vaultgemma import files, hosts, sharding
 from vaultgemma.errors import check_range
 from vaultgemma.model import decoder
 from vaultgemma.privacy.gradient import Batch
@@ -92,20 +92,39 @@ def bench(
     """A case for each config. With `profile`, one more private step of each is traced into that folder."""
     check_range("--batch-size", batch_size, at_least=1, at_most=10**7)
     check_range("--pairs", pairs, at_least=1)
-    loaded = [(Path(name).stem, _load(name, overrides)) for name in names or _DEFAULT_CONFIGS]
+    loaded = [(Path(name).stem, load(name, overrides)) for name in names or _DEFAULT_CONFIGS]
     meshes = [layout.fit_mesh(config.mesh, config.model, batch_size) for _, config in loaded]
     for (_, config), mesh in zip(loaded, meshes, strict=True):
         memory.check_state_fits(config.model, config.optimizer, mesh)
     if profile is not None:
         files.make_folder(profile := files.local_path(profile))
+    return [
+        measure(name, config, mesh, batch_size, pairs=pairs, profile=Path(profile, name) if profile else None)
+        for (name, config), mesh in zip(loaded, meshes, strict=True)
+    ]
+
+
+def measure(
+    name: str,
+    config: RunConfig,
+    mesh: Mesh,
+    batch_size: int,
+    *,
+    pairs: int,
+    profile: Path | None = None,
+    search_seconds: float = math.inf,
+) -> Case:
+    """One case, which all the hosts of the mesh measure together.
+
+    The search for the fastest non-private settings begins no new try after `search_seconds`.
+    """
+    memory.check_state_fits(config.model, config.optimizer, mesh)
     with memory.explaining_exhaustion():
-        return [
-            _measure(name, _Track(config, batch_size, mesh), pairs, profile and Path(profile, name))
-            for (name, config), mesh in zip(loaded, meshes, strict=True)
-        ]
+        return _measure(name, _Track(config, batch_size, mesh), pairs, profile, search_seconds)
 
 
-def _load(name: str, overrides: Sequence[str]) -> RunConfig:
+def load(name: str, overrides: Sequence[str]) -> RunConfig:
+    """A config whose model has the shape that a run would train."""
     config = configs.load(RunConfig, name, overrides)
     if not config.train.init_from:
         return config
@@ -126,7 +145,8 @@ class _Track:
         self.cap = self._mechanisms[True].max_batch_size
         self._history = zeros(abstract_history(config.model, self._mechanisms[True], mesh))
         self._state = init_state(config.model, config.optimizer, mesh, config.train.seed)
-        self._secret, self._draws = Secret(), itertools.count()
+        self._secret, self._draws = Secret.from_debug_seed(0), itertools.count()  # The tokens are random.
+        self._room = hosts.on_leader(lambda: memory.available(mesh))
 
     def enter(self, settings: _Settings, *, private: bool) -> _Contender:
         model = dataclasses.replace(self.config.model, scan_layers=settings.scan_layers, remat=settings.remat)
@@ -134,7 +154,7 @@ class _Track:
         step = make_step(model, optimizer, mechanism, self.mesh, method=settings.clipping)
         state, history = abstract_state(model, optimizer, self.mesh), abstract_history(model, mechanism, self.mesh)
         size, compiled = memory.fit(
-            step, state, self.cap, (model.sequence_length,), settings.microbatch_size, self.mesh, history=history
+            step, state, self.cap, (model.sequence_length,), settings.microbatch_size, self.mesh, self._room, history
         )
         shape = sharding.batch_shape(self.cap, size, self.mesh)
         contender = _Contender(compiled, settings._replace(microbatch_size=size), shape, is_banded=bool(history))
@@ -145,31 +165,32 @@ class _Track:
         """The time of a step on a batch of so many real rows."""
         model, shape = self.config.model, contender.shape
         tokens = np.random.default_rng(rows).integers(0, model.vocab_size, (*shape, model.sequence_length), np.int32)
-        batch = Batch(tokens, jnp.arange(math.prod(shape)).reshape(shape) < rows)
-        batch = jax.block_until_ready(jax.device_put(batch, NamedSharding(self.mesh, sharding.BATCH)))
-        began, steps = time.perf_counter(), 0
-        while not steps or time.perf_counter() - began < at_least:
+        is_real, placement = np.arange(math.prod(shape)).reshape(shape) < rows, NamedSharding(self.mesh, sharding.BATCH)
+        batch = jax.block_until_ready(Batch(sharding.placed(tokens, placement), sharding.placed(is_real, placement)))
+        seconds, steps = 0.0, 0
+        while not steps or hosts.anyone(seconds < at_least):
+            began = time.perf_counter()
             key = self._secret.noise_key(draw := next(self._draws))
             history = self._history if contender.is_banded else None
             self._state, history, *_ = jax.block_until_ready(
                 contender.step(self._state, batch, key, np.int32(draw), history)
             )
             self._history = history or self._history
-            steps += 1
-        return (time.perf_counter() - began) / steps
+            seconds, steps = seconds + time.perf_counter() - began, steps + 1
+        return seconds / steps
 
     def realised_sizes(self, count: int) -> list[int]:
         return np.clip(np.random.default_rng(0).poisson(self.batch_size, count), 1, self.cap).tolist()
 
 
-def _measure(name: str, track: _Track, pairs: int, profile: Any) -> Case:
+def _measure(name: str, track: _Track, pairs: int, profile: Path | None, search_seconds: float) -> Case:
     model, mesh = track.config.model, track.mesh
     _log.info("%s: compiling, and searching for the fastest non-private settings.", name)
     settings = _Settings(
         track.config.train.microbatch_size, track.config.train.clipping, model.scan_layers, model.remat
     )
     private = track.enter(settings, private=True)
-    baseline = _fastest_baseline(track, private.settings._replace(clipping="auto"))
+    baseline = _fastest_baseline(track, private.settings._replace(clipping="auto"), search_seconds)
 
     speeds: list[float] = []
     baseline_speeds: list[float] = []
@@ -202,24 +223,28 @@ def _measure(name: str, track: _Track, pairs: int, profile: Any) -> Case:
     )
 
 
-def _fastest_baseline(track: _Track, start: _Settings) -> _Contender:
+def _fastest_baseline(track: _Track, start: _Settings, seconds: float) -> _Contender:
     """From the private step's settings, keep each change that proves faster."""
     best = track.enter(start, private=False)
+    deadline = time.monotonic() + seconds
 
     def improves(**changes: Any) -> bool:
         nonlocal best
+        if hosts.anyone(time.monotonic() > deadline):
+            return False
         with contextlib.suppress(memory.DoesNotFitError):
             other = track.enter(best.settings._replace(**changes), private=False)
             rows = max(other.shape[1], best.shape[1])
             times = [[track.seconds(contender, rows) for contender in (other, best)] for _ in range(2)]
-            if np.argmin(np.min(times, axis=0)) == 0:
+            if hosts.anyone(bool(np.argmin(np.min(times, axis=0)) == 0)):
                 best = other
                 return True
         return False
 
-    for setting in ("remat", "scan_layers"):
-        if getattr(start, setting):
-            improves(**{setting: False})
+    if start.remat:
+        improves(remat=False)
+    if start.scan_layers and math.isinf(seconds):  # Unrolled, a large model compiles for many minutes.
+        improves(scan_layers=False)
     size = first = int(start.microbatch_size)
     while 2 * size * sharding.lanes(track.mesh) <= track.batch_size and improves(microbatch_size=2 * size):
         size *= 2

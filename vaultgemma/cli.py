@@ -1,5 +1,7 @@
 """The command line's entry point: its commands, its log and its exit status."""
 
+import atexit
+import gc
 import logging
 import sys
 import traceback
@@ -12,6 +14,7 @@ import typer
 from vaultgemma.commands import (
     auditing,
     cache,
+    checking,
     data,
     deployment,
     evaluation,
@@ -32,19 +35,38 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for group in (data, planning, training, results, generation, exporting, evaluation, auditing, federation, deployment):
+for group in (
+    data,
+    planning,
+    training,
+    checking,
+    results,
+    generation,
+    exporting,
+    evaluation,
+    auditing,
+    federation,
+    deployment,
+):
     for command in group.COMMANDS:
         app.command()(command)
 
 
 def main() -> None:
     cache.use_default()
+    _collect_garbage_seldom()
     _log_to_standard_error()
     _hide_abandoned_io()
     try:
         app()
     except (InputError, RunError, OSError) as error:
         sys.exit(output.explain(error))
+
+
+def _collect_garbage_seldom() -> None:
+    """Imports and tracing make a million objects that stay, and Python would spend seconds looking through them."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 class _Handler(logging.Handler):

@@ -73,6 +73,15 @@ def platform(mesh: Mesh) -> str:
     return mesh.devices.flat[0].platform
 
 
+def is_accelerator(mesh: Mesh) -> bool:
+    return platform(mesh) != "cpu"
+
+
+def placed(array: np.ndarray, placement: NamedSharding) -> jax.Array:
+    """An array that every host holds, on the devices. Unlike `device_put`, this sends nothing between the hosts."""
+    return jax.make_array_from_callback(array.shape, placement, array.__getitem__)  # type: ignore[arg-type]
+
+
 def lanes(mesh: Mesh) -> int:
     """How many devices, or groups of them along the model axis, each take rows of their own."""
     return mesh.shape[DATA] * mesh.shape[FSDP]

@@ -20,7 +20,7 @@ from vaultgemma.errors import InputError, RunError
 from vaultgemma.model import decoder
 from vaultgemma.privacy.ledger import Ledger, Start
 from vaultgemma.runs import RunFolder
-from vaultgemma.train import inputs, layout, memory, metrics, saving
+from vaultgemma.train import inputs, layout, memory, metrics, noise_checks, saving
 from vaultgemma.train.heldout import heldout_loss
 from vaultgemma.train.progress import Progress
 from vaultgemma.train.releases import Releases
@@ -80,6 +80,7 @@ def opened(
         config = dataclasses.replace(config, model=inputs.fit_model(config.model, data, origin.start))
         hosts.check_agreement(inputs.shared_by_hosts(config, data, heldout))
         mesh = hosts.together(lambda: _fit_devices(config, devices))
+        noise_checks.before_training(mesh)
         hosts.on_leader(lambda: _claim(folder, config, data, origin.start, silo, held))
         hosts.check_shared(folder.path)
         ledger = hosts.together(folder.open_ledger)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -55,10 +54,7 @@ class Origin:
         weights = hosts.together(lambda: self._model or self._read_again()).weights
         self._model = None
         placements = sharding.shardings(weights, mesh)
-        return {
-            name: jax.make_array_from_callback(weight.shape, placements[name], weight.__getitem__)
-            for name, weight in weights.items()
-        }
+        return {name: sharding.placed(np.asarray(weight), placements[name]) for name, weight in weights.items()}
 
     def _check_same(self) -> None:
         """The weights may have moved, or gained a hub revision in their name."""

@@ -1,0 +1,1 @@
+"""Whole jobs, which only call the layers below. Read check.py first."""

@@ -1,0 +1,133 @@
+"""The step's clipped sum, as a run on these devices computes it, against a loop over single examples."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from vaultgemma import sharding
+from vaultgemma.errors import RunError
+from vaultgemma.model import decoder, lora
+from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy.gradient import Batch
+from vaultgemma.train import step
+from vaultgemma.train.clipping import Method
+
+Arrays = dict[str, np.ndarray]
+
+_EXAMPLES = 5
+_MICROBATCH_SIZE = 2
+# An accelerator keeps the shapes that choose its kernels. A CPU has no such kernels, and would take minutes.
+_LARGEST = {"layers": 2, "vocab_size": 2**16}
+_LARGEST_ON_A_CPU = {"layers": 2, "vocab_size": 1024, "sequence_length": 256, "width": 128, "mlp_width": 512}
+# Of the sum's norm. An accelerator multiplies float32 matrices with 8 or 11 bits, so it gets the second.
+_FULL_PRECISION, _HALF_PRECISION = 1e-4, 0.05
+_OVER_THE_CLIP_NORM = 1e-4  # In any precision: ε rests on it.
+
+
+def reduced(model: ModelConfig, mesh: Mesh) -> ModelConfig:
+    """The model, cut down until one device can hold it in float32 several times over."""
+    largest = _LARGEST if sharding.is_accelerator(mesh) else _LARGEST_ON_A_CPU
+    sizes = {name: min(getattr(model, name), most) for name, most in largest.items()}
+    small = dataclasses.replace(model, bos_id=0, **sizes)
+    # In proportion, so that the loss takes the logits in as many slices as before.
+    logits = small.vocab_size * small.sequence_length / (model.vocab_size * model.sequence_length)
+    return dataclasses.replace(small, max_logits=math.ceil(model.max_logits * logits))
+
+
+class SumCheck:
+    """A few examples and their gradients, computed one at a time: in float32, with plain attention, on one device."""
+
+    def __init__(self, model: ModelConfig, mesh: Mesh) -> None:
+        self._model, self._mesh = reduced(model, mesh), mesh
+        self._trained, self._frozen = lora.split(self._model, _random_weights(self._model))
+        self._examples = _examples(self._model)
+
+    def compare(self, method: Method) -> str:
+        """Raises RunError unless the method gives the loop's sum, and holds one example to the clip norm."""
+        norms = [_norm(gradient) for gradient in self._gradients]
+        clip_norm = float(np.median(norms))  # So that some examples are clipped, and some are not.
+        clipped_sum = self._compiled(method, clip_norm)
+
+        # Every lane has a full microbatch, and one with padding. Padding rows hold text, so only the mask hides them.
+        lanes = sharding.lanes(self._mesh)
+        chosen = np.arange(2 * lanes * _MICROBATCH_SIZE).reshape(2, -1) % _EXAMPLES
+        is_real = np.ones(chosen.shape, bool)
+        is_real[1, 1::2] = False
+        counts = np.bincount(chosen[is_real], minlength=_EXAMPLES)
+        scales = [float(count * min(1, clip_norm / norm)) for count, norm in zip(counts, norms, strict=True)]
+        expected = jax.tree.map(lambda *grads: sum(map(np.multiply, scales, grads)), *self._gradients)
+        total = clipped_sum(self._examples[chosen], is_real)
+        error = _norm(jax.tree.map(np.subtract, total, expected)) / _norm(expected)
+
+        only_the_last = np.arange(chosen.size).reshape(chosen.shape) == chosen.size - 1
+        longest = np.full(chosen.shape, np.argmax(norms))
+        clipped = _norm(clipped_sum(self._examples[longest], only_the_last)) / clip_norm
+
+        is_full = self._model.dtype == "float32" and not sharding.is_accelerator(self._mesh)
+        limit = _FULL_PRECISION if is_full else _HALF_PRECISION
+        found = (
+            f"off by {error:.1e}, with a limit of {limit:g}; a clipped example has {clipped:.5f} of the clip norm; "
+            f"{self._model.dtype}, {step.for_mesh(self._model, self._mesh).attention} attention"
+        )
+        if not (error <= limit and 1 - limit <= clipped <= 1 + _OVER_THE_CLIP_NORM):
+            raise RunError(f"The sum is {found}.")
+        return found
+
+    @functools.cached_property
+    def _gradients(self) -> list[Arrays]:
+        plain = dataclasses.replace(self._model, dtype="float32", attention="plain", max_logits=2**62)
+
+        @jax.jit
+        @jax.grad
+        def gradient(trained: decoder.Weights, frozen: decoder.Weights, tokens: jax.Array) -> jax.Array:
+            return decoder.unit_loss(plain, frozen | trained, tokens)
+
+        weights = jax.device_put((self._trained, self._frozen), self._mesh.local_devices[0])
+        with jax.default_matmul_precision("highest"):
+            return [jax.device_get(gradient(*weights, example)) for example in self._examples]
+
+    def _compiled(self, method: Method, clip_norm: float) -> Callable[[np.ndarray, np.ndarray], Arrays]:
+        model, mesh = self._model, self._mesh
+
+        @functools.partial(jax.jit, out_shardings=NamedSharding(mesh, P()))
+        def total(trained: decoder.Weights, frozen: decoder.Weights, batch: Batch) -> decoder.Weights:
+            trained, frozen = decoder.for_compute(model, trained), decoder.for_compute(model, frozen)
+            return step.clipped_sum(model, method, mesh, clip_norm, trained, batch, frozen)[0]
+
+        weights = (self._trained, self._frozen)
+        weights = jax.tree.map(sharding.placed, weights, sharding.shardings(weights, mesh))
+
+        def on_the_devices(tokens: np.ndarray, is_real: np.ndarray) -> Arrays:
+            batch = Batch(*(sharding.placed(part, NamedSharding(mesh, sharding.BATCH)) for part in (tokens, is_real)))
+            return jax.device_get(total(*weights, batch))
+
+        return on_the_devices
+
+
+def _random_weights(model: ModelConfig) -> Arrays:
+    """Exact in the model's dtype. Norm scales and adapters begin a run at zero, which would hide mistakes."""
+    rng, weights = np.random.default_rng(0), {}
+    for name, shape in decoder.weight_shapes(model).items():
+        inputs = shape.shape[-2] if name.endswith(".kernel") else model.width
+        values = rng.standard_normal(shape.shape, np.float32) * inputs**-0.5
+        weights[name] = values.astype(jnp.dtype(model.dtype)).astype(np.float32)
+    return weights
+
+
+def _examples(model: ModelConfig) -> np.ndarray:
+    """Units of one sequence. One repeats a few tokens, which tests the tied table, and one ends in padding."""
+    tokens = np.random.default_rng(0).integers(model.vocab_size, size=(_EXAMPLES, 1, model.sequence_length))
+    tokens[0, 0] = np.resize(tokens[0, 0, :3], model.sequence_length)
+    tokens[1, 0, model.sequence_length // 2 + 1 :] = -1
+    return tokens.astype(np.int32)
+
+
+def _norm(arrays: Arrays) -> float:
+    return math.sqrt(sum(np.square(array, dtype=float).sum() for array in arrays.values()))
