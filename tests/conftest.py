@@ -1,7 +1,12 @@
 """Eight CPU devices and shared data. Imports are late, so that the step's tests need only JAX, Flax and optax."""
 
+import dataclasses
+import gc
+import json
+import logging
 import os
 import shutil
+import sys
 
 import jax
 import pytest
@@ -9,8 +14,14 @@ import pytest
 os.environ.setdefault("NO_GCE_CHECK", "true")  # Google's client libraries must not look for a metadata server.
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # Nor must the TPU library.
 if not shutil.which("nvidia-smi"):
-    # Most of the suite's time is compilation. This skips LLVM's passes and none of XLA's; the demo's test runs both.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    # Most of the suite's time is compilation. These make machine code sooner, and skip none of XLA's own passes.
+    # The tests of `demo` and `check` run without them.
+    flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+    flags.append("--xla_cpu_parallel_codegen_split_count=1")
+    if jax.__version_info__ < (0, 11):
+        flags.append("--xla_cpu_use_fusion_emitters=false")  # Later releases have no other emitters.
+    os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+gc.set_threshold(50_000)  # As the command line does.
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")  # A GPU's float32 is otherwise TF32.
 
@@ -40,8 +51,60 @@ def corpus(tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def run(corpus, tmp_path):
-    from tests.running import Run
+@pytest.fixture(scope="session")
+def compiled_steps():
+    """`memory.fit_run`, which remembers. Its key is all that the step's program depends on."""
+    from vaultgemma.train import memory
 
-    return Run(corpus, tmp_path / "run")
+    fit_run, steps = memory.fit_run, {}
+
+    def remembered(config, mechanism, *rest):
+        of_any_data = dataclasses.replace(mechanism, unit="", dataset_size=2**50, delta=0.5)
+        speed = config.train.microbatch_size, config.train.clipping
+        raw = config.debug.raw_metrics or config.debug.nan_check
+        key = (config.model, config.optimizer, of_any_data, mechanism.max_batch_size, speed, raw, *rest)
+        if key not in steps:
+            steps[key] = fit_run(config, mechanism, *rest)
+        return steps[key]
+
+    return remembered
+
+
+@pytest.fixture
+def run(corpus, tmp_path, compiled_steps, request):
+    """A small run. Unless the test is marked `own_step`, it shares its compiled step with other tests."""
+    from tests.running import Run
+    from vaultgemma.train import memory
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("own_step"):
+            patch.setattr(memory, "fit_run", compiled_steps)
+        yield Run(corpus, tmp_path / "run")
+
+
+@pytest.fixture
+def call(monkeypatch, capfd, tmp_path):
+    """The entry point, in this process: a command line in; the status, output and errors out."""
+    from vaultgemma import cli
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
+    monkeypatch.setattr(logging.root, "handlers", [])
+
+    def call(line, *more):
+        monkeypatch.setattr(sys, "argv", ["vaultgemma", *line.split(), *map(str, more)])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        return exit.value.code, *capfd.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def ask(call):
+    def ask(line, *more):
+        status, output, errors = call(line, *more, "--json")
+        assert status == 0, errors
+        return json.loads(output)
+
+    return ask

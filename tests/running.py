@@ -10,6 +10,7 @@ import time
 import jax
 
 from vaultgemma import config, runs
+from vaultgemma.data import loader
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.train import loop
@@ -112,3 +113,19 @@ class Run:
         path = self.folder.metrics
         lines = path.read_text().splitlines(keepends=True) if path.exists() else []
         return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def before_draw(monkeypatch, number, action):
+    batches = loader.batches
+
+    def interrupted(*arguments, **options):
+        for draw, batch in batches(*arguments, **options):
+            if draw == number:
+                action()
+            yield draw, batch
+
+    monkeypatch.setattr(loader, "batches", interrupted)
+
+
+def crash(*_):
+    raise OSError("the power is out")

@@ -23,7 +23,6 @@ def test_bench_runs_without_the_data_and_accounting_libraries(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.extras
 def test_the_private_step_carries_the_configs_noise_history():
     small = ["model.layers=1", "train.microbatch_size=1", "privacy.bands=64"]
     (case,) = bench(["demo"], [*small, "mesh.fsdp=1"], batch_size=8, pairs=1)

@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.cloud_storage import CloudStorage
-from tests.privacy.test_ledger import PLAN
 from tests.running import Run
+from tests.small import mechanism
 from vaultgemma import files, runs
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.privacy.ledger import Ledger, LostRaceError
+from vaultgemma.privacy.ledger import Ledger, LostRaceError, Plan
+
+PLAN = Plan(mechanism=mechanism(cap=60), data_id="id", settings={})
 
 
 @pytest.fixture(scope="session")

@@ -1,41 +1,14 @@
-import json
-import logging
+import os
 import subprocess
 import sys
 
 import pytest
 
+from tests import running
 from tests.running import SMALL
-from vaultgemma import cli
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.speeches import speeches
 from vaultgemma.train.heldout import unigram_loss
-
-
-@pytest.fixture
-def call(monkeypatch, capfd, tmp_path):
-    """The entry point, in this process: a command line in; the status, output and errors out."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
-    monkeypatch.setattr(logging.root, "handlers", [])
-
-    def call(line, *more):
-        monkeypatch.setattr(sys, "argv", ["vaultgemma", *line.split(), *map(str, more)])
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        return exit.value.code, *capfd.readouterr()
-
-    return call
-
-
-@pytest.fixture
-def ask(call):
-    def ask(line, *more):
-        status, output, errors = call(line, *more, "--json")
-        assert status == 0, errors
-        return json.loads(output)
-
-    return ask
 
 
 def test_from_text_to_a_sample(call, ask):
@@ -108,6 +81,11 @@ def test_privacy_is_not_silently_off(run, ask):
         ("train tiny --coordinator 127.0.0.1:1 --hosts 2 --host-index 2", "--host-index is 2"),
         ("compile tiny --topology v9-1", "choose one of v6e-1"),
         ("bench tiny mesh.model=3", "This one fits: mesh.data=1 mesh.fsdp=2 mesh.model=4"),
+        ("check nowhere", "nowhere is not a config file"),
+        ("check tiny demo", "takes one config"),
+        ("check tiny data.train=d run.dir=r", "no use for data.train, run.dir"),
+        ("check v6e_8x256", "The mesh does not fit"),
+        ("check --scratch /dev/null/a", "Change --scratch"),
         ("bench nowhere", "nowhere is not a config file"),
         ("bench --pairs 0", "--pairs is 0"),
         ("demo privacy.steps=0", "privacy.steps is 0"),
@@ -119,8 +97,30 @@ def test_bad_input_exits_2_with_a_message_and_writes_nothing(call, tmp_path, lin
     assert not list(tmp_path.iterdir())
 
 
-def test_help_needs_no_jax():
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--help", "prepare"),
+        ("epsilon --dataset-size 99 --batch-size 9 --steps 9 --delta 0.01 --epsilon 2 --bands 2", "ε"),
+    ],
+)
+def test_help_and_the_calculator_need_no_jax(line, words):
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "vaultgemma", "--help"], capture_output=True, text=True
+        [sys.executable, "-X", "importtime", "-m", "vaultgemma", *line.split()], capture_output=True, text=True
     )
-    assert done.returncode == 0 and "prepare" in done.stdout and " jax" not in done.stderr
+    assert done.returncode == 0 and words in done.stdout and " jax" not in done.stderr
+
+
+@pytest.mark.slow
+def test_a_second_train_or_generate_compiles_nothing(run, tmp_path):
+    """With the command's own cache, and no setting."""
+    own = {name: value for name, value in os.environ.items() if "_CACHE_" not in name}
+    own |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "JAX_LOG_COMPILES": "1"}
+
+    def compilations(*arguments):
+        done = running.cli(*arguments, env=own)
+        assert done.returncode == 0, done.stderr
+        return done.stderr.count("Finished XLA compilation") - done.stderr.count("compilation cache hit")
+
+    assert compilations(*run.arguments()) > 0 == compilations(*run.beside("second").arguments())
+    assert compilations("generate", run.path, "--prompt=A") > 0 == compilations("generate", run.path, "--prompt=The")

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -41,19 +42,32 @@ def test_a_demo_that_began_before_banded_noise_keeps_its_recipe(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_demo_from_a_wheel_beats_the_unigram_model_privately(tmp_path):
+def test_the_demo_runs_from_an_installed_wheel(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
     subprocess.run(build, cwd=Path(__file__).parent.parent, check=True)
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site"]
     subprocess.run([*install, *tmp_path.glob("*.whl")], check=True)
-    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site"), "XLA_FLAGS": ""}}
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     where = "from vaultgemma import config; print(config.shipped()['vaultgemma_1b'])"
     assert subprocess.check_output([sys.executable, "-c", where], text=True, **outside).startswith(str(tmp_path))
 
-    result = cli_json("demo", **outside)
-    assert result["private"] and 1.96 <= result["epsilon"] <= 2 and result["delta"] == 1e-5
-    assert result["heldout_loss"] <= result["unigram_loss"] - 1.6
-    assert result["sample"].startswith("The government")
+    result = cli_json("demo", "privacy.steps=2", "privacy.batch_size=32", "train.heldout_sequences=32", **outside)
+    assert result["private"] and result["finished"] and result["step"] == 2
     assert cli_json("report", "runs/demo", **outside) == json.loads(
         (tmp_path / "runs/demo/run/privacy.json").read_text()
     )
+
+
+@pytest.mark.slow
+def test_the_demo_beats_the_unigram_model_privately_and_writes_words(tmp_path):
+    result = cli_json("demo", "--out", tmp_path, env=os.environ | {"XLA_FLAGS": ""})
+    assert result["private"] and 1.96 <= result["epsilon"] <= 2 and result["delta"] == 1e-5
+    assert result["heldout_loss"] <= result["unigram_loss"] - 1.6
+    assert share_of_real_words(result["sample"]) > 0.5, result["sample"]
+
+
+def share_of_real_words(sample):
+    """Of the letters that follow the prompt, those in a word that some speech has."""
+    known = set(re.findall("[a-z]+", " ".join(path.read_text("utf-8") for path in speeches().train).lower()))
+    words = re.findall("[a-z]+", sample.removeprefix(demo._PROMPT).lower())
+    return sum(len(word) for word in words if word in known) / max(sum(map(len, words)), 1)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests import small
-from tests.model.test_decoder import slow_logits
+from tests.model.written_out import slow_logits
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
 from vaultgemma.generate import arrangement, decoding, generate, generate_batch, stream

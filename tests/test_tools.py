@@ -1,3 +1,4 @@
+import re
 import runpy
 import subprocess
 import sys
@@ -11,10 +12,19 @@ FAULTS = runpy.run_path(str(ROOT / "tools" / "break_rules.py"))["FAULTS"]
 
 def test_every_planted_fault_still_fits_the_code_and_names_a_test():
     for fault in FAULTS:
+        source = (ROOT / "vaultgemma" / fault.source).read_text(encoding="utf-8")
+        assert source.count(fault.right) == 1, fault.name
+        compile(source.replace(fault.right, fault.wrong), fault.name, "exec")  # Or any test would seem to catch it.
         file, words = fault.test.split(maxsplit=1)
-        assert (ROOT / "vaultgemma" / fault.source).read_text(encoding="utf-8").count(fault.right) == 1, fault.name
+        name, *cases = words.split(" and ")
         tests = (ROOT / "tests" / file).read_text(encoding="utf-8")
-        assert all(word in tests for word in words.split(" and ")), fault.name
+        assert re.search(rf"^def test_\w*{name}", tests, re.MULTILINE), fault.name
+        assert all(case in tests for case in cases), fault.name
+
+
+def test_no_test_file_imports_another():
+    imports = re.compile(r"^\s*(from|import) tests\b.*\b(test_\w+|conftest)\b", re.MULTILINE)
+    assert [path.name for path in ROOT.glob("tests/**/*.py") if imports.search(path.read_text(encoding="utf-8"))] == []
 
 
 @pytest.mark.parametrize(

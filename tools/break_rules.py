@@ -1,12 +1,15 @@
 """Break each privacy rule in a copy of the code, and check that its test then fails.
 
-usage: tools/run python tools/break_rules.py [WORD]   (WORD selects faults by name)
+usage: tools/run python tools/break_rules.py [WORD] [--sample COUNT --seed TEXT]
 """
 
+import argparse
+import random
 import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -129,6 +132,9 @@ FAULTS = [
     Fault("4 the tails stop short", "privacy/randomness.py",
           "(low + 0.5) * 2.0**-96", "2.0**-65",
           "privacy/test_randomness.py ten_deviations"),
+    Fault("4 an accelerator trains without a check of its noise", "train/loop.py",
+          "noise_checks.before_training(mesh)", "pass",
+          "train/test_noise_checks.py neither_begins"),
     Fault("5 ChaCha has 8 rounds", "privacy/randomness.py",
           "fori_loop(0, 10,", "fori_loop(0, 4,",
           "privacy/test_randomness.py rfc_8439"),
@@ -144,9 +150,12 @@ FAULTS = [
     Fault("5 a key is compiled into a program", "train/stepper.py",
           "self._secret.noise_key(draw)", "jax.jit(lambda: self._secret.noise_key(draw) + 0)()",
           "train/test_interruptions.py compilation_cache"),
-    Fault("6 truncation is free", "privacy/accounting.py",
-          "cap if overflow > negligible else dataset_size", "dataset_size",
+    Fault("6 truncation is free", "privacy/losses.py",
+          "if overflow > negligible:", "if False:",
           "privacy/test_accounting.py reference"),
+    Fault("6 a full batch replaces no unit", "privacy/losses.py",
+          "_gaussian(noise / 2,", "_gaussian(noise,",
+          "privacy/test_losses.py librarys_deltas"),
     Fault("6 round-off is ignored", "privacy/accounting.py",
           "0) + round_off", "0) + 1e-300",
           "privacy/test_accounting.py round_off_bound"),
@@ -396,8 +405,23 @@ def is_caught(fault: Fault) -> bool:
     return caught
 
 
-if __name__ == "__main__":
-    chosen = [fault for fault in FAULTS if "".join(sys.argv[1:]) in fault.name]
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("word", nargs="?", default="", help="take only the faults with this in their name")
+    parser.add_argument("--sample", type=int, metavar="COUNT", help="take only so many of them")
+    parser.add_argument("--seed", help="chooses the sample; CI gives the commit's hash")
+    options = parser.parse_args()
+    chosen = [fault for fault in FAULTS if options.word in fault.name]
+    if options.sample is not None:
+        random.Random(options.seed).shuffle(chosen)
+        chosen = chosen[: options.sample]
     if not chosen:
-        sys.exit("No fault has that in its name.")
-    sys.exit(0 if sum(map(is_caught, chosen)) == len(chosen) else 1)
+        sys.exit("No fault is chosen.")
+    with ThreadPoolExecutor(2) as pool:
+        caught = sum(pool.map(is_caught, chosen))
+    print(f"{caught} of {len(chosen)} faults were caught.")
+    sys.exit(0 if caught == len(chosen) else 1)
+
+
+if __name__ == "__main__":
+    main()

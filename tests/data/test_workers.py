@@ -63,7 +63,6 @@ def test_a_kill_just_after_the_result_appears_leaves_no_work_to_resume(tmp_path,
     assert shards_of(tmp_path / "out") == expected != {}
 
 
-@pytest.mark.slow
 def test_processes_give_the_same_shards_as_one_after_a_kill(tmp_path, inputs):
     (tmp_path / "hook.py").write_text(
         "import os, time\n"

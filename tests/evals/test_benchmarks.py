@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests import test_cli
 from tests.evals.benchmark_rows import FACTS, ROWS, write_all, write_rows
 from tests.evals.byte_model import MODEL, STORED
 from vaultgemma import generate, runs
@@ -16,7 +15,6 @@ from vaultgemma.evals.benchmarks import Benchmarks
 
 pytestmark = pytest.mark.extras
 harness = pytest.importorskip("vaultgemma.evals.harness", exc_type=ImportError)
-call = test_cli.call
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 ALONE = """
 import sys

@@ -3,10 +3,7 @@ import sys
 
 import pytest
 
-from tests import test_cli
 from tests.evals.byte_model import STORED
-
-call, ask = test_cli.call, test_cli.ask
 
 
 def test_the_command_scores_a_run_and_says_when_the_data_trained_it(call, ask):

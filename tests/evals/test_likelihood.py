@@ -5,7 +5,7 @@ import pytest
 from scipy.special import log_softmax
 
 from tests.evals.byte_model import CONFIG, MODEL
-from tests.model.test_decoder import slow_logits
+from tests.model.written_out import slow_logits
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import RunError
 from vaultgemma.evals import scoring

@@ -7,10 +7,10 @@ from scipy.special import log_softmax
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from tests import small
-from tests.data.test_foreign_tokenizers import pieces
+from tests.data.tokenizers_made import pieces
 from tests.evals.benchmark_rows import write_rows
 from tests.evals.byte_model import CONFIG, MODEL, STORED
-from tests.model.test_decoder import slow_logits
+from tests.model.written_out import slow_logits
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sequences import Sequences

@@ -5,8 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests import test_cli
-from tests.generate.test_continuation import piece_tokenizer
+from tests.generate.pieces import piece_tokenizer
 from tests.running import Run, prepare_text, snapshot
 from vaultgemma import runs
 from vaultgemma.data.prepare import prepare
@@ -18,7 +17,6 @@ from vaultgemma.evals import excerpts, memorization
 from vaultgemma.evals.memorization import MemorizationConfig, measure
 from vaultgemma.generate import decoding
 
-call, ask = test_cli.call, test_cli.ask
 RECIPE = (
     "model.width=64 model.head_size=32 model.mlp_width=128 optimizer.name=muon optimizer.learning_rate=0.03 "
     "optimizer.warmup_steps=10 privacy.batch_size=9 privacy.max_batch_size=9 privacy.steps=120 "

@@ -5,8 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.federated.conftest import Silos
-from tests.federated.test_server import serve, taking_part, vector
+from tests.federated.silos import Silos, serve, taking_part, vector
 from tests.federated.tiny import NAMES, STEPS, Tiny
 from vaultgemma import runs
 from vaultgemma.errors import RunError
@@ -69,10 +68,7 @@ def restoring(silos, saved, restored, *, heeds):
     return handle, sent
 
 
-@pytest.mark.parametrize(
-    ("saved", "heeds", "steps"),
-    [(1, False, 12), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, True, 8), (0, False, 12)])],
-)
+@pytest.mark.parametrize(("saved", "heeds", "steps"), [(1, False, 12), (1, True, 8), (0, False, 12)])
 def test_a_restored_silo_stays_out_and_every_step_that_it_sent_is_reported(tiny, saved, heeds, steps):
     with Silos(tiny, "debug.seed=null") as silos:
         silos.start("c")
@@ -198,7 +194,6 @@ def test_nobody_pays_for_a_round_that_cannot_reach_its_quorum(silos, tmp_path):
     assert (silos.charged("b"), silos.charged("c")) == (2, 4)
 
 
-@pytest.mark.slow
 def test_a_large_length_fits_under_the_masks(tiny, monkeypatch):
     """Adam with C = 0.1, B = 4096 and σ = 1 has this noise, so rates that sum to 7 give a length of 2.9e5."""
     terms, noise = Status.terms, 0.1 / 4096

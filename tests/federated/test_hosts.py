@@ -12,14 +12,13 @@ import jax
 import numpy as np
 import pytest
 
-from tests.federated.test_silo import Asker
+from tests.federated.silos import Asker
 from vaultgemma import config, hosts
 from vaultgemma.federated import silo, trainer
 from vaultgemma.federated.settings import SiloConfig
 
 
 @pytest.mark.slow
-@pytest.mark.extras
 def test_a_silo_of_two_hosts_sends_the_updates_of_one(silos):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests import small
-from tests.federated.conftest import Silos
+from tests.federated.silos import Silos
 from tests.federated.tiny import NAMES
 from tests.running import cli_json
 from vaultgemma import runs
@@ -29,7 +29,6 @@ def test_one_machine_gives_the_weights_of_a_server_with_silos_of_their_own(tiny)
 
 
 @pytest.mark.slow
-@pytest.mark.extras
 def test_a_silos_bands_carry_on_over_rounds_and_into_the_models_report(tiny):
     result = tiny.federate("silos.c.privacy.bands=3", "privacy.curve_share=0.2", "debug.seed=null")
     mechanism = runs.RunFolder(Path(result.run_dir, "silos", "c")).open_ledger().plan.mechanism
@@ -38,7 +37,6 @@ def test_a_silos_bands_carry_on_over_rounds_and_into_the_models_report(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.extras
 def test_lora_rounds_send_only_adapters_and_compose_with_the_model_that_they_start_from(tiny):
     first = tiny.federate(*SHORT, "debug.seed=null", "data.heldout=null")
     tuning = f"run.dir={tiny.folder}/tuned", f"train.init_from={first.run_dir}", "model.lora_targets=attention"
@@ -91,7 +89,6 @@ def test_bad_input_is_refused_before_any_silo_has_a_ledger(tiny, override, words
 
 
 @pytest.mark.slow
-@pytest.mark.extras
 def test_the_demo_runs_from_the_command_line(tmp_path):
     smaller = [f"model.{size}" for size in ("layers=1", "width=16", "mlp_width=32", "vocab_size=400")]
     smaller += ["privacy.steps=12", "privacy.noise_multiplier=1", "privacy.max_batch_size=48", "optimizer.name=adamw"]

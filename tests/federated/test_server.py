@@ -2,41 +2,23 @@
 
 import collections
 import functools
-import json
 import random
 import threading
 
 import numpy as np
 import pytest
 
-from tests.federated.conftest import Silos
+from tests.federated.silos import Silos, serve, taking_part, vector
 from tests.federated.tiny import NAMES, STEPS, Tiny
 from tests.running import flip_bit
 from vaultgemma import runs
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.federated import server, wire
+from vaultgemma.federated import wire
 from vaultgemma.federated.layout import Layout
 from vaultgemma.federated.link import Reply
 from vaultgemma.federated.local import LocalLink
 from vaultgemma.privacy import accounting, report
-
-IMPATIENT = ("data.heldout=null", "data.tokenizer=bytes", "federation.patience_seconds=0", "federation.rounds=2")
-
-
-def serve(silos, *overrides, link=None, stop=None, **handlers):
-    link = link or LocalLink(silos.handlers | handlers)
-    return server.serve(silos.tiny.server(*IMPATIENT, *overrides), link, stop=stop)
-
-
-def taking_part(result):
-    lines = runs.RunFolder(result.run_dir).metrics.read_text().splitlines()
-    return ["".join(json.loads(line)["silos"]) for line in lines]
-
-
-def vector(result):
-    model = runs.read_model(result.run_dir)
-    return Layout(model.config, None, "").flat(model.weights)
 
 
 def recording(silos, heard):

@@ -1,7 +1,6 @@
 """One real silo, and a server that may be wrong or hostile."""
 
 import hashlib
-import io
 import itertools
 import json
 import types
@@ -10,14 +9,13 @@ import jax
 import numpy as np
 import pytest
 
-from tests.federated.conftest import Silos
+from tests.federated.silos import Asker, Silos
 from tests.federated.tiny import Tiny
 from tests.running import flip_bit, prepare_text
-from vaultgemma import files, runs
+from vaultgemma import runs
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.federated import journal, masking, pace, silo, wire
-from vaultgemma.federated.compression import Codec
 from vaultgemma.federated.status import Status
 from vaultgemma.privacy import report
 from vaultgemma.train import loop, memory, saving
@@ -29,30 +27,6 @@ class Crash(BaseException):
 
 def crash(*_):
     raise Crash
-
-
-class Asker:
-    def __init__(self, silos, name="c"):
-        self.silos, self.name = silos, name
-        shapes = self.send("hello").header["identity"]["the shared weights"]
-        self.layout, size = files.digest(shapes), sum(map(np.prod, shapes.values()))
-        self.weights = np.random.default_rng(0).normal(0, 0.1, size).astype(np.float32)
-
-    def send(self, kind, payload=b"", **header):
-        return wire.unpack(self.silos.handle(self.name, wire.pack(kind, payload, **{"limit": 2**20} | header)))
-
-    def task(self, round, weights=None, **changes):
-        digest = hashlib.sha256(self.weights if weights is None else weights).hexdigest()
-        task = {"federation": "f", "round": round, "attempt": 0, "layout": self.layout, "weights": digest}
-        return task | {"algorithm": "fednova", "compression": "none", "topk_fraction": 0.1, "secure": False} | changes
-
-    def train(self, round, turn=None, weights=None, **changes):
-        payload = (self.weights if weights is None else weights).tobytes()
-        return self.send("train", payload, task=self.task(round, weights, **changes), turn=turn or round, offset=0)
-
-    def direction(self, round, **changes):
-        codec = Codec(changes.get("compression", "none"), 0.1, self.weights.size)
-        return np.concatenate([part for _, part in codec.decode(io.BytesIO(self.train(round, **changes).payload))])
 
 
 @pytest.fixture(scope="module")

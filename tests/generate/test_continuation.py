@@ -1,31 +1,14 @@
-import io
 import itertools
 
 import pytest
-import sentencepiece
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vaultgemma.data.tokenizer import ByteTokenizer, PieceTokenizer
+from tests.generate.pieces import piece_tokenizer
+from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.data.tokenizer_json import JsonTokenizer
 from vaultgemma.generate.continuation import Continuation
-
-LINES = ["the patient was seen at noon", "a dose of ten was given to the patient"]
-
-
-def piece_tokenizer():
-    """With SentencePiece's default of a space before the text, which decoding takes off again."""
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(LINES),
-        model_writer=model,
-        vocab_size=300,
-        model_type="bpe",
-        byte_fallback=True,
-        minloglevel=2,
-    )
-    return PieceTokenizer(model.getvalue())
 
 
 def fallback_tokenizer():

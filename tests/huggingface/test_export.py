@@ -9,7 +9,6 @@ import yaml
 
 from tests.huggingface.folders import GEMMA, LLAMA, PRIVATE, STORED, model, same_weights
 from tests.running import snapshot
-from tests.test_cli import ask, call  # noqa: F401
 from vaultgemma import runs
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.huggingface.exporting import export
@@ -38,7 +37,7 @@ def test_a_narrower_dtype_is_kept_and_stays_private(tmp_path, dtype):
     assert {str(weight.dtype) for weight in runs.load_model(tmp_path / "second").weights.values()} == {"float32"}
 
 
-def test_a_run_exports_with_its_report_and_nothing_private(call, ask, tmp_path):  # noqa: F811
+def test_a_run_exports_with_its_report_and_nothing_private(call, ask, tmp_path):
     run = shutil.copytree(STORED / "adamw", tmp_path / "ward-7")
     answer, report = ask("export ward-7 --out models/out"), ask("report ward-7")
     out = tmp_path / "models/out"

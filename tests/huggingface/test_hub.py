@@ -125,7 +125,6 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(hub, tmp_path, monkeypatch, name
     assert not hub.requests
 
 
-@pytest.mark.slow
 def test_a_gated_repository_through_the_command_line(hub, tmp_path):
     own = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     own |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home")}

@@ -8,7 +8,7 @@ import pytest
 
 from tests import small
 from tests.huggingface.folders import GEMMA, LLAMA, PRIVATE, edit_json, model, same_weights
-from tests.huggingface.test_tokenizing import NAMES, holder, made, texts
+from tests.huggingface.tokenizer_kinds import NAMES, holder, made, texts
 from vaultgemma import runs
 from vaultgemma.generate import generate
 from vaultgemma.huggingface import tokenizing

@@ -48,7 +48,6 @@ def test_full_batches_need_no_truncation():
     assert plan(epsilon=2, batch_size=1000).max_batch_size == 1000
 
 
-@pytest.mark.slow
 def test_the_shipped_1b_recipe_keeps_its_epsilon():
     privacy = config.load(RunConfig, "vaultgemma_1b").privacy
     assert 1.99 < accounting.epsilon(calibration.plan(privacy, privacy.dataset_size)) <= 2

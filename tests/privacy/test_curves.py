@@ -9,7 +9,7 @@ import pytest
 
 from tests import small
 from tests.small import MODEL, flat
-from tests.train.test_step import take_step
+from tests.train.stepping import take_step
 from vaultgemma.model import decoder
 from vaultgemma.privacy import curves
 from vaultgemma.privacy.mechanism import Curves

@@ -6,8 +6,7 @@ import threading
 import jax
 import pytest
 
-from tests.running import snapshot
-from tests.train.test_loop import before_draw, crash
+from tests.running import before_draw, crash, snapshot
 from vaultgemma import config, runs
 from vaultgemma.errors import InputError
 from vaultgemma.scaling import planning
@@ -34,7 +33,6 @@ def whole(corpus, tmp_path_factory):
     return out, swept(corpus, out)
 
 
-@pytest.mark.slow
 def test_runs_have_the_ratios_noise_and_claim_no_privacy(whole, corpus):
     out, result = whole
     reports = [runs.read_report(path) for path in sorted((out / "runs").iterdir())]

@@ -11,9 +11,8 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from tests import small
-from tests.running import damage, prepare_text, snapshot
+from tests.running import before_draw, crash, damage, prepare_text, snapshot
 from vaultgemma import checkpoint, config, digests, files, runs
-from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.model import decoder
@@ -35,22 +34,6 @@ def keys_used(monkeypatch):
 
     monkeypatch.setattr(Secret, "noise_key", record)
     return used
-
-
-def before_draw(monkeypatch, number, action):
-    batches = loader.batches
-
-    def interrupted(*arguments, **options):
-        for draw, batch in batches(*arguments, **options):
-            if draw == number:
-                action()
-            yield draw, batch
-
-    monkeypatch.setattr(loader, "batches", interrupted)
-
-
-def crash(*_):
-    raise OSError("the power is out")
 
 
 def test_a_run_spends_its_budget_and_records_it(run):
@@ -110,6 +93,7 @@ def test_nothing_secret_or_raw_is_stored_or_shown(run, keys_used, capfd, caplog)
     assert {name for row in run.metrics() for name in row} == public
 
 
+@pytest.mark.own_step
 def test_empty_batches_are_steps_like_any_other_in_one_compilation(run, tmp_path, caplog, keys_used):
     prepare_text("twenty sequences" * 19 + "and a short one", tmp_path / "few")
     caplog.set_level("DEBUG", logger="jax._src.dispatch")
@@ -121,6 +105,7 @@ def test_empty_batches_are_steps_like_any_other_in_one_compilation(run, tmp_path
     assert caplog.text.count("Finished XLA compilation of jit(step)") == 1
 
 
+@pytest.mark.slow
 def test_devices_change_neither_weights_nor_epsilon_and_checkpoints_move_between_them(run, monkeypatch):
     monkeypatch.chdir(run.path.parent)
     settings, moved = ("debug.seed=1", "optimizer.name=sgd", "optimizer.learning_rate=1"), run.beside("moved")
@@ -257,6 +242,7 @@ def test_a_debug_switch_ends_the_guarantee_for_good(run, switch):
     assert bool(list(run.path.rglob("*.xplane.pb"))) == (switch == "debug.profile=true")
 
 
+@pytest.mark.own_step
 def test_the_nan_check_saves_and_stops_at_the_first_gradient_that_is_not_finite(run, monkeypatch):
     loss = decoder.unit_loss
     monkeypatch.setattr(decoder, "unit_loss", lambda *a: loss(*a) / (a[2][0, 0] % 2))

@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 
 from tests import small
-from tests.running import prepare_text, snapshot
-from tests.train.test_loop import before_draw, crash
+from tests.running import before_draw, crash, prepare_text, snapshot
 from vaultgemma import checkpoint, digests, runs
 from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.privacy import accounting, bands, groups, report, sampling
+from vaultgemma.privacy import accounting, draft, groups, report, sampling
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.train import loop
 from vaultgemma.train.step import abstract_history
@@ -115,7 +114,7 @@ def test_with_a_debug_seed_a_resume_draws_the_history_again(run):
 
 
 def test_the_history_is_sharded_like_the_weights():
-    plan = dataclasses.replace(small.mechanism(), strategy=bands.strategy(5))
+    plan = dataclasses.replace(small.mechanism(), strategy=draft.strategy(5))
     noise = abstract_history(small.MODEL, plan, small.mesh(8)).noise
     assert noise["embedding.table"].sharding.shard_shape((4, 40, 24)) == (4, 5, 24)
     assert noise["blocks.mlp.up.kernel"].sharding.shard_shape((4, 2, 24, 48)) == (4, 2, 3, 48)

@@ -1,7 +1,6 @@
 """The whole step. These need only JAX, Flax and optax."""
 
 import dataclasses
-import functools
 
 import jax
 import numpy as np
@@ -9,25 +8,8 @@ import pytest
 
 from tests import small
 from tests.small import MODEL, distance, flat
-from vaultgemma import sharding
-from vaultgemma.privacy.randomness import Secret
+from tests.train.stepping import PLAIN, take_step
 from vaultgemma.train.optimizer import OptimizerConfig
-from vaultgemma.train.step import init_state, make_step
-
-PLAIN = OptimizerConfig(name="sgd", learning_rate=1, momentum=0, decay="none")
-SECRET = Secret.from_debug_seed(0)
-
-
-@functools.cache
-def step_and_start(plan, devices, optimizer, model):
-    mesh = small.mesh(devices)
-    state = init_state(model, optimizer, mesh, 0)._replace(weights=small.weights(model))
-    return make_step(model, optimizer, plan, mesh), jax.device_get(state), sharding.shardings(state, mesh)
-
-
-def take_step(plan, batch, devices=1, optimizer=PLAIN, model=MODEL, draw=0):
-    step, state, placements = step_and_start(plan, devices, optimizer, model)
-    return step(jax.device_put(state, placements), batch, SECRET.noise_key(draw), np.int32(draw))
 
 
 def update(plan, batch, devices=1, optimizer=PLAIN, model=MODEL):

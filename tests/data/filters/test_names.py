@@ -15,7 +15,9 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 def save_model(folder, label):
     """A BERT with no layers, whose weights give `label` to "ann" and "lee" alone."""
-    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    import torch
+    import transformers
+
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "ann", "lee"]
     config = transformers.BertConfig(
         vocab_size=7, hidden_size=2, num_hidden_layers=0, num_attention_heads=1, id2label={0: "O", 1: label}
@@ -29,6 +31,7 @@ def save_model(folder, label):
     return str(folder)
 
 
+@pytest.mark.extras
 def test_names_are_replaced_all_through_a_long_text(tmp_path):
     filters = Filters(FilterConfig(names=True, names_model=save_model(tmp_path, "I-PER"), repetition=False))
     verdict = filters.apply("\ud800 " + "We saw Ann Lee at 9. " * 500)
@@ -36,6 +39,7 @@ def test_names_are_replaced_all_through_a_long_text(tmp_path):
     assert verdict.redactions == {"name": 500}
 
 
+@pytest.mark.extras
 def test_a_model_that_cannot_find_people_is_refused(tmp_path):
     with pytest.raises(InputError, match="no label for people"):
         Filters(FilterConfig(names=True, names_model=save_model(tmp_path / "places", "I-LOC")))
