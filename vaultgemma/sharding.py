@@ -79,7 +79,7 @@ def is_accelerator(mesh: Mesh) -> bool:
 
 def placed(array: np.ndarray, placement: NamedSharding) -> jax.Array:
     """An array that every host holds, on the devices. Unlike `device_put`, this sends nothing between the hosts."""
-    return jax.make_array_from_callback(array.shape, placement, array.__getitem__)  # type: ignore[arg-type]
+    return jax.make_array_from_callback(array.shape, placement, array.__getitem__)
 
 
 def lanes(mesh: Mesh) -> int:

@@ -193,6 +193,7 @@ def test_the_command_passes_as_users_run_it():
 
 
 @pytest.mark.slow
+@pytest.mark.hosts
 def test_two_hosts_make_every_check_and_learn_of_each_others_failures(corpus, tmp_path):
     """They stand in for accelerators, train on the small run's text, and on the second alone one sum is wrong."""
     (tmp_path / "sitecustomize.py").write_text(

@@ -11,7 +11,7 @@ from tests.running import flip_bit, wait_for
 from vaultgemma import runs
 from vaultgemma.privacy.ledger import Ledger
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.hosts]
 SEEDED = ("debug.seed=1", "debug.raw_metrics=true", "optimizer.name=sgd", "optimizer.learning_rate=0.3")
 LONG = ("privacy.steps=400", "train.checkpoint_every=10", "train.heldout_sequences=8")
 

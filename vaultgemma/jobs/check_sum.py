@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +35,7 @@ _OVER_THE_CLIP_NORM = 1e-4  # In any precision: ε rests on it.
 def reduced(model: ModelConfig, mesh: Mesh) -> ModelConfig:
     """The model, cut down until one device can hold it in float32 several times over."""
     largest = _LARGEST if sharding.is_accelerator(mesh) else _LARGEST_ON_A_CPU
-    sizes = {name: min(getattr(model, name), most) for name, most in largest.items()}
+    sizes: dict[str, Any] = {name: min(getattr(model, name), most) for name, most in largest.items()}
     small = dataclasses.replace(model, bos_id=0, **sizes)
     # In proportion, so that the loss takes the logits in as many slices as before.
     logits = small.vocab_size * small.sequence_length / (model.vocab_size * model.sequence_length)

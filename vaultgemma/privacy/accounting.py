@@ -138,7 +138,7 @@ def _convolve(distributions: list[np.ndarray], repeats: list[int]) -> tuple[int,
     error = 4 * np.finfo(float).eps * math.log2(2 * size)
     transforms = [(fft.rfft(distribution, size), count) for distribution, count in phases]
     # After many draws nearly all coefficients vanish, and their powers would take most of the time.
-    log_magnitude = sum(count * np.log(np.abs(coefficients) + error) for coefficients, count in transforms)
+    log_magnitude = np.sum([count * np.log(np.abs(coefficients) + error) for coefficients, count in transforms], axis=0)
     kept = np.flatnonzero(log_magnitude > math.log(_VANISHING))
     product, relative_error = np.ones(len(kept), complex), np.full(len(kept), error)
     for coefficients, count in transforms:
