@@ -11,6 +11,7 @@ from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.mechanism import Mechanism, Phase
+from vaultgemma.train import step
 
 MODEL = ModelConfig(
     layers=2, width=24, heads=4, kv_heads=2, head_size=8, mlp_width=48, vocab_size=40, sequence_length=12
@@ -54,6 +55,11 @@ def batch(tokens, width, capacity=None):
     total = -(-(capacity or len(tokens)) // width) * width
     padded = np.concatenate([tokens, np.full((total - len(tokens), tokens.shape[1]), 3, np.int32)])
     return Batch(padded.reshape(-1, width, tokens.shape[1]), (np.arange(total) < len(tokens)).reshape(-1, width))
+
+
+def clipped_sum(model, method, mesh, *arguments, **options):
+    """The real one, as the step computes it."""
+    return sharding.add_lanes(step.clipped_sums_by_lane(model, method, mesh, *arguments, **options)[0], mesh)
 
 
 def flat(tree):

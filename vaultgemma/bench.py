@@ -31,6 +31,7 @@ from vaultgemma.train.step import abstract_history, abstract_state, init_state, 
 _log = logging.getLogger(__name__)
 _DEFAULT_CONFIGS = ("short", "long", "tiny")
 _LEAST_SECONDS = 0.5  # Quicker steps are repeated, and averaged.
+_SHARE_FOR_A_TRY = 0.9  # Of a device's memory. The other steps stay loaded, and running out would end the benchmark.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,13 +149,14 @@ class _Track:
         self._secret, self._draws = Secret.from_debug_seed(0), itertools.count()  # The tokens are random.
         self._room = hosts.on_leader(lambda: memory.available(mesh))
 
-    def enter(self, settings: _Settings, *, private: bool) -> _Contender:
+    def enter(self, settings: _Settings, *, private: bool, share_of_memory: float = 1) -> _Contender:
         model = dataclasses.replace(self.config.model, scan_layers=settings.scan_layers, remat=settings.remat)
         optimizer, mechanism = self.config.optimizer, self._mechanisms[private]
         step = make_step(model, optimizer, mechanism, self.mesh, method=settings.clipping)
         state, history = abstract_state(model, optimizer, self.mesh), abstract_history(model, mechanism, self.mesh)
+        room = int(share_of_memory * self._room)
         size, compiled = memory.fit(
-            step, state, self.cap, (model.sequence_length,), settings.microbatch_size, self.mesh, self._room, history
+            step, state, self.cap, (model.sequence_length,), settings.microbatch_size, self.mesh, room, history
         )
         shape = sharding.batch_shape(self.cap, size, self.mesh)
         contender = _Contender(compiled, settings._replace(microbatch_size=size), shape, is_banded=bool(history))
@@ -233,7 +235,7 @@ def _fastest_baseline(track: _Track, start: _Settings, seconds: float) -> _Conte
         if hosts.anyone(time.monotonic() > deadline):
             return False
         with contextlib.suppress(memory.DoesNotFitError):
-            other = track.enter(best.settings._replace(**changes), private=False)
+            other = track.enter(best.settings._replace(**changes), private=False, share_of_memory=_SHARE_FOR_A_TRY)
             rows = max(other.shape[1], best.shape[1])
             times = [[track.seconds(contender, rows) for contender in (other, best)] for _ in range(2)]
             if hosts.anyone(bool(np.argmin(np.min(times, axis=0)) == 0)):

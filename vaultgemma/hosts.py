@@ -79,7 +79,7 @@ def together(work: Callable[[], _Result]) -> _Result:
     failure: Exception | None = None
     try:
         result = work()
-    except (InputError, RunError, OSError) as error:
+    except Exception as error:  # Of any kind, or a caller that goes on would be out of step with the other hosts.
         failure = error
     failed = np.flatnonzero(_from_each(failure is not None))
     if not len(failed):

@@ -30,15 +30,10 @@ LITTLE = "tiny model.layers=1 model.width=16 model.mlp_width=32 model.vocab_size
 clip_and_sum = gradient.clip_and_sum
 
 
-def over_the_clip_norm(grads, is_real, clip_norm):
-    return clip_and_sum(grads, is_real, 1.001 * clip_norm)
-
-
 SUM_FAULTS = {
     "no_clipping": ("vmap", FAULTS["no_clipping"]),
     "no_cross_terms": ("bookkeeping", FAULTS["no_cross_terms"]),
     "padding_counts": ("vmap", (gradient, "clip_and_sum", lambda grads, real, c: clip_and_sum(grads, real | True, c))),
-    "a_little_over_the_clip_norm": ("vmap", (gradient, "clip_and_sum", over_the_clip_norm)),
 }
 
 
@@ -74,6 +69,15 @@ def test_the_sum_is_computed_on_the_runs_mesh_and_with_its_adapters(monkeypatch)
     monkeypatch.setattr(sharding, "add_lanes", lambda sums, _: {name: lanes[0] for name, lanes in sums.items()})
     with pytest.raises(RunError, match="The sum is off by"):
         sums.compare("vmap")
+
+
+def test_one_lane_that_clips_a_little_too_loosely_fails_the_sum(monkeypatch):
+    def loose_in_the_first(grads, is_real, clip_norm):
+        return clip_and_sum(grads, is_real, clip_norm * jnp.where(jax.lax.axis_index("fsdp") == 0, 1.001, 1))
+
+    monkeypatch.setattr(gradient, "clip_and_sum", loose_in_the_first)
+    with pytest.raises(RunError, match=r"up to 1\.00100 of the clip norm"):
+        check_sum.SumCheck(dataclasses.replace(ONE_LAYER, dtype="bfloat16"), small.mesh(2)).compare("vmap")
 
 
 def test_an_accelerator_keeps_the_shapes_that_choose_its_kernels(monkeypatch):
@@ -165,6 +169,8 @@ def test_an_accelerators_step_is_timed_and_one_that_does_not_fit_fails(without_t
     monkeypatch.setattr(memory, "available", lambda _: 1000)
     result = check.check(name, overrides)
     assert not result.passed and not result.checks["speed"] and "GiB on each device" in result.findings["speed"]
+    result = check.check(None, overrides)
+    assert result.passed and result.skipped == ["speed"] and "does not fit" in result.findings["speed"]
 
 
 def test_a_backend_that_cannot_start_is_a_failure_in_the_table():
@@ -189,26 +195,26 @@ def test_the_command_passes_as_users_run_it():
     done = cli("check", "--json", env=os.environ | {"XLA_FLAGS": ""})
     result = json.loads(done.stdout)
     assert done.returncode == 0 and result["passed"], result["findings"]
-    assert list(result["checks"])[:7] == [*NOISE, *SUMS, "training"] and result["heldout_loss"] < 5.3
+    assert list(result["checks"])[:8] == [*NOISE, *SUMS, "training"] and result["heldout_loss"] < 5.3
 
 
 @pytest.mark.slow
 @pytest.mark.hosts
 def test_two_hosts_make_every_check_and_learn_of_each_others_failures(corpus, tmp_path):
-    """They stand in for accelerators, train on the small run's text, and on the second alone one sum is wrong."""
+    """They stand in for accelerators, train on the small run's text, and on the second alone one check crashes."""
     (tmp_path / "sitecustomize.py").write_text(
         "import shutil, sys\n"
         "from vaultgemma import sharding\n"
         "from vaultgemma.jobs import check, check_sum, check_training\n"
         "sharding.is_accelerator, check._SEARCH_SECONDS, check_training._STEPS = lambda _: True, 1, 12\n"
-        f"check_training._prepare = lambda _, folder: shutil.copytree({str(corpus)!r}, folder, dirs_exist_ok=True)\n"
+        f"check_training._prepare = lambda _, to: str(shutil.copytree({str(corpus)!r}, to, dirs_exist_ok=True))\n"
         "check_training._SETTINGS = ('model.layers=1', 'model.width=16', 'model.mlp_width=32')\n"
         "check_training.heldout.unigram_loss = lambda _: 4.5\n"
         "compare = check_sum.SumCheck.compare\n"
         "def spoilt(sums, method):\n"
-        "    found = compare(sums, method)\n"
-        "    assert method == 'vmap' or '--host-index=0' in sys.orig_argv, 'planted'\n"
-        "    return found\n"
+        "    if method != 'vmap' and '--host-index=1' in sys.orig_argv:\n"
+        "        sums._gradients = None\n"
+        "    return compare(sums, method)\n"
         "check_sum.SumCheck.compare = spoilt\n"
     )
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -218,12 +224,12 @@ def test_two_hosts_make_every_check_and_learn_of_each_others_failures(corpus, tm
     command = [*COMMAND, "check", *LITTLE.split(), "mesh.model=2", *job]
     hosts = [subprocess.Popen([*command, f"--host-index={index}"], **pipes) for index in range(2)]
     try:
-        (output, errors), (silence, table) = (host.communicate(timeout=600) for host in hosts)
+        (output, errors), (silence, table) = (host.communicate(timeout=300) for host in hosts)
     finally:
         for host in hosts:
             host.kill()
     assert [host.returncode for host in hosts] == [1, 1] and not silence, errors + table
     result = json.loads(output)
     assert result["checks"] == dict.fromkeys([*NOISE, *SUMS, "training", "speed"], True) | {SUMS[1]: False}, table
-    assert result["findings"][SUMS[1]] == "AssertionError: planted (On host 1.)" and "FAILED" in table
+    assert result["findings"][SUMS[1]].endswith("not iterable (On host 1.)") and "FAILED" in table
     assert result["device"] == "4 × cpu" and not list((tmp_path / "s").iterdir())

@@ -6,7 +6,6 @@ import pytest
 
 from tests import small
 from vaultgemma.model import decoder, lora
-from vaultgemma.train import step
 
 ADAPTED = dataclasses.replace(small.MODEL, lora_rank=3, lora_alpha=2.0)
 LLAMA = dataclasses.replace(small.MODEL, family="llama", tied_embeddings=False)
@@ -27,7 +26,7 @@ def test_the_norm_and_the_sum_are_those_of_the_trained_weights_alone(model, meth
     expected = sum(grad * 0.01 / np.linalg.norm(grad) for grad in grads)
 
     def total(trained, batch, frozen):
-        return step.clipped_sum(model, method, small.mesh(devices), 0.01, trained, batch, frozen)[0]
+        return small.clipped_sum(model, method, small.mesh(devices), 0.01, trained, batch, frozen)
 
     found = jax.jit(total)(trained, small.batch(tokens, 4), frozen)
     assert found.keys() == trained.keys()

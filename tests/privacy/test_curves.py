@@ -13,7 +13,6 @@ from tests.train.stepping import take_step
 from vaultgemma.model import decoder
 from vaultgemma.privacy import curves
 from vaultgemma.privacy.mechanism import Curves
-from vaultgemma.train.step import clipped_sum
 
 SETTINGS = Curves(share=0.6, max_loss=10.0)
 
@@ -21,7 +20,7 @@ SETTINGS = Curves(share=0.6, max_loss=10.0)
 @functools.cache
 def compiled():
     def total(batch, clip_norm):
-        return clipped_sum(MODEL, "auto", small.mesh(1), clip_norm, small.weights(), batch, curves=SETTINGS)[0]
+        return small.clipped_sum(MODEL, "auto", small.mesh(1), clip_norm, small.weights(), batch, curves=SETTINGS)
 
     return jax.jit(total)
 

@@ -18,7 +18,6 @@ from vaultgemma.model import decoder
 from vaultgemma.privacy import gradient
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.sharding import ROWS
-from vaultgemma.train import step
 
 SECRET = Secret.from_debug_seed(0)
 
@@ -30,7 +29,7 @@ every_method = pytest.mark.parametrize("method", ["vmap", "bookkeeping", "auto"]
 def compiled_sum(model, method, devices, clips=True):
     def total(weights, batch, clip_norm):
         weights = decoder.for_compute(model, weights)
-        return step.clipped_sum(model, method, small.mesh(devices), clip_norm if clips else None, weights, batch)[0]
+        return small.clipped_sum(model, method, small.mesh(devices), clip_norm if clips else None, weights, batch)
 
     return jax.jit(total)
 

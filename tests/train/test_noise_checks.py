@@ -25,6 +25,9 @@ FAULTS = {
     "wrong_rotation": ("chacha20", ("_quarter_round", lambda a, b, c, d: (a + b, b ^ c, c + d, d ^ a))),
     "nonce_dropped": ("chacha20", ("chacha20_block", lambda key, position: block(key, (position[0], 0, 0, 0)))),
     "short_tails": ("noise_tails", ("box_muller", lambda high, *rest: box_muller(high | 1, *rest))),
+    "signs_only": ("noise_values", changed(jnp.sign)),
+    "pairs_alike": ("noise_values", changed(lambda noise: noise.at[..., 1::2].set(noise[..., ::2]))),
+    "one_value_lost": ("noise_values", changed(lambda noise: noise.at[-1, -1, -1].set(jnp.nan))),
     "one_percent_less": ("noise_deviation", changed(lambda noise: 0.99 * noise)),
     "one_quiet_shard": ("noise_deviation", changed(lambda noise: noise.at[:8].set(0))),
     "off_centre": ("noise_deviation", changed(lambda noise: 0.995 * noise + 0.1)),
@@ -62,9 +65,9 @@ def test_one_wrong_device_among_many_is_found(monkeypatch):
 def test_an_accelerator_with_wrong_noise_neither_begins_nor_resumes_a_run(run, monkeypatch):
     monkeypatch.setattr(sharding, "is_accelerator", lambda _: True)
     assert run.train("train.stop_after=2").step == 2
-    monkeypatch.setattr(randomness, *FAULTS["shards_alike"][1])
+    monkeypatch.setattr(randomness, *FAULTS["signs_only"][1])
     for each in (run, run.beside("new")):
-        with pytest.raises(RunError, match=r"nothing is trained.*not independent.*vaultgemma check"):
+        with pytest.raises(RunError, match=r"nothing is trained.*The noise.*vaultgemma check"):
             each.train()
     assert run.charged() == 2 and not run.beside("new").path.exists()
 

@@ -14,7 +14,6 @@ from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.privacy import accounting, sampling
 from vaultgemma.privacy.randomness import Secret
-from vaultgemma.train import step
 
 SECRET = Secret.from_debug_seed(0)
 MODEL = dataclasses.replace(small.MODEL, layers=1, vocab_size=260, sequence_length=16)
@@ -32,7 +31,7 @@ def ward(folder, blanked=False):
 @pytest.mark.parametrize("method", ["vmap", "bookkeeping"])
 def test_blanking_a_user_with_50_notes_moves_the_sum_by_the_clip_norm_at_most(tmp_path, method):
     plan, mesh = small.mechanism(size=9, batch=6, cap=7, steps=8), small.mesh(1)
-    total = jax.jit(lambda batch: step.clipped_sum(MODEL, method, mesh, 0.01, small.weights(MODEL), batch)[0])
+    total = jax.jit(lambda batch: small.clipped_sum(MODEL, method, mesh, 0.01, small.weights(MODEL), batch))
     whole, blanked = (
         loader.batches(data, plan, SECRET, start=0, microbatch_size=4, mesh=mesh, sequences_per_unit=3)
         for data in (ward(tmp_path / "whole"), ward(tmp_path / "blanked", blanked=True))

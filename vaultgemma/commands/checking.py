@@ -33,7 +33,7 @@ def check(
         from vaultgemma import hosts as job
         from vaultgemma.jobs import check as checks
 
-        result = checks.check(names[0] if names else "vaultgemma_1b", overrides, scratch=scratch)
+        result = checks.check(names[0] if names else None, overrides, scratch=scratch)
         answers = result.device is None or job.is_leader()
     if answers:
         show(as_json, dataclasses.asdict(result), str(result))

@@ -18,7 +18,7 @@ from jax.sharding import Mesh
 from vaultgemma import bench, files, hosts, sharding
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.jobs.check_sum import SumCheck
-from vaultgemma.train import layout, noise_checks
+from vaultgemma.train import layout, memory, noise_checks
 from vaultgemma.train.settings import RunConfig
 
 _log = logging.getLogger(__name__)
@@ -73,11 +73,12 @@ class Checked:
         )
 
 
-def check(config: str = "vaultgemma_1b", overrides: Sequence[str] = (), *, scratch: str | None = None) -> Checked:
+def check(config: str | None = None, overrides: Sequence[str] = (), *, scratch: str | None = None) -> Checked:
     """Make every check, whichever fail. After `hosts.join`, every host makes this same call.
 
     The short run goes into a new folder under `scratch`, which all hosts must see, and is then removed.
     """
+    is_default, config = config is None, config or "vaultgemma_1b"
     result = Checked(setting={"software": _software(), "config": " ".join([Path(config).stem, *overrides])})
     try:
         result.setting["devices"] = _devices()
@@ -97,7 +98,7 @@ def check(config: str = "vaultgemma_1b", overrides: Sequence[str] = (), *, scrat
     _make(result, "clipped_sum_bookkeeping", lambda: sums().compare("bookkeeping"))
     sums.cache_clear()
     _make(result, "training", lambda: _training(result, settings, mesh, parent))
-    _make(result, "speed", lambda: _speed(result, Path(config).stem, settings, mesh))
+    _make(result, "speed", lambda: _speed(result, Path(config).stem, settings, mesh, is_default))
     return result
 
 
@@ -158,13 +159,17 @@ def _devices() -> str:
 
 
 def _training(result: Checked, config: RunConfig, mesh: Mesh, parent: Path) -> str:
+    missing = None
     try:
         from vaultgemma.jobs import check_training  # Late: no other check needs the data libraries or the accountant.
 
-        with _shared_folder(parent) as folder:
-            finding, result.heldout_loss = check_training.train_and_resume(folder, config.model.dtype, mesh)
-    except ModuleNotFoundError as missing:
-        raise SkippedError(f"{missing.name} is not installed") from None
+        check_training.find_packages()
+    except ModuleNotFoundError as error:
+        missing = error.name
+    if hosts.anyone(missing is not None):
+        raise SkippedError(f"{missing} is not installed" if missing else "another host lacks a package")
+    with _shared_folder(parent) as folder:
+        finding, result.heldout_loss = check_training.train_and_resume(folder, config.model.dtype, mesh)
     return finding
 
 
@@ -183,11 +188,16 @@ def _shared_folder(parent: Path) -> Iterator[Path]:
             files.remove(folder)
 
 
-def _speed(result: Checked, name: str, config: RunConfig, mesh: Mesh) -> str:
+def _speed(result: Checked, name: str, config: RunConfig, mesh: Mesh, is_default: bool) -> str:
     if not sharding.is_accelerator(mesh):
         raise SkippedError("there is no accelerator; `vaultgemma bench` times a CPU")
     batch_size = min(config.privacy.largest_batch_size, _ROWS_IN_A_LANE * sharding.lanes(mesh))
-    result.speed = case = bench.measure(name, config, mesh, batch_size, pairs=3, search_seconds=_SEARCH_SECONDS)
+    try:
+        result.speed = case = bench.measure(name, config, mesh, batch_size, pairs=3, search_seconds=_SEARCH_SECONDS)
+    except memory.DoesNotFitError:
+        if not is_default:
+            raise
+        raise SkippedError(f"{name} does not fit these devices; name the config that you mean to train") from None
     return (
         f"{case.tokens_per_second:,.0f} tokens/s, {case.ratio_to_non_private:.2f} of non-private; "
         f"{case.matmul_share:.0%} of a measured peak of {case.matmul_peak_gflops / 1000:,.1f} TFLOP/s; "

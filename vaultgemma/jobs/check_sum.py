@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from vaultgemma import sharding
+from vaultgemma import hosts, sharding
 from vaultgemma.errors import RunError
 from vaultgemma.model import decoder, lora
 from vaultgemma.model.settings import ModelConfig
@@ -51,9 +52,10 @@ class SumCheck:
         self._examples = _examples(self._model)
 
     def compare(self, method: Method) -> str:
-        """Raises RunError unless the method gives the loop's sum, and holds one example to the clip norm."""
-        norms = [_norm(gradient) for gradient in self._gradients]
-        clip_norm = float(np.median(norms))  # So that some examples are clipped, and some are not.
+        """Raises RunError unless the method gives the loop's sum, and every lane holds an example to the clip norm."""
+        norms = hosts.together(lambda: [_norm(gradient) for gradient in self._gradients])
+        # Some examples are clipped, and some are not. The hosts' norms may differ a little, and their programs may not.
+        clip_norm, longest = hosts.on_leader(lambda: (float(np.median(norms)), int(np.argmax(norms))))
         clipped_sum = self._compiled(method, clip_norm)
 
         # Every lane has a full microbatch, and one with padding. Padding rows hold text, so only the mask hides them.
@@ -64,20 +66,20 @@ class SumCheck:
         counts = np.bincount(chosen[is_real], minlength=_EXAMPLES)
         scales = [float(count * min(1, clip_norm / norm)) for count, norm in zip(counts, norms, strict=True)]
         expected = jax.tree.map(lambda *grads: sum(map(np.multiply, scales, grads)), *self._gradients)
-        total = clipped_sum(self._examples[chosen], is_real)
+        total, _ = clipped_sum(self._examples[chosen], is_real)
         error = _norm(jax.tree.map(np.subtract, total, expected)) / _norm(expected)
 
-        only_the_last = np.arange(chosen.size).reshape(chosen.shape) == chosen.size - 1
-        longest = np.full(chosen.shape, np.argmax(norms))
-        clipped = _norm(clipped_sum(self._examples[longest], only_the_last)) / clip_norm
+        one_in_each_lane = np.zeros(chosen.shape, bool)
+        one_in_each_lane[0, ::_MICROBATCH_SIZE] = True
+        clipped = clipped_sum(self._examples[np.full_like(chosen, longest)], one_in_each_lane)[1] / clip_norm
 
         is_full = self._model.dtype == "float32" and not sharding.is_accelerator(self._mesh)
         limit = _FULL_PRECISION if is_full else _HALF_PRECISION
         found = (
-            f"off by {error:.1e}, with a limit of {limit:g}; a clipped example has {clipped:.5f} of the clip norm; "
-            f"{self._model.dtype}, {step.for_mesh(self._model, self._mesh).attention} attention"
+            f"off by {error:.1e}, with a limit of {limit:g}; a clipped example has up to {clipped.max():.5f} of the "
+            f"clip norm; {self._model.dtype}, {step.for_mesh(self._model, self._mesh).attention} attention"
         )
-        if not (error <= limit and 1 - limit <= clipped <= 1 + _OVER_THE_CLIP_NORM):
+        if not (error <= limit and 1 - limit <= clipped.min() and clipped.max() <= 1 + _OVER_THE_CLIP_NORM):
             raise RunError(f"The sum is {found}.")
         return found
 
@@ -94,18 +96,20 @@ class SumCheck:
         with jax.default_matmul_precision("highest"):
             return [jax.device_get(gradient(*weights, example)) for example in self._examples]
 
-    def _compiled(self, method: Method, clip_norm: float) -> Callable[[np.ndarray, np.ndarray], Arrays]:
+    def _compiled(self, method: Method, clip_norm: float) -> Callable[..., tuple[Arrays, np.ndarray]]:
+        """From a batch to its sum, and the norm of each lane's part in that."""
         model, mesh = self._model, self._mesh
 
         @functools.partial(jax.jit, out_shardings=NamedSharding(mesh, P()))
-        def total(trained: decoder.Weights, frozen: decoder.Weights, batch: Batch) -> decoder.Weights:
+        def total(trained: decoder.Weights, frozen: decoder.Weights, batch: Batch) -> tuple[Any, jax.Array]:
             trained, frozen = decoder.for_compute(model, trained), decoder.for_compute(model, frozen)
-            return step.clipped_sum(model, method, mesh, clip_norm, trained, batch, frozen)[0]
+            by_lane, _ = step.clipped_sums_by_lane(model, method, mesh, clip_norm, trained, batch, frozen)
+            return sharding.add_lanes(by_lane, mesh), jax.vmap(optax.tree.norm)(by_lane)
 
         weights = (self._trained, self._frozen)
         weights = jax.tree.map(sharding.placed, weights, sharding.shardings(weights, mesh))
 
-        def on_the_devices(tokens: np.ndarray, is_real: np.ndarray) -> Arrays:
+        def on_the_devices(tokens: np.ndarray, is_real: np.ndarray) -> tuple[Arrays, np.ndarray]:
             batch = Batch(*(sharding.placed(part, NamedSharding(mesh, sharding.BATCH)) for part in (tokens, is_real)))
             return jax.device_get(total(*weights, batch))
 

@@ -1,5 +1,6 @@
 """A short private run on the demo's text, stopped half-way and resumed."""
 
+import importlib
 import tempfile
 import threading
 from pathlib import Path
@@ -16,6 +17,12 @@ from vaultgemma.train.settings import RunConfig
 
 _STEPS = 30
 _SETTINGS = ("train.heldout_sequences=1024", "train.microbatch_size=auto")
+
+
+def find_packages() -> None:
+    """Raises ModuleNotFoundError for one that the run would need, and that this module has not imported."""
+    importlib.import_module("matplotlib")
+    speeches.speeches()
 
 
 def train_and_resume(folder: Path, dtype: str, mesh: Mesh) -> tuple[str, float | None]:

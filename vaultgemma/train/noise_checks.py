@@ -41,6 +41,7 @@ _MECHANISM = Mechanism(
 )
 _DEVIATION = 0.7 * 3.0 / 50
 _STANDARD_ERRORS = 7  # Sound noise strays further in fewer than one of 10**11 comparisons.
+_VALUE_ERROR = 0.01  # In deviations. It leaves room for an accelerator's logarithm, and none for a wrong word.
 _REACH = math.sqrt(2 * 97 * math.log(2))  # Of the least uniform, 2**-97.
 
 
@@ -85,6 +86,28 @@ def tails(mesh: Mesh) -> str:
     return f"reaches {reach.min():.2f} deviations"
 
 
+def values(mesh: Mesh) -> str:
+    """The step's noise for a weight that is sharded like a run's, value by value, against NumPy's."""
+    shape = (2, 8 * sharding.lanes(mesh), 128 * mesh.shape[sharding.MODEL])
+    placement = NamedSharding(mesh, P(None, sharding.ROWS, sharding.MODEL))
+    key = randomness.Secret.from_debug_seed(0).noise_key(0)
+    blocks = _normals_in_numpy(key, math.prod(shape) // 8).astype(np.float32)
+    # An accelerator spreads a block's eight values along a row, and a CPU along the whole weight. Either is sound.
+    layouts = [blocks.reshape(8, *shape[:-1], -1).transpose(1, 2, 0, 3).reshape(shape), blocks.reshape(shape)]
+
+    def distance(key: jax.Array, layouts: list[jax.Array]) -> jax.Array:
+        noise = gradient.noisy_mean(jnp.zeros(shape), _MECHANISM, key, jnp.int32(0)).mean
+        noise = jnp.nan_to_num(jax.lax.with_sharding_constraint(noise, placement) / _DEVIATION, nan=jnp.inf)
+        return jnp.minimum(*(jnp.abs(noise - expected).max() for expected in layouts))
+
+    expected = [sharding.placed(layout, placement) for layout in layouts]
+    furthest = float(jax.jit(distance, out_shardings=NamedSharding(mesh, P()))(key, expected))
+    found = f"{math.prod(shape):,} values are within {furthest:.1e} deviations of NumPy's"
+    if not furthest < _VALUE_ERROR:
+        raise RunError(f"The noise's {found}, with a limit of {_VALUE_ERROR}.")
+    return found
+
+
 def deviation(mesh: Mesh) -> str:
     """The noise of all the shards together, and of each alone."""
     shards = _noise_by_shard(mesh)
@@ -122,9 +145,30 @@ def independence(mesh: Mesh) -> str:
 CHECKS = {
     "chacha20": known_answers,
     "noise_tails": tails,
+    "noise_values": values,
     "noise_deviation": deviation,
     "noise_independence": independence,
 }
+
+
+def _normals_in_numpy(key: np.ndarray, count: int) -> np.ndarray:
+    """The eight normals of each of the first blocks of a key's stream, in float64, with none of the step's code."""
+    initial = np.zeros((4, 4, count), np.uint32)
+    initial[:3] = np.append(np.frombuffer(b"expand 32-byte k", "<u4"), key).reshape(3, 4, 1)
+    initial[3, 0] = np.arange(count)
+    a, b, c, d = initial
+    for turn in (-1, 1) * 10:
+        for first, second in ((16, 12), (8, 7)):
+            a = a + b
+            d = ((d ^ a) << first) | ((d ^ a) >> (32 - first))
+            c = c + d
+            b = ((b ^ c) << second) | ((b ^ c) >> (32 - second))
+        # The diagonals become columns, and after the next round diagonals again.
+        b, c, d = np.roll(b, turn, axis=0), np.roll(c, 2 * turn, axis=0), np.roll(d, 3 * turn, axis=0)
+    high, middle, low, word = (initial + np.stack([a, b, c, d])).astype(float).swapaxes(0, 1)
+    radius = np.sqrt(-2 * np.log(high / 2**32 + middle / 2**64 + (low + 0.5) / 2**96))
+    angle = np.pi * (word / 2**32 - 0.5 + word % 2)
+    return np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1).reshape(8, count)
 
 
 def _on_each_device(array: np.ndarray, mesh: Mesh) -> jax.Array:

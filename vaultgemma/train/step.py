@@ -86,7 +86,7 @@ def init_state(
     return initial(model, optimizer, seed, given or {})
 
 
-def clipped_sum(
+def clipped_sums_by_lane(
     model: ModelConfig,
     method: clipping.Method,
     mesh: Mesh,
@@ -97,7 +97,7 @@ def clipped_sum(
     loss: Loss | None = None,
     curves: Curves | None = None,
 ) -> tuple[decoder.Weights, gradient.RawStatistics]:
-    """The sum of the decoder's clipped gradients, with the kernels and the method that suit the devices."""
+    """Each lane's sum of the decoder's clipped gradients, with the kernels and the method that suit the devices."""
     model, tokens = for_mesh(model, mesh), math.prod(batch.examples.shape[2:])
     slots = functools.partial(clipping.slots, model, method, sharding.platform(mesh), clip_norm is not None, tokens)
     trained, constants = (
@@ -108,7 +108,7 @@ def clipped_sum(
     sums, statistics = gradient.clipped_sums(
         of_unit, trained, batch, clip_norm, mesh, sharding.ROWS, slots, constants, curves
     )
-    return sharding.add_lanes(decoder.stacked(sums, axis=1), mesh), jax.tree.map(jnp.sum, statistics)
+    return decoder.stacked(sums, axis=1), jax.tree.map(jnp.sum, statistics)
 
 
 def for_mesh(model: ModelConfig, mesh: Mesh) -> ModelConfig:
@@ -145,9 +145,10 @@ def make_step(
         # Cast where the weights lie, so that the gather moves half as many bytes.
         weights = jax.lax.with_sharding_constraint(decoder.for_compute(model, state.weights), placements.weights)
         frozen = jax.lax.with_sharding_constraint(decoder.for_compute(model, state.frozen), placements.frozen)
-        total, statistics = clipped_sum(
+        by_lane, statistics = clipped_sums_by_lane(
             model, method, mesh, mechanism.clip_norm, weights, batch, frozen, loss, mechanism.curves
         )
+        total = sharding.add_lanes(by_lane, mesh)
         noisy, variance, history = gradient.noisy_mean(total, mechanism, noise_key, draw, history)
 
         noisy_curves = noisy.pop(curves.NAME, None)
