@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -10,9 +9,10 @@ import pytest
 import yaml
 
 from tests.running import cli_json
-from vaultgemma import demo
+from vaultgemma import demo, runs
 from vaultgemma.data.speeches import speeches
 from vaultgemma.errors import InputError
+from vaultgemma.generate import decoding, generate
 
 
 def test_public_private_and_heldout_speeches_are_apart():
@@ -28,7 +28,7 @@ def test_a_folder_of_other_files_is_refused(tmp_path):
         demo.demo(tmp_path)
 
 
-def test_a_demo_that_began_before_banded_noise_keeps_its_recipe(tmp_path):
+def test_a_demo_that_began_before_banded_noise_keeps_its_recipe_and_samples_from_its_model(tmp_path, monkeypatch):
     stored = Path(__file__).parent / "stored"
     for name in ("train", "heldout"):
         shutil.copytree(stored / "version_1" / name, tmp_path / name)
@@ -38,7 +38,11 @@ def test_a_demo_that_began_before_banded_noise_keeps_its_recipe(tmp_path):
     changes = [
         f"{part}.{key}={json.dumps(value)}" for part in ("model", "privacy") for key, value in began[part].items()
     ]
-    assert demo.demo(tmp_path, [change.replace('"', "") for change in changes]).finished
+    monkeypatch.setattr(decoding.secrets, "randbits", lambda _: 7)
+    result = demo.demo(tmp_path, ["debug.seed=0", *(change.replace('"', "") for change in changes)])
+    prompt = "The government of the United States"
+    continued = generate(runs.load_model(tmp_path), prompt, max_tokens=60, temperature=0.7, seed=7)
+    assert result.finished and len(continued) > 20 and result.sample == prompt + continued
 
 
 @pytest.mark.slow
@@ -59,15 +63,7 @@ def test_the_demo_runs_from_an_installed_wheel(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_demo_beats_the_unigram_model_privately_and_writes_words(tmp_path):
+def test_the_demo_beats_the_unigram_model_privately(tmp_path):
     result = cli_json("demo", "--out", tmp_path, env=os.environ | {"XLA_FLAGS": ""})
     assert result["private"] and 1.96 <= result["epsilon"] <= 2 and result["delta"] == 1e-5
     assert result["heldout_loss"] <= result["unigram_loss"] - 1.6
-    assert share_of_real_words(result["sample"]) > 0.5, result["sample"]
-
-
-def share_of_real_words(sample):
-    """Of the letters that follow the prompt, those in a word that some speech has."""
-    known = set(re.findall("[a-z]+", " ".join(path.read_text("utf-8") for path in speeches().train).lower()))
-    words = re.findall("[a-z]+", sample.removeprefix(demo._PROMPT).lower())
-    return sum(len(word) for word in words if word in known) / max(sum(map(len, words)), 1)

@@ -127,9 +127,10 @@ def _random_weights(model: ModelConfig) -> Arrays:
 
 
 def _examples(model: ModelConfig) -> np.ndarray:
-    """Units of one sequence. One repeats a few tokens, which tests the tied table, and one ends in padding."""
+    """Units of one sequence. One repeats its tokens, which tests the tied table, and one ends in padding."""
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=(_EXAMPLES, 1, model.sequence_length))
-    tokens[0, 0] = np.resize(tokens[0, 0, :3], model.sequence_length)
+    # Not hundreds of times: `vmap` adds up a table's row in the model's dtype, and bfloat16 would then be 5% off.
+    tokens[0, 0] = np.resize(tokens[0, 0, : math.ceil(model.sequence_length / 16)], model.sequence_length)
     tokens[1, 0, model.sequence_length // 2 + 1 :] = -1
     return tokens.astype(np.int32)
 
