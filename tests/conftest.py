@@ -54,6 +54,7 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="session")
 def compiled_steps():
     """`memory.fit_run`, which remembers. Its key is all that the step's program depends on."""
+    from vaultgemma.privacy import gradient
     from vaultgemma.train import memory
 
     fit_run, steps = memory.fit_run, {}
@@ -63,11 +64,28 @@ def compiled_steps():
         speed = config.train.microbatch_size, config.train.clipping
         raw = config.debug.raw_metrics or config.debug.nan_check
         key = (config.model, config.optimizer, of_any_data, mechanism.max_batch_size, speed, raw, *rest)
+        key += (gradient._on_grid,)
         if key not in steps:
             steps[key] = fit_run(config, mechanism, *rest)
         return steps[key]
 
     return remembered
+
+
+@pytest.fixture
+def unrounded(monkeypatch, tmp_path_factory):
+    """No grid for the noisy sum, here and in the processes that the test starts.
+
+    It is for comparing sums that differ in their last bits, where one near the edge of a cell would move a whole cell.
+    """
+    from tests.small import as_it_is
+    from vaultgemma.privacy import gradient
+
+    monkeypatch.setattr(gradient, "_on_grid", as_it_is)
+    folder = tmp_path_factory.mktemp("unrounded")
+    patch = "from vaultgemma.privacy import gradient; gradient._on_grid = lambda noisy, _: noisy"
+    (folder / "sitecustomize.py").write_text(patch)
+    monkeypatch.setenv("PYTHONPATH", f"{folder}:.")
 
 
 @pytest.fixture

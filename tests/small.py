@@ -62,6 +62,10 @@ def clipped_sum(model, method, mesh, *arguments, **options):
     return sharding.add_lanes(step.clipped_sums_by_lane(model, method, mesh, *arguments, **options)[0], mesh)
 
 
+def as_it_is(noisy, _cell):
+    return noisy
+
+
 def flat(tree):
     return np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in jax.tree.leaves(tree)])
 

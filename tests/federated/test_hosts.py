@@ -19,6 +19,7 @@ from vaultgemma.federated.settings import SiloConfig
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unrounded")
 def test_a_silo_of_two_hosts_sends_the_updates_of_one(silos):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

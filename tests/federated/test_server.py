@@ -40,10 +40,14 @@ def shared(silo_data, tmp_path_factory):
         yield silos
 
 
+def serve_plainly(silo_data, folder):
+    with Silos(Tiny(folder, silo_data)) as silos:
+        return serve(silos, "federation.momentum=0.5")
+
+
 @pytest.fixture(scope="module")
 def plain(silo_data, tmp_path_factory):
-    with Silos(Tiny(tmp_path_factory.mktemp("plain"), silo_data)) as silos:
-        return serve(silos, "federation.momentum=0.5")
+    return serve_plainly(silo_data, tmp_path_factory.mktemp("plain"))
 
 
 @pytest.mark.parametrize("algorithm", ["fednova", "fedavg"])
@@ -88,7 +92,9 @@ def test_the_weights_do_not_depend_on_the_link(silos, plain):
     assert link.largest < 8000 + 2000
 
 
-def test_the_masked_sum_equals_the_plain_one(silos, plain):
+@pytest.mark.usefixtures("unrounded")
+def test_the_masked_sum_equals_the_plain_one(silos, silo_data, tmp_path):
+    plain = serve_plainly(silo_data, tmp_path / "plain")
     result = serve(
         silos, "federation.momentum=0.5", "federation.secure_aggregation=true", "federation.piece_bytes=20000"
     )

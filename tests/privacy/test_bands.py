@@ -64,6 +64,7 @@ def test_the_noise_has_the_covariance_of_the_inverse_strategy(first):
     np.testing.assert_allclose(variances, np.diag(expected), rtol=1e-4)
 
 
+@pytest.mark.usefixtures("unrounded")
 def test_the_strategy_turns_each_phases_noise_back_into_that_of_plain_dp_sgd():
     phases = [(10, 20, 1.0, 4), (40, 60, 3.0, 5)]
     plan, deviations = banded(3, phases=phases), np.repeat([1 / 10, 3 / 40], [4, 5])[:, None]

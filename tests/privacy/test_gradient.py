@@ -205,6 +205,7 @@ def test_noise_is_shared_by_no_weights_shards_steps_or_secrets():
         assert abs(np.corrcoef(first["a"].ravel(), other.ravel())[0, 1]) < 0.01
 
 
+@pytest.mark.usefixtures("unrounded")
 def test_noise_does_not_depend_on_the_mesh():
     plan = small.mechanism()
     np.testing.assert_allclose(noise(plan, 8)["a"], noise(plan, 1)["a"], atol=1e-7)

@@ -8,6 +8,7 @@ import numpy as np
 from tests import small
 from tests.small import MODEL
 from vaultgemma import sharding
+from vaultgemma.privacy import gradient
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.step import init_state, make_step
@@ -17,12 +18,12 @@ SECRET = Secret.from_debug_seed(0)
 
 
 @functools.cache
-def step_and_start(plan, devices, optimizer, model):
+def step_and_start(plan, devices, optimizer, model, _rounding):
     mesh = small.mesh(devices)
     state = init_state(model, optimizer, mesh, 0)._replace(weights=small.weights(model))
     return make_step(model, optimizer, plan, mesh), jax.device_get(state), sharding.shardings(state, mesh)
 
 
 def take_step(plan, batch, devices=1, optimizer=PLAIN, model=MODEL, draw=0):
-    step, state, placements = step_and_start(plan, devices, optimizer, model)
+    step, state, placements = step_and_start(plan, devices, optimizer, model, gradient._on_grid)
     return step(jax.device_put(state, placements), batch, SECRET.noise_key(draw), np.int32(draw))

@@ -39,6 +39,7 @@ def batches(run):
     return [value for row in rows for value in (row["not_private/batch_size"], row["not_private/train_loss"])]
 
 
+@pytest.mark.usefixtures("unrounded")
 def test_two_hosts_equal_one_through_sigterm_sigkill_and_a_resume_on_one(run):
     settings = (*SEEDED, *LONG)
     with hosts(run, *settings, "--stopped-status=76") as job:
@@ -123,6 +124,7 @@ def test_a_host_whose_save_fails_ends_the_job_within_a_minute(run, tmp_path):
     assert statuses[0] not in (0, 2) and not run.saved(), errors
 
 
+@pytest.mark.usefixtures("unrounded")
 def test_two_hosts_fine_tune_with_lora_as_one_does_across_a_resume(run):
     (base := run.beside("base")).train("train.stop_after=2")
     settings = (*SEEDED, f"train.init_from={base.path}", "model.lora_rank=2")

@@ -106,6 +106,7 @@ def test_empty_batches_are_steps_like_any_other_in_one_compilation(run, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unrounded")
 def test_devices_change_neither_weights_nor_epsilon_and_checkpoints_move_between_them(run, monkeypatch):
     monkeypatch.chdir(run.path.parent)
     settings, moved = ("debug.seed=1", "optimizer.name=sgd", "optimizer.learning_rate=1"), run.beside("moved")

@@ -17,6 +17,7 @@ def update(plan, batch, devices=1, optimizer=PLAIN, model=MODEL):
 
 
 @pytest.mark.parametrize("realised", [0, 3, 19])
+@pytest.mark.usefixtures("unrounded")
 def test_update_is_the_clipped_sum_and_one_noise_over_the_expected_batch(realised):
     plan, tokens = small.mechanism(batch=10, noise=0.5, clip=2.0), small.rows(realised)
     noise = update(plan, small.batch(small.rows(0), 4, capacity=20))
@@ -26,12 +27,14 @@ def test_update_is_the_clipped_sum_and_one_noise_over_the_expected_batch(realise
 
 
 @pytest.mark.parametrize(("devices", "rows"), [(1, 7), ((2, 1, 1), 6), (8, 8), ((2, 2, 2), 4)])
+@pytest.mark.usefixtures("unrounded")
 def test_mesh_and_microbatch_do_not_change_the_update(devices, rows):
     plan, tokens = small.mechanism(batch=10, noise=0.5, clip=2.0), small.rows(19)
     expected = update(plan, small.batch(tokens, 4, capacity=20))
     assert distance(update(plan, small.batch(tokens, rows), devices), expected) < 1e-5
 
 
+@pytest.mark.usefixtures("unrounded")
 def test_precision_does_not_change_the_noise():
     plan, empty = small.mechanism(batch=10, noise=0.5, clip=2.0), small.batch(small.rows(0), 4, capacity=20)
     half = dataclasses.replace(MODEL, dtype="bfloat16")

@@ -1,7 +1,8 @@
-"""Per-example gradients: clip, sum, add noise once, divide by the expected batch size."""
+"""Per-example gradients: clip, sum, add noise once, round, divide by the expected batch size."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,6 +25,7 @@ Loss = Callable[[Tree, Any], jax.Array]  # Weights and one example in, a scalar 
 Slots = Callable[[Tree], Tree]  # The weights, with Factors in place of those that use book-keeping.
 
 LOOP = "microbatches"  # The name of their loop in compiled programs and profiles.
+_CELLS_IN_A_DEVIATION = 512  # At least, and under twice as many.
 
 
 class Batch(NamedTuple):
@@ -121,8 +123,8 @@ def noisy_mean(
     """The private gradient. Call it once per draw, on the whole batch's sum, outside any shard_map.
 
     Guarantee: each coordinate gets independent float32 noise of deviation at least noise_multiplier * clip_norm, which
-    with several bands is then correlated with the history's. The divisor is the expected batch size, which is public,
-    and never the realised one.
+    with several bands is then correlated with the history's. The noisy sum is used only once it is rounded to a grid.
+    The divisor is the expected batch size, which is public, and never the realised one.
     """
     phases = mechanism.phases
     phase = jnp.sum(draw >= np.cumsum([phase.steps for phase in phases[:-1]], dtype=np.int32))
@@ -138,8 +140,23 @@ def noisy_mean(
             variance *= jnp.array(bands.variances(mechanism.strategy), jnp.float32).at[history.age].get(mode="clip")
             # Before it is scaled: a step's column of the strategy then meets its own phase's deviation in every row.
             noise, history = bands.correlated(noise, history, mechanism.strategy)
-        total = jax.tree.map(lambda leaf, values: leaf + deviation * values, total, noise)
+        cell = jnp.array([_cell(phase.noise_multiplier, mechanism.clip_norm or 0) for phase in phases])[phase]
+        total = jax.tree.map(lambda leaf, values: _on_grid(leaf + deviation * values, cell), total, noise)
     return Noisy(jax.tree.map(lambda leaf: leaf / batch_size, total), variance, history)
+
+
+def _cell(noise_multiplier: float, clip_norm: float) -> np.float32:
+    """The grid's spacing: a power of two, so that scaling by it is exact. The floor keeps that from overflowing."""
+    deviation = max(noise_multiplier, 2.0**-20) * clip_norm
+    return np.float32(2.0 ** math.floor(math.log2(deviation / _CELLS_IN_A_DEVIATION)))
+
+
+def _on_grid(noisy: Array, cell: Array) -> Array:
+    """Scaled float32 noise skips some floats, and a sum that landed on one would prove that it was not zero.
+
+    Guarantee: a function of the noisy sum alone, so it costs no ε. Each cell spans hundreds of the noise's values.
+    """
+    return jnp.round(noisy / cell) * cell
 
 
 def _is_factors(leaf: Any) -> bool:
