@@ -121,7 +121,7 @@ FAULTS = [
           "phase.noise_multiplier * (mechanism.clip_norm or 0)", "phase.noise_multiplier",
           "privacy/test_gradient.py accounted_scale"),
     Fault("4 the noisy sum keeps the floats' gaps", "privacy/gradient.py",
-          "return jnp.round(noisy / cell) * cell", "return noisy",
+          "jnp.round(noisy / cell) * cell", "noisy",
           "privacy/test_float_gaps.py could_be_released"),
     Fault("4 the noise is rounded, and not the sum", "privacy/gradient.py",
           "_on_grid(leaf + deviation * values, cell)", "leaf + _on_grid(deviation * values, cell)",

@@ -4,9 +4,11 @@ import dataclasses
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ import pytest
 
 from tests import small
 from tests.evals.broken import FAULTS
-from tests.running import COMMAND, SMALL, cli
+from tests.running import COMMAND, SMALL, before_draw, cli
 from vaultgemma import bench, config, sharding
 from vaultgemma.errors import RunError
 from vaultgemma.jobs import check, check_sum, check_training
@@ -102,7 +104,7 @@ def short_run(run, monkeypatch, tmp_path):
     monkeypatch.setattr(check_training.heldout, "unigram_loss", lambda _: 4.5)  # Bytes that were never seen have 5.6.
     monkeypatch.setattr(check_training, "_STEPS", 12)
     monkeypatch.setattr(loop, "train", lambda config, stop: train(config, devices=jax.devices()[:1], stop=stop))
-    return lambda: check_training.train_and_resume(tmp_path / "check", "float32", small.mesh(1))
+    return lambda: check_training.train_and_resume(tmp_path / "check", "float32", small.mesh(1), threading.Event())
 
 
 def test_the_short_run_passes(short_run):
@@ -127,6 +129,18 @@ def test_a_step_that_learns_nothing_fails_the_short_run(short_run, monkeypatch):
     monkeypatch.setattr(step, "learning_rate", lambda *_: 0.0)
     with pytest.raises(RunError, match="is not under a unigram model's"):
         short_run()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_check_and_leaves_no_files(short_run, monkeypatch, tmp_path, number):
+    monkeypatch.setattr(jax, "devices", lambda: jax.local_devices()[:1])
+    monkeypatch.setattr(noise_checks, "CHECKS", {})
+    monkeypatch.setattr(check_sum.SumCheck, "compare", lambda *_: "fine")
+    before_draw(monkeypatch, 1, lambda: signal.raise_signal(number))
+    name, *overrides = LITTLE.split()
+    result = check.check(name, overrides, scratch=str(tmp_path / "scratch"))
+    assert not result.passed and list(result.findings.items())[-1] == ("training", "A signal stopped the check.")
+    assert not list((tmp_path / "scratch").iterdir())
 
 
 @pytest.fixture

@@ -55,6 +55,12 @@ def test_a_planted_fault_fails_its_check(fault, monkeypatch):
         noise_checks.CHECKS[name](small.mesh(1))
 
 
+@pytest.mark.usefixtures("unrounded")
+def test_noise_that_is_off_the_grid_fails():
+    with pytest.raises(RunError, match="off the grid"):
+        noise_checks.values(small.mesh(1))
+
+
 def test_one_wrong_device_among_many_is_found(monkeypatch):
     on_each_device = noise_checks._on_each_device
     monkeypatch.setattr(noise_checks, "_on_each_device", lambda *given: on_each_device(*given).at[-1].add(1))

@@ -7,6 +7,7 @@ import logging
 import platform
 import secrets
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from pathlib import Path
 import jax
 from jax.sharding import Mesh
 
-from vaultgemma import bench, files, hosts, sharding
+from vaultgemma import bench, files, hosts, sharding, signals
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.jobs.check_sum import SumCheck
 from vaultgemma.train import layout, memory, noise_checks
@@ -97,8 +98,10 @@ def check(config: str | None = None, overrides: Sequence[str] = (), *, scratch: 
     _make(result, "clipped_sum_vmap", lambda: sums().compare("vmap"))
     _make(result, "clipped_sum_bookkeeping", lambda: sums().compare("bookkeeping"))
     sums.cache_clear()
-    _make(result, "training", lambda: _training(result, settings, mesh, parent))
-    _make(result, "speed", lambda: _speed(result, Path(config).stem, settings, mesh, is_default))
+    with signals.stop_requests() as stop:  # So that the run's files are removed, and not while they are written.
+        _make(result, "training", lambda: _training(result, settings, mesh, parent, stop))
+    if not hosts.anyone(stop.is_set()):
+        _make(result, "speed", lambda: _speed(result, Path(config).stem, settings, mesh, is_default))
     return result
 
 
@@ -110,7 +113,7 @@ def _read_arguments(config: str, overrides: Sequence[str], scratch: str | None) 
             "Leave that out."
         )
     parent = files.stored_path(scratch or tempfile.gettempdir())
-    files.check_can_create(parent / "check", "--scratch")
+    files.check_can_create(parent / "vaultgemma-check", "--scratch")
     return settings, parent
 
 
@@ -158,7 +161,7 @@ def _devices() -> str:
     return f"{len(devices)} × {devices[0].device_kind}; hosts: {jax.process_count()}; runtime: {runtime}"
 
 
-def _training(result: Checked, config: RunConfig, mesh: Mesh, parent: Path) -> str:
+def _training(result: Checked, config: RunConfig, mesh: Mesh, parent: Path, stop: threading.Event) -> str:
     missing = None
     try:
         from vaultgemma.jobs import check_training  # Late: no other check needs the data libraries or the accountant.
@@ -169,7 +172,7 @@ def _training(result: Checked, config: RunConfig, mesh: Mesh, parent: Path) -> s
     if hosts.anyone(missing is not None):
         raise SkippedError(f"{missing} is not installed" if missing else "another host lacks a package")
     with _shared_folder(parent) as folder:
-        finding, result.heldout_loss = check_training.train_and_resume(folder, config.model.dtype, mesh)
+        finding, result.heldout_loss = check_training.train_and_resume(folder, config.model.dtype, mesh, stop)
     return finding
 
 

@@ -12,6 +12,7 @@ from vaultgemma import files, hosts
 from vaultgemma.data import speeches
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import RunError
+from vaultgemma.privacy import report
 from vaultgemma.train import heldout, loop
 from vaultgemma.train.settings import RunConfig
 
@@ -25,7 +26,7 @@ def find_packages() -> None:
     speeches.speeches()
 
 
-def train_and_resume(folder: Path, dtype: str, mesh: Mesh) -> tuple[str, float | None]:
+def train_and_resume(folder: Path, dtype: str, mesh: Mesh, stop: threading.Event) -> tuple[str, float | None]:
     """What was found, and the held-out loss. Every host must see `folder`. Raises RunError if the run goes wrong."""
     demo = configs.load(RunConfig, configs.shipped()["demo"])
     hosts.on_leader(lambda: _prepare(demo, folder))
@@ -34,10 +35,12 @@ def train_and_resume(folder: Path, dtype: str, mesh: Mesh) -> tuple[str, float |
     overrides.append(f"privacy.batch_size={max(demo.privacy.batch_size, mesh.size)}")
 
     def train(*more: str) -> loop.Result:
-        # With an event of its own the run leaves Ctrl-C alone, which would otherwise look like a failure.
-        return loop.train(
-            configs.load(RunConfig, configs.shipped()["demo"], [*overrides, *more]), stop=threading.Event()
-        )
+        config = configs.load(RunConfig, configs.shipped()["demo"], [*overrides, *more])
+        result = loop.train(config, stop=stop)
+        if hosts.anyone(stop.is_set()):
+            stop.set()
+            raise RunError("A signal stopped the check.")
+        return result
 
     half = _STEPS // 2
     stopped = train(f"train.stop_after={half}")
@@ -54,8 +57,8 @@ def train_and_resume(folder: Path, dtype: str, mesh: Mesh) -> tuple[str, float |
     unigram = heldout.unigram_loss(Sequences(folder / "heldout"))
     if ended.heldout_loss is None or not ended.heldout_loss < unigram:
         raise RunError(f"The held-out loss of {ended.heldout_loss} is not under a unigram model's {unigram:.3f}.")
-    found = f"held-out loss {ended.heldout_loss:.3f}, where a unigram model has {unigram:.3f}; ε {ended.epsilon}"
-    return f"{found}; {_STEPS} steps, resumed at {half}", ended.heldout_loss
+    found = f"held-out loss {ended.heldout_loss:.3f}, where a unigram model has {unigram:.3f}"
+    return f"{found}; ε {report.format_epsilon(ended.epsilon)}; {_STEPS} steps, resumed at {half}", ended.heldout_loss
 
 
 def _prepare(config: RunConfig, folder: Path) -> None:

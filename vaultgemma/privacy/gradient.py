@@ -156,7 +156,8 @@ def _on_grid(noisy: Array, cell: Array) -> Array:
 
     Guarantee: a function of the noisy sum alone, so it costs no ε. Each cell spans hundreds of the noise's values.
     """
-    return jnp.round(noisy / cell) * cell
+    # XLA would otherwise compute this again for each use, and copies that rounded apart would show a cell's edge.
+    return jax.lax.optimization_barrier(jnp.round(noisy / cell) * cell)
 
 
 def _is_factors(leaf: Any) -> bool:

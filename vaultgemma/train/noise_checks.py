@@ -39,7 +39,8 @@ _MECHANISM = Mechanism(
     delta=1e-5,
     phases=(Phase(batch_size=50, max_batch_size=100, noise_multiplier=0.7, steps=2),),
 )
-_DEVIATION = 0.7 * 3.0 / 50
+_DEVIATION = 0.7 * 3.0 / 50  # Of the noisy mean.
+_CELL = 2.0**-8 / 50  # Of its grid.
 _STANDARD_ERRORS = 7  # Sound noise strays further in fewer than one of 10**11 comparisons.
 _VALUE_ERROR = 0.01  # In deviations. It leaves room for an accelerator's logarithm, and none for a wrong word.
 _REACH = math.sqrt(2 * 97 * math.log(2))  # Of the least uniform, 2**-97.
@@ -95,17 +96,20 @@ def values(mesh: Mesh) -> str:
     # An accelerator spreads a block's eight values along a row, and a CPU along the whole weight. Either is sound.
     layouts = [blocks.reshape(8, *shape[:-1], -1).transpose(1, 2, 0, 3).reshape(shape), blocks.reshape(shape)]
 
-    def distance(key: jax.Array, layouts: list[jax.Array]) -> jax.Array:
+    def distance(key: jax.Array, layouts: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
         noise = gradient.noisy_mean(jnp.zeros(shape), _MECHANISM, key, jnp.int32(0)).mean
         noise = jnp.nan_to_num(jax.lax.with_sharding_constraint(noise, placement) / _DEVIATION, nan=jnp.inf)
-        return jnp.minimum(*(jnp.abs(noise - expected).max() for expected in layouts))
+        cells = noise * (_DEVIATION / _CELL)
+        return jnp.minimum(*(jnp.abs(noise - each).max() for each in layouts)), jnp.abs(cells - jnp.round(cells)).max()
 
     expected = [sharding.placed(layout, placement) for layout in layouts]
-    furthest = float(jax.jit(distance, out_shardings=NamedSharding(mesh, P()))(key, expected))
+    furthest, off_grid = map(float, jax.jit(distance, out_shardings=NamedSharding(mesh, P()))(key, expected))
     found = f"{math.prod(shape):,} values are within {furthest:.1e} deviations of NumPy's"
     if not furthest < _VALUE_ERROR:
         raise RunError(f"The noise's {found}, with a limit of {_VALUE_ERROR}.")
-    return found
+    if not off_grid < 0.1:
+        raise RunError(f"The noise is up to {off_grid:.2f} of a cell off the grid that hides the floats' gaps.")
+    return f"{found}, and on the grid"
 
 
 def deviation(mesh: Mesh) -> str:
@@ -153,7 +157,7 @@ CHECKS = {
 
 def _normals_in_numpy(key: np.ndarray, count: int) -> np.ndarray:
     """The eight normals of each of the first blocks of a key's stream, in float64, with none of the step's code."""
-    initial = np.zeros((4, 4, count), np.uint32)
+    initial: np.ndarray = np.zeros((4, 4, count), np.uint32)
     initial[:3] = np.append(np.frombuffer(b"expand 32-byte k", "<u4"), key).reshape(3, 4, 1)
     initial[3, 0] = np.arange(count)
     a, b, c, d = initial
