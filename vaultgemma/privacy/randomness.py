@@ -98,6 +98,7 @@ def chacha20_block(key: UInt32[Array, "8"], position: tuple[Any, Any, Any, Any])
     return [before + after for before, after in zip(initial, final, strict=True)]
 
 
+@jax.jit  # Traced once for a block, instead of four times.
 def box_muller(high: Array, middle: Array, low: Array, turn: Array) -> tuple[Array, Array]:
     """Two independent standard normals from four random words.
 
@@ -121,6 +122,7 @@ def _cos_sin(angle: Array) -> tuple[Array, Array]:
     return cos, sin * angle
 
 
+@jax.jit  # Traced once for a block, instead of eight times.
 def _quarter_round(a: Array, b: Array, c: Array, d: Array) -> tuple[Array, ...]:
     for first, second in ((16, 12), (8, 7)):
         a = a + b
