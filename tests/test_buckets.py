@@ -64,6 +64,7 @@ def test_a_wrong_url_is_explained(cloud, url, message):
         runs.RunFolder(url)
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_equals_a_local_one_through_a_stop_and_a_damaged_checkpoint(cloud, run, monkeypatch):
     monkeypatch.chdir(run.path.parent)
     for name in ("train", "heldout"):

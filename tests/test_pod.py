@@ -61,6 +61,7 @@ def test_two_layers_compile_for_two_v6e_slices_with_no_collective_in_the_loop():
     assert found["dcn_bytes_per_step"] == pytest.approx(found["parameters"], rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_noise_history_is_sharded_and_counted(monkeypatch):
     """On four CPU devices, so that it needs no extra."""
     monkeypatch.setattr(topology, "devices", lambda *_: jax.devices()[:4])

@@ -15,7 +15,15 @@ from vaultgemma.train.settings import RunConfig
 
 
 @pytest.mark.parametrize(
-    ("version", "optimizer"), [(1, "adamw"), (1, "sgd"), (1, "muon"), (2, "adamw"), (3, "lora"), (4, "banded")]
+    ("version", "optimizer"),
+    [
+        (1, "adamw"),
+        pytest.param(1, "sgd", marks=pytest.mark.slow),
+        pytest.param(1, "muon", marks=pytest.mark.slow),
+        (2, "adamw"),
+        (3, "lora"),
+        (4, "banded"),
+    ],
 )
 def test_a_stored_run_opens_and_resumes(version, optimizer, tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).parent / "stored" / f"version_{version}", tmp_path, dirs_exist_ok=True)

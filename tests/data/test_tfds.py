@@ -72,6 +72,7 @@ def test_a_data_set_is_built_once_and_read_by_name_or_folder(tmp_path, capsys):
         list(documents([source], "body"))
 
 
+@pytest.mark.slow
 def test_a_built_data_set_trains_with_the_sequence_as_the_unit(tmp_path, run):
     prepared = prepare(
         ["tfds:clinic_notes"], tmp_path / "o", sequence_length=2, tokenizer=ByteTokenizer(), text_field="body"

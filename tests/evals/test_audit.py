@@ -129,6 +129,7 @@ def test_the_command_refutes_unclipped_bookkeeping_and_leaves_the_configs_run_al
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_text_canaries_refute_a_run_without_noise(monkeypatch):
     monkeypatch.setattr(*FAULTS["no_noise"])
     assert audited(*TEXT).refuted
@@ -146,6 +147,7 @@ def test_a_resumed_audit_equals_an_uninterrupted_one(honest, tmp_path):
 
 
 @pytest.mark.parametrize("fault", [None, "eighth_of_the_noise"])
+@pytest.mark.slow
 def test_banded_noise_stays_under_its_claim_across_a_resume_and_too_little_of_it_does_not(monkeypatch, tmp_path, fault):
     """Each unit is in two of the 8 steps, as in SMALL. The resume drops its history, as with no debug seed."""
     monkeypatch.setattr(Stepper, "_replay", lambda stepper, state: None)
@@ -205,6 +207,7 @@ def test_data_that_is_not_private_makes_the_audits_data_so(tmp_path, corpus):
     assert Sequences(folder.train).not_private == ["Its tokenizer."]
 
 
+@pytest.mark.slow
 def test_a_mixed_audit_says_that_it_spent_privacy(tmp_path, corpus):
     before, mix = snapshot(corpus), ["audit.mix=true", f"audit.dir={tmp_path}", f"data.train={corpus}/train"]
     result = audited(*TEXT, *mix, "privacy.steps=8", "privacy.noise_multiplier=2", "privacy.max_batch_size=160")

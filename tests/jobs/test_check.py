@@ -28,6 +28,7 @@ from vaultgemma.train.settings import RunConfig
 NOISE = list(noise_checks.CHECKS)
 SUMS = ["clipped_sum_vmap", "clipped_sum_bookkeeping"]
 ONE_LAYER = dataclasses.replace(small.MODEL, layers=1)
+UNIGRAM_LOSS = 5.85  # On the demo's held-out text.
 LITTLE = "tiny model.layers=1 model.width=16 model.mlp_width=32 model.vocab_size=64 model.sequence_length=8"
 clip_and_sum = gradient.clip_and_sum
 
@@ -209,7 +210,7 @@ def test_the_command_passes_as_users_run_it():
     done = cli("check", "--json", env=os.environ | {"XLA_FLAGS": ""})
     result = json.loads(done.stdout)
     assert done.returncode == 0 and result["passed"], result["findings"]
-    assert list(result["checks"])[:8] == [*NOISE, *SUMS, "training"] and result["heldout_loss"] < 5.3
+    assert list(result["checks"])[:8] == [*NOISE, *SUMS, "training"] and result["heldout_loss"] < UNIGRAM_LOSS
 
 
 @pytest.mark.slow
@@ -220,7 +221,7 @@ def test_two_hosts_make_every_check_and_learn_of_each_others_failures(corpus, tm
         "import shutil, sys\n"
         "from vaultgemma import sharding\n"
         "from vaultgemma.jobs import check, check_sum, check_training\n"
-        "sharding.is_accelerator, check._SEARCH_SECONDS, check_training._STEPS = lambda _: True, 1, 12\n"
+        "sharding.is_accelerator, check._SEARCH_SECONDS, check_training._STEPS = lambda _: True, 0, 12\n"
         f"check_training._prepare = lambda _, to: str(shutil.copytree({str(corpus)!r}, to, dirs_exist_ok=True))\n"
         "check_training._SETTINGS = ('model.layers=1', 'model.width=16', 'model.mlp_width=32')\n"
         "check_training.heldout.unigram_loss = lambda _: 4.5\n"

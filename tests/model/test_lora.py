@@ -14,7 +14,7 @@ LLAMA = dataclasses.replace(small.MODEL, family="llama", tied_embeddings=False)
 @pytest.mark.parametrize(
     ("model", "method", "devices"),
     [
-        (ADAPTED, "vmap", (2, 2, 2)),
+        pytest.param(ADAPTED, "vmap", (2, 2, 2), marks=pytest.mark.slow),
         (dataclasses.replace(ADAPTED, scan_layers=False), "bookkeeping", 2),
         (LLAMA, "bookkeeping", 1),
     ],

@@ -33,6 +33,7 @@ def whole(corpus, tmp_path_factory):
     return out, swept(corpus, out)
 
 
+@pytest.mark.slow
 def test_runs_have_the_ratios_noise_and_claim_no_privacy(whole, corpus):
     out, result = whole
     reports = [runs.read_report(path) for path in sorted((out / "runs").iterdir())]

@@ -63,7 +63,7 @@ def test_a_run_spends_its_budget_and_records_it(run):
     assert snapshot(run.path) == before
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "muon"])
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", pytest.param("muon", marks=pytest.mark.slow)])
 def test_stopping_and_resuming_changes_nothing_with_a_debug_seed(run, optimizer):
     settings = ("debug.seed=1", f"optimizer.name={optimizer}")
     assert [run.train(*settings, f"train.stop_after={step}").step for step in (0, 3, 1)] == [0, 3, 3]

@@ -16,6 +16,7 @@ from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.step import abstract_state, make_step
 
 
+@pytest.mark.slow
 def test_auto_takes_the_largest_microbatch_that_fits(monkeypatch):
     mesh, model = small.mesh(1), dataclasses.replace(MODEL, layers=1)
     step, state = (

@@ -120,6 +120,7 @@ def test_the_history_is_sharded_like_the_weights():
     assert noise["blocks.mlp.up.kernel"].sharding.shard_shape((4, 2, 24, 48)) == (4, 2, 3, 48)
 
 
+@pytest.mark.slow
 def test_an_average_may_begin_at_a_resume_and_is_then_the_model(run):
     run.train("train.stop_after=2")
     with loop.opened(

@@ -110,6 +110,7 @@ def test_lora_trains_only_its_adapters_resumes_exactly_and_merges(base, run):
     assert digests.sha256(before.weights) == base.result.weights_digest
 
 
+@pytest.mark.slow
 def test_the_loss_can_be_on_completions_only(base, run, tmp_path):
     for name, ending in (("train", "b"), ("heldout", "c")):
         (source := tmp_path / f"{name}.jsonl").write_text(f'{{"text": "aaaaaaaa:{ending}"}}\n' * 100)

@@ -26,7 +26,15 @@ def test_update_is_the_clipped_sum_and_one_noise_over_the_expected_batch(realise
     np.testing.assert_allclose(update(plan, small.batch(tokens, 4, capacity=20)), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize(("devices", "rows"), [(1, 7), ((2, 1, 1), 6), (8, 8), ((2, 2, 2), 4)])
+@pytest.mark.parametrize(
+    ("devices", "rows"),
+    [
+        (1, 7),
+        pytest.param((2, 1, 1), 6, marks=pytest.mark.slow),
+        pytest.param(8, 8, marks=pytest.mark.slow),
+        ((2, 2, 2), 4),
+    ],
+)
 @pytest.mark.usefixtures("unrounded")
 def test_mesh_and_microbatch_do_not_change_the_update(devices, rows):
     plan, tokens = small.mechanism(batch=10, noise=0.5, clip=2.0), small.rows(19)
@@ -41,7 +49,7 @@ def test_precision_does_not_change_the_noise():
     assert distance(update(plan, empty, model=half), update(plan, empty)) < 1e-6
 
 
-@pytest.mark.parametrize("name", ["adamw", "muon"])
+@pytest.mark.parametrize("name", ["adamw", pytest.param("muon", marks=pytest.mark.slow)])
 def test_weights_and_optimizer_state_are_sharded(name):
     state, *_, statistics = take_step(small.mechanism(), small.batch(small.rows(8), 8), 8, OptimizerConfig(name=name))
     large = [array for array in jax.tree.leaves(state) if array.size > 100]
