@@ -47,7 +47,7 @@ def corpus(tmp_path_factory):
     folder = tmp_path_factory.mktemp("corpus")
     text = speeches().train[0].read_text(encoding="utf-8")
     prepare_text(text[:16_000], folder / "train")
-    prepare_text(text[16_000:17_000], folder / "heldout")
+    prepare_text(text[16_000:17_000], folder / "heldout", public=True)
     return folder
 
 

@@ -24,10 +24,10 @@ SMALL = (
 ).split()
 
 
-def prepare_text(text, out, sequence_length=16):
+def prepare_text(text, out, sequence_length=16, **options):
     source = out.with_suffix(".txt")
     source.write_text(text, encoding="utf-8")
-    return prepare([source], out, sequence_length=sequence_length, tokenizer=ByteTokenizer(), filters=False)
+    return prepare([source], out, sequence_length=sequence_length, tokenizer=ByteTokenizer(), filters=False, **options)
 
 
 def cli(*arguments, **options):

@@ -13,10 +13,10 @@ from vaultgemma.train.heldout import unigram_loss
 
 def test_from_text_to_a_sample(call, ask):
     public, private, heldout = (paths[0] for paths in speeches())
-    assert ask("tokenizer --vocab-size 400 --out t.model", public)["vocab_size"] == 400
+    assert ask("tokenizer --public --vocab-size 400 --out t.model", public)["vocab_size"] == 400
     prepared = ask("prepare --out train --seq-len 16 --tokenizer t.model --unit sequence", private)
     assert set(prepared) >= {"documents_read", "documents_kept", "dropped", "sequences", "tokens", "fingerprint"}
-    ask("prepare --out heldout --seq-len 16 --tokenizer t.model --no-filters", heldout)
+    ask("prepare --out heldout --seq-len 16 --tokenizer t.model --no-filters --public", heldout)
     train = ["train tiny run.dir=run data.train=train data.heldout=heldout train.heldout_sequences=64", *SMALL]
     trained = ask(*train)
     assert {"step", "epsilon", "heldout_loss", "tokens_per_second", "weights_digest"} <= set(trained)
@@ -72,7 +72,9 @@ def test_privacy_is_not_silently_off(run, ask):
         ("prepare a.txt --out o --seq-len 8 --tokenizer bytes --unit user", "--user-field"),
         ("prepare a.txt --out o --seq-len 8 --tokenizer bytes --user-field u", "would not protect the user"),
         ("prepare a.txt --out o --seq-len 8 --tokenizer bytes --filter email=no", "Did you mean emails?"),
-        ("tokenizer a.txt --out o --vocab-size 400", "a.txt does not exist"),
+        ("tokenizer a.txt --out o --vocab-size 400", "add --public"),
+        ("tokenizer a.txt --out o --vocab-size 400 --public", "a.txt does not exist"),
+        ("declare-public nowhere", "not prepared data"),
         ("epsilon --dataset-size 9 --batch-size 1 --steps 1 --delta 0.01", "exactly one"),
         ("epsilon --dataset-size 9 --batch-size 10 --steps 1 --delta 0.01 --epsilon 1", "only 9"),
         ("epsilon --dataset-size 9 --batch-size 1 --steps 1 --delta nan --epsilon 1", "delta is nan"),

@@ -48,7 +48,7 @@ def measure(command: list[str]) -> tuple[float, float, float]:
 
 
 def main(folder: Path, sizes: list[int], flags: list[str]) -> None:
-    tokenizer.train(speeches().public, folder / "t.model", 8192)
+    tokenizer.train(speeches().public, folder / "t.model", 8192, public=True)
     for size in sizes:
         write_text(folder / "text.jsonl", size)
         command = f"-m vaultgemma prepare {folder}/text.jsonl --out {folder}/{size} --tokenizer {folder}/t.model"

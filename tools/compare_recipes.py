@@ -46,10 +46,10 @@ def medquad(source: Path, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     for name, lines in parts.items():
         (out / f"{name}.jsonl").write_text("".join(lines))
-    tokenizer.train([out / "public.jsonl"], out / "tokenizer.model", 1024)
+    tokenizer.train([out / "public.jsonl"], out / "tokenizer.model", 1024, public=True)
     for name in ("train", "heldout"):
         pieces = tokenizer.load(out / "tokenizer.model")
-        prepare([out / f"{name}.jsonl"], out / name, sequence_length=32, tokenizer=pieces, filters=False)
+        prepare([out / f"{name}.jsonl"], out / name, sequence_length=32, tokenizer=pieces, filters=False, public=True)
 
 
 def loss(out: Path, name: str, rate: float, seed: int, changes: str) -> float:

@@ -58,7 +58,7 @@ def prepare_silos(source: Path, out: Path) -> list[str]:
             (lines := out / f"{name}.jsonl").write_text(
                 "".join(json.dumps({"text": text}) + "\n" for text in documents)
             )
-            prepare([lines], out / name, sequence_length=32, tokenizer=ByteTokenizer(), filters=False, workers=1)
+            prepare([lines], out / name, sequence_length=32, tokenizer=ByteTokenizer(), filters=False, public=True)
     return sorted(pages, key=lambda name: -Sequences(out / name).units)
 
 

@@ -19,7 +19,7 @@ from vaultgemma import digests, files, hosts
 from vaultgemma.errors import RunError
 
 _log = logging.getLogger(__name__)
-_VERSION = 4
+_VERSION = 5
 _RECORD = "checkpoint.json"
 _ARRAYS = "arrays"
 DAMAGED = ".damaged"

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import yaml
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vaultgemma import checkpoint, files
@@ -37,6 +38,7 @@ class RunFolder:
         self.path = files.stored_path(path)
         self.ledger = self.path / "ledger"
         self.report = self.path / "privacy.json"
+        self.config = self.path / "config.yaml"
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.frozen = self.path / "frozen"  # The weights that LoRA does not train, saved once.
@@ -101,6 +103,13 @@ class RunFolder:
             self.write_report(ledgers.Ledger.open(self.ledger))
             raise
         return content
+
+    def named_heldout(self) -> str | None:
+        """`data.heldout`, as the latest start gave it."""
+        try:
+            return yaml.safe_load(self.config.read_bytes())["data"]["heldout"]
+        except (OSError, yaml.YAMLError, KeyError, TypeError):
+            return None
 
     def check_frozen(self, ledger: ledgers.Ledger) -> None:
         """Raises DamagedError unless the frozen weights were saved by this very run."""

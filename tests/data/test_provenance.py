@@ -24,7 +24,9 @@ def recorded(*sources):
 def test_the_model_file_remembers_its_documents(tmp_path):
     rows = [{"text": text} for text in (*map(note, range(20)), "No known drug allergies.", "Yes.", " ")]
     (tmp_path / "a.csv").write_bytes(as_bytes(".csv", rows).decode().encode("cp1252"))
-    tokenizers.train([tmp_path / "a.csv"], tmp_path / "t.model", 320, reading=ReadConfig(encoding="cp1252"))
+    tokenizers.train(
+        [tmp_path / "a.csv"], tmp_path / "t.model", 320, reading=ReadConfig(encoding="cp1252"), public=True
+    )
     moved = (tmp_path / "t.model").rename(tmp_path / "other")
     assert sentencepiece.SentencePieceProcessor(model_file=str(moved)).vocab_size() == 320
     assert b"a.csv" not in moved.read_bytes()

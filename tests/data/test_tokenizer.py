@@ -11,7 +11,7 @@ from vaultgemma.errors import InputError
 def tokenizer(request, tmp_path_factory):
     if request.param == "bytes":
         return tokenizers.load("bytes")
-    return tokenizers.train(speeches().public[:3], tmp_path_factory.mktemp("tokenizer") / "t.model", 500)
+    return tokenizers.train(speeches().public[:3], tmp_path_factory.mktemp("tokenizer") / "t.model", 500, public=True)
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
@@ -29,21 +29,21 @@ def test_every_long_document_is_learned_from(tmp_path, separator):
     letters = [chr(0x4E00 + index) for index in range(100)]
     for index, letter in enumerate(letters):
         (tmp_path / f"{index}.txt").write_text((letter * 4 + separator) * 1700, encoding="utf-8")
-    trained = tokenizers.train([tmp_path], tmp_path / "t.model", 500)
+    trained = tokenizers.train([tmp_path], tmp_path / "t.model", 500, public=True)
     assert [letter for letter in letters if len(trained.encode(letter)) != 1] == []
 
 
 @pytest.mark.parametrize(("size", "message"), [(100, "above 260"), (265, "Raise"), (50_000, r"at most \d+ pieces")])
 def test_an_impossible_size_is_explained(tmp_path, size, message):
     with pytest.raises(InputError, match=message):
-        tokenizers.train(speeches().public[:1], tmp_path / "t.model", size)
+        tokenizers.train(speeches().public[:1], tmp_path / "t.model", size, public=True)
     assert not list(tmp_path.iterdir())
 
 
 def test_an_existing_file_is_kept(tmp_path):
     (out := tmp_path / "t.model").write_text("mine")
     with pytest.raises(InputError, match="already exists"):
-        tokenizers.train(speeches().public[:1], out, 400)
+        tokenizers.train(speeches().public[:1], out, 400, public=True)
     assert out.read_text() == "mine"
 
 

@@ -44,14 +44,11 @@ def test_data_that_is_prepared_again_while_it_is_read_is_not_mixed_in(tmp_path, 
         prepared([source], out, "document", filters=False)
 
     prepare(notes)
-    before, data = Sequences(out).read(np.arange(count)), Sequences(out)
+    data = Sequences(out)
     shutil.rmtree(out)
     prepare(notes[::-1])
-    if count == 20:
-        assert np.array_equal(data.read(np.arange(count)), before)
-    else:
-        with pytest.raises(RunError, match=f"replaced while it was being read.*{data.id}"):
-            data.read(np.arange(count))
+    with pytest.raises(RunError, match=f"replaced while it was being read.*{data.id}"):
+        data.read(np.arange(count))
 
 
 @pytest.mark.parametrize("unit", ["document", "user"])
@@ -157,7 +154,7 @@ def test_the_folder_holds_no_id_and_its_card_no_text(tmp_path):
 
 def test_a_tokenizer_that_was_trained_on_the_inputs_is_refused_or_ends_the_guarantee(tmp_path, run):
     source = write_notes(tmp_path / "a.jsonl", [(0, note(seed)) for seed in range(30)])
-    tokenizer = tokenizers.train([source], tmp_path / "t.model", 300)
+    tokenizer = tokenizers.train([source], tmp_path / "t.model", 300, public=True)
     with pytest.raises(InputError, match=r"trained on text in .*a\.jsonl"):
         prepared([source], tmp_path / "out", tokenizer=tokenizer)
     prepared([source], tmp_path / "out", tokenizer=tokenizer, allow_private_tokenizer=True)

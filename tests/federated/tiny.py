@@ -25,7 +25,7 @@ def write_data(folder):
     text = speeches().train[0].read_text(encoding="utf-8")
     folder.mkdir(parents=True, exist_ok=True)
     for name, first, last in (("a", 0, 4000), ("b", 4000, 9000), ("c", 9000, 16_000), ("heldout", 16_000, 17_000)):
-        prepare_text(text[first:last], folder / name)
+        prepare_text(text[first:last], folder / name, public=name == "heldout")
     return folder
 
 

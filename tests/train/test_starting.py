@@ -125,7 +125,7 @@ def test_the_loss_can_be_on_completions_only(base, run, tmp_path):
 
 
 def test_what_does_not_fit_is_refused_before_anything_is_written(base, run, tmp_path):
-    pieces = tokenizer.train(speeches().public[:1], tmp_path / "pieces.model", 400)
+    pieces = tokenizer.train(speeches().public[:1], tmp_path / "pieces.model", 400, public=True)
     text, options = speeches().train[:2], {"sequence_length": 16, "filters": False, "workers": 1}
     prepare(text, tmp_path / "pieces", tokenizer=pieces, **options)
     prepare(text, tmp_path / "documents", tokenizer=tokenizer.load("bytes"), unit="document", **options)

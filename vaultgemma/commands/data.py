@@ -14,6 +14,7 @@ def _reading(*names: str, **options: Any) -> Any:
     return typer.Option(*names, rich_help_panel="Reading", **options)
 
 
+_Public = Annotated[bool, typer.Option("--public", help="Declare that nothing in the inputs needs protection.")]
 _TextField = Annotated[str, _reading(help="The field of each record that holds its text.")]
 _Encoding = Annotated[str | None, _reading(help="Of files without a byte-order mark, if not UTF-8.")]
 _SkipBroken = Annotated[bool, _reading("--skip-broken", help="Skip and count broken records instead of stopping.")]
@@ -28,6 +29,7 @@ def tokenizer(
     public_inputs: Annotated[list[str], typer.Argument(help="Files or folders of text that you declare public.")],
     vocab_size: Annotated[int, typer.Option(help="Pieces, with 256 bytes and 4 special ones.")],
     out: Annotated[Path, typer.Option(help="The model file to create.")],
+    public: _Public = False,
     text_field: _TextField = "text",
     encoding: _Encoding = None,
     skip_broken: _SkipBroken = False,
@@ -42,7 +44,7 @@ def tokenizer(
     from vaultgemma.data import tokenizer as tokenizers
 
     reading = _read_config(encoding, skip_broken, delimiter, header_line, no_quotes, split, max_record_chars)
-    size = tokenizers.train(public_inputs, out, vocab_size, text_field, reading=reading).vocab_size
+    size = tokenizers.train(public_inputs, out, vocab_size, text_field, public=public, reading=reading).vocab_size
     show(as_json, {"vocab_size": size, "path": str(out)}, f"Wrote a tokenizer of {size:,} pieces to {out}.")
 
 
@@ -55,6 +57,7 @@ def prepare(
     ],
     unit: Annotated[str, typer.Option(metavar="sequence|document|user", help="The unit of privacy.")] = "sequence",
     user_field: Annotated[str | None, typer.Option(help="With --unit user: the field that holds a user's id.")] = None,
+    public: _Public = False,
     prompt_field: Annotated[str | None, typer.Option(help="The field that holds a prompt for the text.")] = None,
     prompt_end: Annotated[
         str | None,
@@ -100,6 +103,7 @@ def prepare(
         decontaminate=decontaminate or (),
         weights=weight or None,
         allow_private_tokenizer=allow_private_tokenizer,
+        public=public,
         workers=workers,
         ray_address=ray,
     )
@@ -115,6 +119,18 @@ def prepare(
         f"The data card is {Path(out, card.NAME)}.",
     ]
     show(as_json, dataclasses.asdict(prepared), "\n".join(lines))
+
+
+def declare_public(
+    folder: Annotated[str, typer.Argument(help="A prepared folder in which nothing needs protection.")],
+    as_json: Json = False,
+) -> None:
+    """Declare prepared data public where it lies, as `prepare --public` would have."""
+    from vaultgemma.data import public
+
+    public.declare(folder)
+    words = f"{folder} is declared public. It can be held-out data, or the text of a sweep."
+    show(as_json, {"path": folder, "public": True}, words)
 
 
 def _load_tokenizer(name: str) -> Any:
@@ -141,4 +157,4 @@ def _read_config(
     )
 
 
-COMMANDS = (tokenizer, prepare)
+COMMANDS = (tokenizer, prepare, declare_public)

@@ -14,13 +14,14 @@ from vaultgemma.data.filters.settings import FilterConfig
 from vaultgemma.data.preparing import card, cleaning, deduplication, grouping, intake, mixing, writing
 from vaultgemma.data.preparing.job import Job, working
 from vaultgemma.data.preparing.workers import Workers
+from vaultgemma.data.public import declare
 from vaultgemma.data.sources.inputs import find_by_input
 from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.errors import InputError, check_range
 
 _UNITS = ("sequence", "document", "user")
-_PRIVATE_TOKENIZER = "The tokenizer was trained on the training text (--allow-private-tokenizer), which it quotes."
+_PRIVATE_TOKENIZER = "The tokenizer was trained on the training text, which it quotes."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,12 +54,13 @@ def prepare(
     decontaminate: Sequence[str | Path] = (),
     weights: Sequence[float] | None = None,
     allow_private_tokenizer: bool = False,
+    public: bool = False,
     workers: int | None = None,
     ray_address: str | None = None,
 ) -> Prepared:
     """Filter, tokenize and pack the inputs. `out` appears whole or not at all, and an interrupted call resumes.
 
-    `reading` gives the settings other than the two fields.
+    `reading` gives the settings other than the two fields. `public` declares that the text needs no protection.
     """
     out = files.local_path(out)
     _check(out, len(inputs), sequence_length, unit, user_field, weights, workers)
@@ -77,6 +79,7 @@ def prepare(
         benchmarks=tuple(files.local_path(path).absolute() for path in decontaminate),
         tokenizer=tokenizer,
         allow_private_tokenizer=allow_private_tokenizer,
+        public=public,
         unit=unit,
         sequence_length=sequence_length,
     )
@@ -109,6 +112,9 @@ def _run_stages(workers: Workers, inputs: list[str]) -> Prepared:
     manifest = writing.write_all(
         workers, runs, digests, [_PRIVATE_TOKENIZER] * any(piece.in_tokenizer for piece in pieces)
     )
+    writing.write_passages(workers.job, len(pieces))
+    if workers.job.public:
+        declare(writing.folder_of(workers.job))
     read = sum(piece.documents for piece in pieces)
     prepared = Prepared(
         documents_read=read,

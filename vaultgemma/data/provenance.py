@@ -1,30 +1,31 @@
-"""A small record of the documents that a tokenizer was trained on. docs/inputs.md says what it can recognise."""
+"""A small record of the text that a tokenizer was trained on. docs/inputs.md says what it can recognise."""
 
 import base64
 import hashlib
 import heapq
 import itertools
-import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from vaultgemma.data.passages import DISTINCTIVE_CHARS, LEAST_CHARS, lines_of, plain
 
 _PREFIX = "vaultgemma-documents-1:"
-# A document matches by chance with probability 2**14 / 2**64, which is one in a million over 1e9 documents.
+# A passage matches by chance with probability 2**14 / 2**64, which is one in a million over 1e9 passages.
 _MAX_DIGESTS = 2**14
 _DIGEST_BYTES = 8
-# Unrelated corpora share short documents, such as "No known drug allergies."
-_DISTINCTIVE_CHARS = 64
-_FALLBACK_CHARS, _FALLBACK_DOCUMENTS = 12, 8
+_FALLBACK_PASSAGES = 8
+_LINE = "\n"  # Goes before a line, to tell it from a document, which has no line break once it is plain.
+_TELLING_LINES = 3  # Unrelated documents may share a line or two, such as a letterhead.
 
 
 class Recorder:
     def __init__(self) -> None:
         self._sources: list[list[bytes]] = []
 
-    def add_source(self, documents: Iterable[str]) -> None:
-        lengths = {_digest(plain): len(plain) for plain in map(_plain, documents) if len(plain) >= _FALLBACK_CHARS}
-        digests = [digest for digest, length in lengths.items() if length >= _DISTINCTIVE_CHARS]
-        # A file of nothing but short documents must still be recognised.
-        digests = digests or heapq.nlargest(_FALLBACK_DOCUMENTS, lengths, key=lambda digest: (lengths[digest], digest))
+    def add_source(self, documents: Sequence[str]) -> None:
+        lines = (line for document in documents if len(own := lines_of(document)) > 1 for line in own)
+        if len(documents) > 1:  # These are records, and not a text file that may have one in each line.
+            lines = (line for line in lines if len(line) >= DISTINCTIVE_CHARS)
+        digests = _distinctive(map(plain, documents), "") + _distinctive(lines, _LINE)
         self._sources.append(heapq.nsmallest(_MAX_DIGESTS, digests))
 
     def note(self) -> str:
@@ -45,12 +46,22 @@ class Provenance:
         self._digests = {data[start : start + _DIGEST_BYTES] for start in range(0, len(data), _DIGEST_BYTES)}
 
     def __contains__(self, document: str) -> bool:
-        return bool(self._digests) and _digest(_plain(document)) in self._digests
+        """Whether it was a document or a line of the tokenizer's text, or holds such a document or such lines."""
+        if not self._digests:
+            return False
+        whole, lines = plain(document), set(lines_of(document))
+        if any(_digest(passage) in self._digests for passage in (whole, _LINE + whole, *lines)):
+            return True
+        shared = [line for line in lines if _digest(_LINE + line) in self._digests]
+        return len(shared) >= _TELLING_LINES or 2 * sum(map(len, shared)) > len(whole)
 
 
-def _plain(document: str) -> str:
-    return unicodedata.normalize("NFC", " ".join(document.split()))
+def _distinctive(passages: Iterable[str], mark: str) -> list[bytes]:
+    lengths = {_digest(mark + passage): len(passage) for passage in passages if len(passage) >= LEAST_CHARS}
+    digests = [digest for digest, length in lengths.items() if length >= DISTINCTIVE_CHARS]
+    # A file of nothing but short ones must still be recognised.
+    return digests or heapq.nlargest(_FALLBACK_PASSAGES, lengths, key=lambda digest: (lengths[digest], digest))
 
 
-def _digest(plain: str) -> bytes:
-    return hashlib.sha256(plain.encode(errors="surrogatepass")).digest()[:_DIGEST_BYTES]
+def _digest(passage: str) -> bytes:
+    return hashlib.sha256(passage.encode(errors="surrogatepass")).digest()[:_DIGEST_BYTES]

@@ -6,7 +6,7 @@ import numpy as np
 
 from vaultgemma import files
 from vaultgemma.data import tokenizer as tokenizers
-from vaultgemma.data.shards import Shards
+from vaultgemma.data.shards import ChangedError, Shards
 from vaultgemma.errors import InputError, RunError
 
 PADDING = -1
@@ -60,11 +60,9 @@ class Sequences:
         """Tokens of shape [*indices.shape, sequence_length]. A negative index gives a row of PADDING."""
         flat = indices.ravel()
         tokens, rows = np.full((len(flat), self.sequence_length), PADDING, np.int32), np.flatnonzero(flat >= 0)
-        for row, record in zip(rows, self._sequences.read(flat[rows]), strict=True):
+        for row, record in zip(rows, self._records(self._sequences, flat[rows]), strict=True):
             sequence = np.frombuffer(record, self._dtype)
             tokens[row, : len(sequence)] = sequence
-        if not (self._sequences.holds_all_open and (self._spans is None or self._spans.holds_all_open)):
-            self._check_not_replaced()
         if self.has_prompts and not self._mark_prompts:
             tokens = np.maximum(tokens, -2 - tokens)
         return tokens.reshape(*indices.shape, self.sequence_length)
@@ -73,17 +71,29 @@ class Sequences:
         """The sequences that each unit owns. A unit that the filters emptied owns none."""
         if self._spans is None:
             return [range(unit, unit + 1) for unit in units.tolist()]
-        spans = np.frombuffer(b"".join(self._spans.read(units)), SPAN)
+        spans = np.frombuffer(b"".join(self._records(self._spans, units)), SPAN)
         return [range(first, first + count) for first, count in spans.tolist()]
 
-    def _check_not_replaced(self) -> None:
-        """Guarantee: no read mixes the shards of two preparations, in which one unit could have two places."""
+    def check_unchanged(self) -> None:
+        """Raises unless the folder still holds the preparation that was opened."""
         try:
             is_same = files.read_sealed(self.folder / MANIFEST, VERSION)["id"] == self.id
         except files.DamagedError:
             is_same = False
         if not is_same:
-            raise RunError(
-                f"{self.folder} was removed or replaced while it was being read. Put back the prepared folder whose id "
-                f"is {self.id}, and run the command again."
-            )
+            raise self._replaced()
+
+    def _records(self, shards: Shards, indices: np.ndarray) -> list[bytes]:
+        """Guarantee: no read takes in the shards of another preparation, which the ledger does not name."""
+        try:
+            return shards.read(indices)
+        except ChangedError:
+            raise self._replaced() from None
+        finally:
+            self.check_unchanged()  # Also after a failure, which a replacement explains better than damage does.
+
+    def _replaced(self) -> RunError:
+        return RunError(
+            f"{self.folder} was changed, removed or replaced while it was being read. Put back the whole prepared "
+            f"folder whose id is {self.id}, and run the command again."
+        )

@@ -19,6 +19,10 @@ _CHECKED_AT_START = 4
 _REMOTE_THREADS = 64
 
 
+class ChangedError(RunError):
+    """A shard is no longer the file that was first read."""
+
+
 def path_of(folder: Path, name: str, shard: int) -> Path:
     return folder / f"{name}-{shard:05d}.array_record"
 
@@ -40,14 +44,13 @@ class Shards:
         """`file_share` is how much of the process's limit on open files this may use."""
         self._folder, self._name, self._records, self._per_shard = folder, name, records, per_shard
         self._readers: collections.OrderedDict[int, ArrayRecordReader] = collections.OrderedDict()
+        self._stamps: dict[int, tuple[int, int]] = {}  # Each local shard's size and time, when it was first read.
         self._lock = threading.Lock()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_open = min(_MOST_OPEN, int(descriptors * file_share)) if descriptors > 0 else _MOST_OPEN
         # The last and a few others, which finds most unfinished copies before any budget is at stake.
         for shard in np.unique(np.linspace(0, records - 1, _CHECKED_AT_START, dtype=np.int64) // per_shard):
             self._read_shard(int(shard), [])
-        # If not, a read finds its file by name, and gets whatever has that name by then.
-        self.holds_all_open = not files.is_remote(folder) and len(self._readers) * per_shard >= records
 
     def read(self, indices: np.ndarray) -> list[bytes]:
         if np.any((indices < 0) | (indices >= self._records)):
@@ -72,16 +75,30 @@ class Shards:
             reader = self._readers.pop(shard, None)
         try:
             if reader is None:
+                self._check_stamp(shard)
                 reader = self._open(shard)
             records = reader.read(offsets) if offsets else []
         except (RuntimeError, IndexError):
             # The library's message has the record's offset, which would say that it was sampled.
             raise self._damaged(shard) from None
+        finally:
+            self._check_stamp(shard)
         with self._lock:
             self._readers[shard] = reader
             if len(self._readers) > self._most_open:
                 self._readers.popitem(last=False)
         return records
+
+    def _check_stamp(self, shard: int) -> None:
+        """`cp` writes into the very file that a reader holds open, and may reach the manifest much later."""
+        if files.is_remote(self._folder):
+            return
+        try:
+            found = path_of(self._folder, self._name, shard).stat()
+        except OSError:
+            raise self._damaged(shard) from None
+        if self._stamps.setdefault(shard, stamp := (found.st_size, found.st_mtime_ns)) != stamp:
+            raise ChangedError(f"{self._folder} is being written to. Run the command again once it is whole.")
 
     def _open(self, shard: int) -> ArrayRecordReader:
         path, options = path_of(self._folder, self._name, shard), "readahead_buffer_size:0,max_parallelism:0"
@@ -92,6 +109,7 @@ class Shards:
 
     def _damaged(self, shard: int) -> InputError:
         return InputError(
-            f"{path_of(self._folder, self._name, shard)} is missing, unreadable or damaged. Restore it from a copy, "
-            "or prepare the data again."
+            f"{path_of(self._folder, self._name, shard)} is missing, unreadable or damaged. Restore it from a copy. "
+            "With none, prepare the same inputs in the same way into another folder and, if the two manifests have "
+            "one fingerprint, copy that file from there. A begun run needs this folder's own manifest."
         )

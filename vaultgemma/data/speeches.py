@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from vaultgemma.data import public
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.prepare import prepare
 from vaultgemma.errors import InputError
@@ -37,10 +38,13 @@ def speeches() -> Speeches:
     return Speeches([path for path in dated if path not in later], [path for path in later if path not in held], held)
 
 
-def folder(name: str | None, out: Path, vocab_size: int, sequence_length: int) -> str | None:
+def folder(
+    name: str | None, out: Path, vocab_size: int, sequence_length: int, *, all_public: bool = False
+) -> str | None:
     """The prepared folder that `speeches:train`, `speeches:heldout` or `speeches:FIRST-LAST` stands for.
 
-    It is made in `out`, unless it is there. Any other name comes back as it is.
+    It is made in `out`, unless it is there. Any other name comes back as it is. Speeches that are not held out stand in
+    for private text, and are declared public only with `all_public`.
     """
     if not (name and name.startswith(PREFIX)):
         return name
@@ -53,8 +57,10 @@ def folder(name: str | None, out: Path, vocab_size: int, sequence_length: int) -
         )
     if not (tokenizer := out / "tokenizer.model").exists():
         _log.info("Training a tokenizer on the %d speeches before 1850, which are declared public.", len(text.public))
-        tokenizers.train(text.public, tokenizer, vocab_size)
+        tokenizers.train(text.public, tokenizer, vocab_size, public=True)
     if not (out / part).exists():
         _log.info("Preparing %d speeches in %s.", len(paths), out / part)
         prepare(paths, out / part, sequence_length=sequence_length, tokenizer=tokenizers.load(tokenizer), filters=False)
+    if all_public or part == "heldout":
+        public.declare(out / part)
     return str(out / part)

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import io
 import logging
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -78,8 +79,12 @@ class PieceTokenizer:
         return self._pieces.decode([token for token in ids if token != self.eos_id and token < self.vocab_size])
 
     def was_trained_on(self, text: str) -> bool:
-        """Whether `train` noted this document. Of a large corpus it notes a sample."""
+        """Whether `train` noted this document, or its lines. Of a large corpus it notes a sample."""
         return text in self._provenance
+
+    def names(self, path: Path) -> bool:
+        """Whether SentencePiece's own trainer recorded this file as an input, by a full or a relative path."""
+        return any(whole.parts[-len(tail) :] == tail for tail in self._inputs for whole in (path, path.resolve()))
 
     def save_in(self, folder: Path) -> None:
         files.write(folder / FILE_NAME, self._model, replace=True)
@@ -91,6 +96,11 @@ class PieceTokenizer:
     def names_files(self) -> bool:
         """Whether the file holds paths, as SentencePiece's own trainer leaves them. `train` leaves none."""
         return bool(self.parsed().trainer_spec.model_prefix)
+
+    @functools.cached_property
+    def _inputs(self) -> set[tuple[str, ...]]:
+        names = map(os.fsdecode, self.parsed().trainer_spec.input)
+        return {tuple(part for part in Path(name).parts if part != "..") for name in names}
 
     @functools.cached_property
     def _provenance(self) -> provenance.Provenance:
@@ -155,9 +165,16 @@ def train(
     vocab_size: int,
     text_field: str = "text",
     *,
+    public: bool = False,
     reading: ReadConfig | None = None,
 ) -> Tokenizer:
-    """Train byte-pair encoding and save it as `out`. Its pieces quote the inputs, so they must be public."""
+    """Train byte-pair encoding and save it as `out`. Its pieces quote the inputs, which `public` declares public."""
+    if not public:
+        raise InputError(
+            "A tokenizer's pieces quote its text, names included, and it is published with the model. If nothing in "
+            "the inputs needs protection, add --public (in Python, public=True). If all your text is private, give "
+            "`prepare` the tokenizer of a public model, or --tokenizer bytes."
+        )
     out = files.local_path(out)
     check_range("--vocab-size", vocab_size, above=ByteTokenizer.vocab_size, at_most=2**20)
     if out.exists():

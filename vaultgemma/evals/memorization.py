@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from rapidfuzz.distance import Levenshtein
 from scipy import stats
 
@@ -130,8 +129,8 @@ def _own_heldout(run: str | Path | None) -> str | None:
     if run is None:
         return None
     try:
-        return yaml.safe_load((runs.RunFolder.find(run).path / "config.yaml").read_bytes())["data"]["heldout"]
-    except (InputError, OSError, yaml.YAMLError, LookupError, TypeError):  # Not a run, or its config is gone.
+        return runs.RunFolder.find(run).named_heldout()
+    except InputError:  # It is not a run.
         return None
 
 

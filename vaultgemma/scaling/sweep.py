@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vaultgemma import files, signals
-from vaultgemma.data import speeches
+from vaultgemma.data import public, speeches
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import DivergedError, InputError
 from vaultgemma.model import decoder
@@ -65,7 +65,6 @@ def sweep(
     """Make the runs that are not done, or with `share` (K, N) every N-th from the K-th. Then fit, if all are done."""
     if not 1 <= share[0] <= share[1]:
         raise InputError(f"The share is {share[0]}/{share[1]}; write K/N, with K from 1 to N.")
-    _log.warning(NOTICE)
     out = files.stored_path(config.run.dir or "")
     with signals.stop_requests(stop) as stop:
         config, data, recipe = _open(config, out)
@@ -113,9 +112,14 @@ def _open(config: SweepConfig, out: Path) -> tuple[SweepConfig, Sequences, dict[
     if out.is_file() or set(files.entries(out)) - {"sweep.json", "text", "runs", "results", "law.json", "law.png"}:
         raise InputError(f"{out} holds files that are not a sweep's. Choose another run.dir.")
     shape = config.model.vocab_size, config.model.sequence_length
-    train, heldout = (speeches.folder(name, out / "text", *shape) for name in (config.data.train, config.data.heldout))
+    names = config.data.train, config.data.heldout
+    train, heldout = (speeches.folder(name, out / "text", *shape, all_public=True) for name in names)
     folders = dataclasses.replace(config.data, train=train, heldout=heldout)
     data, held = inputs.open_data(folders, completions_only=config.train.loss_on == "completions")
+    if not (out / "sweep.json").exists():  # A begun sweep is held to its text below.
+        for key, text in (("data.train", data), ("data.heldout", held)):
+            if text is not None:
+                public.check_declared(key, text, "a sweep has no privacy guarantee")
     config, grid = dataclasses.replace(config, data=folders, model=inputs.fit_model(config.model, data)), config.sweep
     Family(config.model, grid.widths, _layers(config)).at(math.gcd(*grid.widths))
     if grid.batch_size * grid.bands > data.units:
@@ -186,7 +190,7 @@ def _train(
     """The loss at each of the trial's steps, and None from where it diverged. Nothing if it was stopped."""
     path = files.stored_path(config.run.dir or "")
     try:
-        with loop.opened(config, devices=devices, stop=stop) as job:
+        with loop.opened(config, devices=devices, stop=stop, all_public=True) as job:
             # A crash can lose charged steps, and sweep.steps can gain a point that this run has passed.
             passed = {step for step in trial.steps if step <= job.draws}
             if usable := int(job.state.step) == job.draws and passed <= set(job.releases.heldout_losses):

@@ -1,19 +1,29 @@
 """Open a run's data and settle its plan, refusing whatever does not fit before anything is written."""
 
+import contextlib
 import dataclasses
 import json
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
+from vaultgemma import checkpoint, files
+from vaultgemma.data import public
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy import calibration
 from vaultgemma.privacy.ledger import Plan, Start
 from vaultgemma.privacy.settings import PrivacyConfig
+from vaultgemma.runs import RunFolder
 from vaultgemma.train.settings import DataConfig, RunConfig
 
 _log = logging.getLogger(__name__)
+
+
+class Texts(NamedTuple):
+    train: Sequences
+    heldout: Sequences | None  # To be scored.
+    heldout_id: str | None  # Of the folder that the config names, scored or not.
 
 
 def open_data(config: DataConfig, *, completions_only: bool = False) -> tuple[Sequences, Sequences | None]:
@@ -42,6 +52,36 @@ def open_data(config: DataConfig, *, completions_only: bool = False) -> tuple[Se
     if completions_only and not heldout.has_prompts:
         _log.warning("data.heldout has no prompts, so its loss is on all its tokens.")
     return train, heldout
+
+
+def may_score(heldout: Sequences, data: Sequences, folder: RunFolder) -> bool:
+    """Guarantee: a loss is released only on text that is declared public, and is not found in the private text.
+
+    A run that has scored this text before named it as public then, and is never kept from resuming.
+    """
+    is_known = _has_scored(folder, heldout)
+    if not is_known:
+        public.check_heldout(heldout)
+    if not public.shares_text(heldout, data):
+        return True
+    finding = f"data.heldout ({heldout.folder}) shares documents or lines with data.train"
+    if not is_known:
+        raise InputError(
+            f"{finding}. Its loss is released without noise, so it must be other, public text. Prepare some, or set "
+            "data.heldout=null."
+        )
+    _log.warning("%s, so it is scored no more. Keep the losses that %s holds private.", finding, folder.path)
+    return False
+
+
+def _has_scored(folder: RunFolder, heldout: Sequences) -> bool:
+    for path in folder.saved():
+        with contextlib.suppress(files.DamagedError):
+            if "heldout_id" in (record := checkpoint.read_record(path)):
+                return bool(record["heldout_id"] == heldout.id)
+            named = folder.named_heldout()  # Checkpoints before version 5 do not say.
+            return named is not None and files.stored_path(named) == heldout.folder
+    return False
 
 
 def fit_model(config: ModelConfig, data: Sequences, start: Start | None = None) -> ModelConfig:

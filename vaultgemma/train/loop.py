@@ -65,10 +65,12 @@ def opened(
     stop: threading.Event | None = None,
     loss: Loss | None = None,
     silo: str | None = None,
+    all_public: bool = False,
 ) -> Iterator["Job"]:
     """A run that is ready to step, for callers that work between stretches of steps. It is saved when this ends.
 
-    A caller that puts in weights from a federation must give the `silo`'s name, for the ledger to record.
+    A caller that puts in weights from a federation must give the `silo`'s name, for the ledger to record. With
+    `all_public`, the caller has seen to it that the training and the held-out text are both public.
     """
     if not (path := config.run.dir):
         raise InputError("run.dir is not set. Pass run.dir=FOLDER.")
@@ -79,6 +81,8 @@ def opened(
         origin = hosts.together(lambda: Origin(config, folder, data, heldout))
         config = dataclasses.replace(config, model=inputs.fit_model(config.model, data, origin.start))
         hosts.check_agreement(inputs.shared_by_hosts(config, data, heldout))
+        is_scored = heldout is None or all_public or hosts.on_leader(lambda: inputs.may_score(heldout, data, folder))
+        texts = inputs.Texts(data, heldout if is_scored else None, None if heldout is None else heldout.id)
         mesh = hosts.together(lambda: _fit_devices(config, devices))
         noise_checks.before_training(mesh)
         hosts.on_leader(lambda: _claim(folder, config, data, origin.start, silo, held))
@@ -87,7 +91,7 @@ def opened(
         hosts.check_agreement({"the ledger": ledger.head, "the checkpoints": [path.name for path in folder.saved()]})
         hosts.together(lambda: inputs.check_resume(ledger.plan, config.privacy, data, origin.start, silo))
         with memory.explaining_exhaustion(), contextlib.ExitStack() as running:
-            yield Job(config, folder, ledger, origin, (data, heldout), mesh, stop, loss, running)
+            yield Job(config, folder, ledger, origin, texts, mesh, stop, loss, running)
 
 
 class Job:
@@ -103,14 +107,14 @@ class Job:
         folder: RunFolder,
         ledger: Ledger,
         origin: Origin,
-        texts: tuple[Sequences, Sequences | None],
+        texts: inputs.Texts,
         mesh: Mesh,
         stop: threading.Event,
         loss: Loss | None,
         running: contextlib.ExitStack,
     ) -> None:
         self.config, self.folder, self.ledger, self.mesh, self._stop = config, folder, ledger, mesh, stop
-        self.data, self._heldout = texts
+        self.data, self._heldout = texts.train, texts.heldout
         resumed, mechanism = bool(folder.saved()), ledger.plan.mechanism
         self.state = state = saving.first_state(config, folder, ledger, origin, mesh)
         self.draws = start = ledger.draws_spent  # Not the checkpoint's step: charged draws stay spent.
@@ -124,7 +128,7 @@ class Job:
         if start < self._end:
             stepper = Stepper(config, mechanism, self.data, mesh, loss, start)
             self._stepper = running.enter_context(contextlib.closing(stepper))
-        self.releases = Releases(config, folder, ledger, self.data)
+        self.releases = Releases(config, folder, ledger, texts)
         self.releases.begin(will_step=start < self._end)
         self._progress = Progress(draws=start, budget=mechanism.steps, end=self._end, guarantee=self.releases.guarantee)
         if not ledger.plan.silo:  # A process may hold many silos, and a terminal only one bar.

@@ -11,13 +11,13 @@ import numpy as np
 
 from vaultgemma import checkpoint, files, hosts
 from vaultgemma import config as configs
-from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import DivergedError, RunError
 from vaultgemma.model import decoder
 from vaultgemma.privacy import curves, report
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.runs import RunFolder
 from vaultgemma.train import metrics, saving
+from vaultgemma.train.inputs import Texts
 from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.step import State
 
@@ -30,8 +30,9 @@ class Releases:
     Guarantee: the leader alone charges the ledger, and no host writes anything until that charge is durable.
     """
 
-    def __init__(self, config: RunConfig, folder: RunFolder, ledger: Ledger, data: Sequences) -> None:
-        self._config, self._folder, self._ledger, self._data = config, folder, ledger, data
+    def __init__(self, config: RunConfig, folder: RunFolder, ledger: Ledger, texts: Texts) -> None:
+        self._config, self._folder, self._ledger, self._data = config, folder, ledger, texts.train
+        self._heldout_id = texts.heldout_id
         self._log = metrics.MetricsLog(folder.metrics)
         self._rows: list[dict[str, Any]] = []
         self._curves: list[np.ndarray] = []
@@ -45,7 +46,7 @@ class Releases:
             reasons = self._config.debug.not_private() if will_step else []
             self._ledger.spend(through=self._ledger.draws_spent, not_private=reasons)
             if will_step:
-                files.write(self._folder.path / "config.yaml", configs.dump(self._config).encode(), replace=True)
+                files.write(self._folder.config, configs.dump(self._config).encode(), replace=True)
             self._data.tokenizer.save_in(self._folder.path)
             return self._folder.write_report(self._ledger)
 
@@ -68,6 +69,7 @@ class Releases:
         """Pay for every draw before number `draws`, and save the state that they led to."""
 
         def charge() -> tuple[dict[str, Any], str]:
+            self._data.check_unchanged()
             report.anticipate(self._ledger, draws)  # Or a kill during those seconds would lose charged steps.
             self._ledger.spend(through=draws)
             return self._folder.write_report(self._ledger), self._ledger.head
@@ -79,7 +81,8 @@ class Releases:
                 f"Training diverged by step {int(state.step)}, and stops before it spends more. Resume from the last "
                 "checkpoint with a lower optimizer.learning_rate."
             )
-        self._save = saving.save(self._folder.checkpoint(draws), entry, state, self._config, self._data)
+        notes = {"heldout_id": self._heldout_id}
+        self._save = saving.save(self._folder.checkpoint(draws), entry, state, self._config, self._data, **notes)
         row: dict[str, Any] = {"step": int(state.step), "steps_charged": draws, "heldout_loss": heldout_loss}
         if self._curves and (settings := self._ledger.plan.mechanism.curves):
             row |= curves.read(np.sum(self._curves, axis=0), settings)

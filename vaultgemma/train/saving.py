@@ -25,7 +25,9 @@ _log = logging.getLogger(__name__)
 _MAY_BEGIN_LATE = ("average/", "optimizer/noise_variance")  # A resume may turn these on.
 
 
-def save(path: Path, ledger_entry: str, state: State, config: RunConfig, data: Sequences) -> checkpoint.Save:
+def save(
+    path: Path, ledger_entry: str, state: State, config: RunConfig, data: Sequences, **notes: Any
+) -> checkpoint.Save:
     """Begin to save the state that a ledger entry paid for."""
     record = {
         "step": int(state.step),
@@ -34,6 +36,7 @@ def save(path: Path, ledger_entry: str, state: State, config: RunConfig, data: S
         "tokenizer": data.tokenizer.identity,
         "model": dataclasses.asdict(config.model),
         "optimizer": config.optimizer.name,
+        **notes,
     }
     return checkpoint.Save(path, _by_name(state._replace(frozen={})), record)
 

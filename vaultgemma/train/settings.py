@@ -20,7 +20,7 @@ class OutputConfig:
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
     train: str | None = None
-    heldout: str | None = None  # Naming it here declares it public.
+    heldout: str | None = None  # It must be declared public.
     sequences_per_unit: int = 4  # The most that a document or a user gives to one step.
 
     def __post_init__(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from vaultgemma.data import passages
 from vaultgemma.data.filters.chain import Verdict
 from vaultgemma.data.preparing import deduplication, intake, mixing
 from vaultgemma.data.preparing.job import Job
@@ -19,7 +20,10 @@ def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
     redactions: collections.Counter[str] = collections.Counter()
     rows: list[tuple[int, int, int, int]] = []
     encoded, end, chosen, marks = [np.zeros(0, job.dtype)], 0, 0, deduplication.Marks(job)
-    for key, text, broken, prompt_length in intake.documents_of(job, name):
+    documents = intake.documents_of(job, name)
+    texts = (text for document in documents for text in {document.text, intake.fields(job, document)[-1]})
+    job.store("passages", number, passages.table(texts))
+    for key, text, broken, prompt_length in documents:
         if key == intake.NOBODY or not mixing.is_chosen(key, share):
             dropped[f"broken_{broken}" if key == intake.NOBODY else "mixing"] += 1
             continue

@@ -10,6 +10,7 @@ from vaultgemma.data.preparing.job import Job
 from vaultgemma.data.preparing.workers import Workers
 from vaultgemma.data.sources.reading import records
 from vaultgemma.data.sources.record import Broken
+from vaultgemma.data.tokenizer import PieceTokenizer
 from vaultgemma.errors import InputError
 
 NOBODY = 0  # The key of a record that is too broken to show whose it is. Real keys are odd.
@@ -60,13 +61,15 @@ def read_sources(job: Job, number: int, first: int, stop: int, limit: int) -> li
     def store() -> None:
         name = f"{number}-{len(pieces)}"
         files.write(job.path("text", name), json.dumps(held, ensure_ascii=False).encode(), replace=True)
-        digests = _digest(each.text for each in held), _digest(_fields(job, each)[-1] for each in held)
+        digests = _digest(each.text for each in held), _digest(fields(job, each)[-1] for each in held)
         pieces.append(Piece(name, job.input_of[first], len(held), characters, in_tokenizer, *digests))
 
     for index in range(first, stop):
+        if isinstance(job.tokenizer, PieceTokenizer) and job.tokenizer.names(job.sources[index].path):
+            in_tokenizer = _allowed(job, f"names {job.sources[index]} as its input")
         for document in _documents(job, index):
-            if any(map(job.tokenizer.was_trained_on, {document.text, *_fields(job, document)})):
-                in_tokenizer = _allowed(job, index)
+            if any(map(job.tokenizer.was_trained_on, {document.text, *fields(job, document)})):
+                in_tokenizer = _allowed(job, f"was trained on text in {job.sources[index]}")
             held.append(document)
             characters += len(document.text)
             if characters + _PER_DOCUMENT * len(held) >= limit:
@@ -78,7 +81,7 @@ def read_sources(job: Job, number: int, first: int, stop: int, limit: int) -> li
 
 
 def documents_of(job: Job, name: str) -> list[Document]:
-    return [Document(*fields) for fields in json.loads(job.path("text", name).read_bytes())]
+    return [Document(*row) for row in json.loads(job.path("text", name).read_bytes())]
 
 
 def _documents(job: Job, index: int) -> Iterator[Document]:
@@ -91,7 +94,7 @@ def _documents(job: Job, index: int) -> Iterator[Document]:
             yield Document(key, record.text, None, record.prompt_length)
 
 
-def _fields(job: Job, document: Document) -> list[str]:
+def fields(job: Job, document: Document) -> list[str]:
     """The prompt field, if there is one, and the text field, as another command would have read each alone."""
     if job.reading.prompt_field is None:
         return [document.text]
@@ -108,11 +111,11 @@ def _hash(value: Any) -> int:
     return int.from_bytes(hashlib.blake2b(json.dumps(value).encode(), digest_size=8).digest()) | 1
 
 
-def _allowed(job: Job, index: int) -> bool:
-    if not job.allow_private_tokenizer:
+def _allowed(job: Job, finding: str) -> bool:
+    if not (job.allow_private_tokenizer or job.public):
         raise InputError(
-            f"The tokenizer was trained on text in {job.sources[index]}, and its pieces quote that text. Train one on "
-            "public text, or use --tokenizer bytes. With --allow-private-tokenizer the folder can still be held-out "
-            "data, but a run that trains on it is not private."
+            f"The tokenizer {finding}, and its pieces quote that text. Train one on public text, or use --tokenizer "
+            "bytes. If this text is public, add --public. With --allow-private-tokenizer, a run that trains on it is "
+            "not private."
         )
     return True

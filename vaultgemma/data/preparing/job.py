@@ -24,7 +24,7 @@ from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.errors import InputError
 
 _log = logging.getLogger(__name__)
-_LAYOUT = 2  # Raise it when a stage's files or a filter's verdicts change, so that older work is done again.
+_LAYOUT = 3  # Raise it when a stage's files or a filter's verdicts change, so that older work is done again.
 _ROWS_PER_PARTITION = 2**18
 _MOST_ROWS_PER_PARTITION = 2**24
 _MANY_PARTITIONS = 256  # Each reads a slice of every piece's table, so past this they grow larger rather than more.
@@ -41,6 +41,7 @@ class Job:
     benchmarks: tuple[Path, ...]
     tokenizer: Tokenizer
     allow_private_tokenizer: bool
+    public: bool
     unit: str
     sequence_length: int
 

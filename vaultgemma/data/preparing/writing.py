@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vaultgemma import files
-from vaultgemma.data import sequences, shards
+from vaultgemma.data import passages, sequences, shards
 from vaultgemma.data.preparing.grouping import Run
 from vaultgemma.data.preparing.job import Job
 from vaultgemma.data.preparing.workers import Workers
@@ -95,6 +95,14 @@ def write_all(workers: Workers, runs: list[Run], digests: dict[str, str], not_pr
     files.remove(folder_of(job) / sequences.MANIFEST)  # An interrupted job may have come this far.
     files.write_sealed(folder_of(job) / sequences.MANIFEST, manifest)
     return manifest
+
+
+def write_passages(job: Job, pieces: int) -> None:
+    """Of many passages, each piece gives only those whose digests are small enough to be kept."""
+    rows = sum(job.path("passages", piece).stat().st_size for piece in range(pieces)) // passages.PASSAGE.itemsize
+    last = min(2**64 * passages.MOST // max(rows, 1), 2**64 - 1)
+    table = passages.merged(job.between("passages", range(pieces), passages.PASSAGE, 0, last))
+    files.write(folder_of(job) / passages.FILE_NAME, table.tobytes(), replace=True)
 
 
 def write_part(job: Job, _number: int, runs: list[Run], kind: str, shard: int, start: int, stop: int) -> str | None:
