@@ -27,6 +27,7 @@ FLAWED = [
 HOSTILE = [
     *"1|a@| |a|1 |1.|1-|a.|1:|+1 |0|(|@a.|%40|\n|\u0301\u0316|\ud800|sk-|eyJ|://a:|MRN |MRN 1|tel 1 |AB12 ".split("|"),
     *["password=", 'password="', "token", "bearer ", "-----BEGIN " + "PRIVATE KEY-----", " at a dot ", "how to go on "],
+    *["密码", "密码：a", "รหัสผ่านของ", "电话号1", "1ー"],
 ]
 
 

@@ -13,7 +13,7 @@ from vaultgemma.errors import InputError, RunError
 def test_a_list_matches_whole_words_and_phrases(tmp_path, encoding):
     (tmp_path / "list").write_bytes("rat\r\n# fine\r\n\r\nSnake Oil\r\na$$\r\n毒药\r\n🖕\r\n".encode(encoding))
     filters = Filters(FilterConfig(unsafe_words=str(tmp_path / "list")))
-    for text in ("A RAT!", "snake-\noil", "ｒáｔ", "r\u200bat", "an A$$.", "这是毒药吗", "ok🖕"):
+    for text in ("A RAT!", "snake-\noil", "ｒáｔ", "r\u200bat", "an A$$.", "这是毒药吗", "你是a$$吗", "ok🖕"):
         assert filters.apply(text).dropped == "unsafe_words"
     for text in ("A fine heart rate", "oil for a snake", "药毒", "ba$$"):
         assert filters.apply(text).dropped is None

@@ -10,21 +10,25 @@ _LETTER = "a-zA-Z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u024f\u0300-\u052f\u1e00-\u1e
 _LABEL = rf"[{_LETTER}0-9-]{{1,63}}+"
 _DOT = r"(?:\.| ?[\[({<](?:dot|DOT|\.)[\])}>] ?| (?:dot|DOT) )"
 _DOMAIN = rf"(?:{_LABEL}{_DOT}){{1,8}}[{_LETTER}]{{2,24}}+"
-_COMMON_END = r"(?:com|org|net|edu|gov)\b"
+_WORD_END = f"(?![{_LETTER}0-9_])"  # Not \b, to which the Chinese or Thai that follows is the same word.
+_COMMON_END = f"(?:com|org|net|edu|gov){_WORD_END}"
+_COUNTRY_END = f"[a-z]{{2}}{_WORD_END}(?<! in| on| of| to| is| at)"
 # Each pattern starts at a literal and the mailbox is read backwards from there, so no letter starts a search.
 _FROM_AT = (
     ("@", re.compile(rf"@{_DOMAIN}")),
     ("@ ", re.compile(rf"@ (?<= @ )(?:{_LABEL}\.){{1,8}}{_COMMON_END}")),
     ("%40", re.compile(rf"%40{_DOMAIN}")),
     ("", re.compile(rf"[\[({{<](?:at|AT|@)[\])}}>] ?{_DOMAIN}")),
-    (" dot ", re.compile(rf" at (?:{_LABEL} dot ){{1,4}}(?:{_COMMON_END}|[a-z]{{2}}\b(?<! in| on| of| to| is| at))")),
+    (" dot ", re.compile(rf" at (?:{_LABEL} dot ){{1,4}}(?:{_COMMON_END}|{_COUNTRY_END})")),
 )
 _MAILBOX_BACKWARDS = re.compile(rf" ?(?:(?: tod |[{_LETTER}0-9_.%+'-])*[{_LETTER}0-9_])")
 _MAILBOX_LENGTH = 80
 
 _IPV4 = re.compile(r"(?<![\w.])(?:\d{1,3}\.){3}\d{1,3}(?!\w|\.\d)", re.ASCII)
 _NUMBERING = re.compile(
-    r"(?:\b(?:version|ver|v|release|build|section|chapter|clause|ec|table|figure)|§)[.: ]{0,2}$", re.I
+    r"(?:\b(?:version|ver|v|release|build|section|chapter|clause|ec|table|figure)|§"
+    r"|版本[号號]?[为為是]?|第|条款|條款|バージョンは?|버전|เวอร์ชั่?น|รุ่น|ข้อ|ເວີຊັນ|ຂໍ້|កំណែ|ဗားရှင်း)[.: ]{0,2}$",
+    re.I | re.ASCII,
 )
 _COLONS = re.compile(r":[0-9a-fA-F]{0,4}:")
 _IPV6 = re.compile(

@@ -14,6 +14,7 @@ from stdnum.it import codicefiscale
 from stdnum.kr import rrn
 from stdnum.mx import curp
 from stdnum.se import personnummer
+from stdnum.th import pin
 
 from vaultgemma.data.filters.spans import Span
 
@@ -42,6 +43,7 @@ _NATIONAL: dict[str, Callable[[str], bool]] = {
     r"\d{6}-\d{7}": rrn.is_valid,
     r"[A-Z]{4}\d{6}[HM][A-Z]{5}[\dA-Z]\d": curp.is_valid,
     r"(?:19|20)\d{6}-\d{4}": personnummer.is_valid,
+    r"\d[ -]\d{4}[ -]\d{5}[ -]\d\d[ -]\d": pin.is_valid,
 }
 _CHECKS = list(_NATIONAL.values())
 _ANY_NATIONAL = re.compile(

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 
 from vaultgemma import files
+from vaultgemma.data.filters.characters import UNSPACED
 from vaultgemma.data.filters.spans import Span
 from vaultgemma.errors import InputError
 
 _PERSON = re.compile("PER|PERSON|PATIENT|DOCTOR|STAFF|(?:FIRST|LAST|GIVEN|SUR)?_?NAME", re.IGNORECASE)
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_CAPITALS = re.compile(r"\b[A-ZÀ-Þ]{2,30}(?:,? [A-ZÀ-Þ]{2,30})+\b")
+_CAPITALS = re.compile(rf"(?<![^\W{UNSPACED}])[A-ZÀ-Þ]{{2,30}}(?:,? [A-ZÀ-Þ]{{2,30}})+(?![^\W{UNSPACED}])")
 _PIECE, _OVERLAP = 4000, 200  # In characters. Whole, a huge document would need memory for all its scores at once.
 
 

@@ -12,6 +12,9 @@ from vaultgemma.data.filters.settings import FilterConfig
 from vaultgemma.data.filters.spans import Span
 
 _DIGITS = re.compile(r"[0-9](?:[^0-9,]{0,4}+[0-9]){3,}+")
+# Khmer has a colon of its own, and it, Thai, Lao and Burmese may part words with a space of no width.
+_VARIANTS = {"İ": "I", "’": "'", "\u17d6": ":", "\u200b": " "} | dict.fromkeys("“”「」『』", '"')
+_LONG_VOWEL = re.compile("[\u30fc\uff70](?<=[0-9].)(?=[0-9])")  # A Japanese keyboard types it for a hyphen.
 _BEFORE, _AFTER = 64, 32  # Room for a label before the digits, and for the letters of a code after them.
 
 
@@ -24,7 +27,7 @@ def _plain_character(character: str) -> str:
         return "-"
     if category == "Zs" or "\uff01" <= character <= "\uff5e":
         return " " if category == "Zs" else unicodedata.normalize("NFKC", character)
-    return {"İ": "I", "’": "'"}.get(character, character)
+    return _VARIANTS.get(character, character)
 
 
 _PLAIN = Table(_plain_character)
@@ -56,10 +59,10 @@ class Redactor:
         return spans.replace(text, self._find(text))
 
     def _find(self, text: str) -> Iterator[Span]:
-        plain = text if text.isascii() else text.translate(_PLAIN)
+        plain = text if text.isascii() else _LONG_VOWEL.sub("-", text.translate(_PLAIN))
         lower = plain.lower()
         if self._config.secrets:
-            yield from credentials.secrets(plain, lower)
+            yield from credentials.secrets(text, plain, lower)
         if self._config.emails:
             yield from addresses.emails(plain)
         if self._config.ip_addresses:

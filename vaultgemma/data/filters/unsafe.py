@@ -7,8 +7,10 @@ import re
 
 from vaultgemma import files
 from vaultgemma.data.filters import textfile, words
+from vaultgemma.data.filters.characters import UNSPACED
 from vaultgemma.errors import InputError, RunError
 
+_IN_WORD = rf"[^\W{UNSPACED}]"
 _JOINERS = re.compile(r"(?<=\w)[-'’](?=\w)")
 
 
@@ -45,7 +47,8 @@ def _has_symbols(entry: str) -> bool:
 
 
 def _standing_alone(entry: str) -> re.Pattern[str]:
-    start, end = (r"(?<!\w)" if entry[0].isalnum() else ""), (r"(?!\w)" if entry[-1].isalnum() else "")
+    start = f"(?<!{_IN_WORD})" if re.match(_IN_WORD, entry[0]) else ""
+    end = f"(?!{_IN_WORD})" if re.match(_IN_WORD, entry[-1]) else ""
     return re.compile(start + re.escape(entry) + end)
 
 

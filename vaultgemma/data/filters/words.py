@@ -9,10 +9,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from vaultgemma.data.filters.characters import Table
+from vaultgemma.data.filters.characters import UNSPACED, Table
 
-# Thai, Lao, Tibetan, Burmese, Khmer, kana and Han are written without spaces, so each character counts as a word.
-_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
+_UNSPACED = re.compile(f"[{UNSPACED}]")  # Each such character counts as a word.
 _ACCENT = re.compile("[\u0300-\u036f\ufe00-\ufe0f]")
 _PIECE = re.compile(rb".{1,262144}[^ ]*", re.DOTALL)
 MAX_NGRAM = 32
