@@ -49,6 +49,8 @@ def measure(command: list[str]) -> tuple[float, float, float]:
 
 def main(folder: Path, sizes: list[int], flags: list[str]) -> None:
     tokenizer.train(speeches().public, folder / "t.model", 8192, public=True)
+    if not any(flag.startswith("--unit") for flag in flags):
+        flags = ["--unit", "sequence", *flags]
     for size in sizes:
         write_text(folder / "text.jsonl", size)
         command = f"-m vaultgemma prepare {folder}/text.jsonl --out {folder}/{size} --tokenizer {folder}/t.model"

@@ -20,6 +20,7 @@ from vaultgemma.commands import (
     evaluation,
     exporting,
     federation,
+    flags,
     generation,
     output,
     planning,
@@ -49,7 +50,7 @@ for group in (
     deployment,
 ):
     for command in group.COMMANDS:
-        app.command()(command)
+        app.command(cls=flags.OneValueEach if group is data else None)(command)
 
 
 def main() -> None:

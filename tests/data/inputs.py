@@ -11,7 +11,7 @@ import pytest
 from backports import zstd
 
 from vaultgemma.data.sources.inputs import find
-from vaultgemma.data.sources.reading import records
+from vaultgemma.data.sources.reading import records, sources_for
 from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.errors import InputError
 
@@ -32,6 +32,13 @@ def as_parquet(table, **options):
     return file.getvalue()
 
 
+def as_arrow(rows, new=pa.ipc.new_stream, **options):
+    file, table = io.BytesIO(), pa.Table.from_pylist(rows)
+    with new(file, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, 2)
+    return file.getvalue()
+
+
 def as_text(suffix, rows):
     if suffix == ".jsonl":
         return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
@@ -41,7 +48,25 @@ def as_text(suffix, rows):
 
 
 def as_bytes(suffix, rows):
+    if suffix == ".feather":
+        return as_arrow(rows, pa.ipc.new_file, compression="lz4")
+    if suffix == ".arrow":
+        return as_arrow(rows)
     return as_parquet(rows) if suffix == ".parquet" else as_text(suffix, rows).encode()
+
+
+def save_to_disk(folder, rows):
+    """As `datasets` does."""
+    folder.mkdir(parents=True)
+    (folder / "data-00000-of-00001.arrow").write_bytes(as_arrow(rows))
+    (folder / "dataset_info.json").write_text("{}")
+    (folder / "state.json").write_text('{"_data_files": [{"filename": "data-00000-of-00001.arrow"}], "_split": null}')
+    return folder
+
+
+def read_all(inputs, **options):
+    config = ReadConfig(**options)
+    return [record for found in sources_for(inputs, config) for source in found for record in records(source, config)]
 
 
 def read(path, content, **options):

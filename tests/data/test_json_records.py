@@ -3,9 +3,9 @@ import json
 import pytest
 
 from tests.data.inputs import read, refused, short, texts
-from vaultgemma.data.sources import streams
+from vaultgemma.data.sources import json_records, streams
 from vaultgemma.data.sources.json_records import MAX_DEPTH
-from vaultgemma.data.sources.record import Broken, Record
+from vaultgemma.data.sources.record import Broken, ReadConfig, Record
 
 
 @pytest.mark.parametrize(
@@ -76,3 +76,46 @@ def test_the_limit_on_nesting_is_exact(tmp_path, name, layout):
     assert texts(tmp_path / name, nested(MAX_DEPTH)) == ["[[{{"]
     for depth in (MAX_DEPTH + 1, 100_000):
         refused(tmp_path / name, nested(depth), f"line 1.*{MAX_DEPTH} levels")
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        {"data": [{"id": 7, "text": "a"}, {"id": 7, "text": "b"}]},
+        {"tags": ["x"], "result": {"id": 7, "notes": [{"text": "a"}, {"text": "b"}]}},
+        {"id": 8, "data": [{"ID": 7, "text": "a"}, {"ID": 7, "text": "b"}]},
+    ],
+)
+def test_records_that_one_object_wraps_are_read_with_the_fields_around_them(tmp_path, wrapper, indent):
+    found = read(tmp_path / "a.json", json.dumps(wrapper, indent=indent), user_field="id")
+    assert found == [Record("a", "7"), Record("b", "7")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"train": [{"text": "SECRET"}], "test": [{"text": "SECRET"}]}',
+        '{"turns": [{"text": "SECRET"}]}\n{"turns": [{"text": "SECRET"}]}',
+        '{"text": {"0": "SECRET"}}',
+        '{"text": ["SECRET"]}',
+        '{"SECRET": {"text": "SECRET"}}',
+        '{"columns": ["text"], "data": [["SECRET"]]}',
+    ],
+)
+def test_any_other_layout_gets_advice_that_works(tmp_path, content):
+    refused(tmp_path / "a.json", content, "line 1: .*one object for each record")
+
+
+@pytest.mark.parametrize(("name", "layout"), [("a.jsonl", "{}"), ("a.json", "[{}, {{}}]")])
+def test_a_record_of_too_many_values_is_refused_before_it_is_decoded(tmp_path, monkeypatch, name, layout):
+    monkeypatch.setattr(ReadConfig, "max_record_parts", 50)
+    monkeypatch.setattr(json_records, "_DECODER", None)
+    refused(
+        tmp_path / name, layout.format(json.dumps({"text": "a", "b": [{}] * 20})), "line 1.*brackets than the limit"
+    )
+
+
+def test_the_limit_on_values_counts_neither_text_nor_other_records(tmp_path, monkeypatch):
+    monkeypatch.setattr(ReadConfig, "max_record_parts", 50)
+    assert texts(tmp_path / "a.json", json.dumps([{"text": '",{[' * 99}] * 30)) == ['",{[' * 99] * 30

@@ -4,7 +4,7 @@ import random
 import pyarrow as pa
 import pytest
 
-from tests.data.inputs import as_parquet, read, refused, texts
+from tests.data.inputs import as_arrow, as_parquet, read, refused, texts
 from vaultgemma.data.sources.inputs import find
 from vaultgemma.data.sources.reading import records
 from vaultgemma.data.sources.record import Broken, ReadConfig, Record
@@ -59,3 +59,20 @@ def test_a_row_group_is_not_held_whole(tmp_path):
     (path := tmp_path / "a.parquet").write_bytes(as_parquet({"text": rows}))
     before = pa.total_allocated_bytes()
     assert max(pa.total_allocated_bytes() for _ in records(find([path])[0], ReadConfig())) - before < 10e6
+
+
+@pytest.mark.parametrize("compression", ["lz4", "zstd"])
+def test_a_giant_arrow_buffer_is_refused_before_it_is_unpacked(tmp_path, monkeypatch, compression):
+    content = as_arrow([{"text": "x" * 3_000_000}], compression=compression)
+    monkeypatch.setattr(pa.ipc, "open_stream", None)
+    refused(tmp_path / "a.arrow", content, "unpacks", max_record_chars=99)
+
+
+def test_a_damaged_arrow_file_never_ends_the_process(tmp_path):
+    whole = as_arrow([{"text": "SECRET"}, {"text": "b"}])
+    refused(tmp_path / "a.arrow", whole[:-12], "cannot be read")
+    for index in range(len(whole)):
+        try:
+            read(tmp_path / "a.arrow", whole[:index] + b"\x7f" + whole[index + 1 :])
+        except InputError as error:
+            assert "SECRET" not in str(error)

@@ -6,7 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from tests.data.corpus import note, prepared
 from vaultgemma.data import tokenizer as tokenizers
+from vaultgemma.data.filters.settings import FilterConfig
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.sources.record import ReadConfig
@@ -51,7 +53,23 @@ def test_a_prompt_field_goes_before_the_text_and_a_blank_record_stays_empty(tmp_
 
 def test_a_prompt_can_end_at_a_marker_in_the_text(tmp_path):
     source = write(tmp_path / "rows.jsonl", [{"text": "Why? A: So. A: Yes."}, {"text": "No marker."}])
-    assert parts(source, prompt_end="A:") == [("Why? A:", " So. A: Yes."), ("", "No marker.")]
+    assert parts(source, prompt_end="A:") == [("Why? A:", " So. A: Yes.")]
+
+
+def test_a_text_without_the_marker_is_counted_and_none_with_it_is_refused(tmp_path):
+    rows = [{"text": "Why? A: So."}, {"text": "No marker."}]
+    result = prepared(rows, tmp_path / "a", "document", reading=ReadConfig(prompt_end="A:"))
+    assert (result.units, result.dropped) == (2, {"no_prompt_end": 1})
+    with pytest.raises(InputError, match=r"holds the --prompt-end\. Dropped: 2 as no_prompt_end"):
+        prepared(rows, tmp_path / "b", reading=ReadConfig(prompt_end="Response:"))
+
+
+@pytest.mark.parametrize(("near", "dropped"), [(None, {}), (True, {"near_duplicate": 1})])
+def test_different_answers_to_one_long_prompt_all_stay(tmp_path, near, dropped):
+    answers = [*(note(seed, 3) for seed in range(1, 50)), note(50, 99), note(50, 100)]
+    rows = [{"ask": note(0, 200), "text": answer} for answer in answers]
+    options = {"reading": ReadConfig(prompt_field="ask"), "filters": FilterConfig(near_duplicates=near)}
+    assert prepared(rows, tmp_path / "out", **options).dropped == dropped
 
 
 def test_redaction_sees_prompt_and_completion_together_and_keeps_the_boundary(tmp_path):
@@ -88,6 +106,6 @@ def test_a_prompt_field_hides_no_text_from_the_tokenizers_guard(tmp_path, field)
 
 def test_the_training_text_without_its_prompts_is_no_held_out_data(tmp_path):
     parts(source := write(tmp_path / "rows.jsonl", ROWS), prompt_field="ask")
-    prepare([source], tmp_path / "plain", sequence_length=128, tokenizer=ByteTokenizer(), filters=False)
+    prepare([source], tmp_path / "plain", sequence_length=128, tokenizer=ByteTokenizer(), filters=False, public=True)
     with pytest.raises(InputError, match="same text"):
         inputs.open_data(DataConfig(train=f"{tmp_path}/out", heldout=f"{tmp_path}/plain"))

@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import pickle
+import traceback
 import tracemalloc
 
 import pytest
@@ -18,7 +19,7 @@ from vaultgemma.data.sources.record import Broken, ReadConfig, Record
 from vaultgemma.errors import InputError
 
 TEXT_FORMATS = [".jsonl", ".json", ".csv", ".tsv"]
-FORMATS = [*TEXT_FORMATS, ".parquet"]
+FORMATS = [*TEXT_FORMATS, ".parquet", ".arrow", ".feather"]
 ROWS = [{"user": 17, "text": ' 5 µg, "twice";\n\n\ta day € '}, {"user": 4, "text": ""}, {"user": 17, "text": "NA"}]
 RECORDS = [Record(row["text"], str(row["user"])) for row in ROWS]
 
@@ -72,7 +73,7 @@ def test_field_names_match_in_any_case_and_spacing(tmp_path, suffix):
     refused(path, as_bytes(suffix, [{"SECRET": 1, "text": "SECRET"}]), "--user-field", user_field="user")
 
 
-@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet", ".arrow"])
 def test_a_dot_reaches_into_a_record(tmp_path, suffix):
     content = as_bytes(suffix, [{"a.b": "x", "Meta": {"other": 1, "patient": {"ID": 7}}}])
     assert read(tmp_path / f"a{suffix}", content, text_field="a.b", user_field="meta.patient.id") == [Record("x", "7")]
@@ -189,3 +190,38 @@ def test_a_source_travels_to_a_worker_and_its_stamp_follows_the_file(tmp_path, m
 def test_a_wrong_setting_names_its_flag(name, value):
     with pytest.raises(InputError, match="--" + name.replace("_", "-")):
         ReadConfig(**{name: value})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Patient SECRET is HIV positive.",
+        "SECRET",
+        "SECRET " * 2000,
+        "SECRET\0",
+        "SECRET/SECRET",
+        "/tmp/SECRET is ill",
+        "SECRET is in notes.txt",
+        "患者SECRET.txt",
+        "https://SECRET.example is his page",
+        "",
+    ],
+    ids=short,
+)
+def test_an_input_that_is_no_path_is_not_quoted(text):
+    with pytest.raises(InputError, match="Input 1") as caught:
+        find([text])
+    assert "SECRET" not in "".join(traceback.format_exception(caught.value.with_traceback(None)))
+
+
+def test_an_input_that_is_plainly_a_path_is_named(tmp_path):
+    for name in ("notes.csv.gz", tmp_path / "nowhere"):
+        with pytest.raises(InputError, match=f"{name} does not exist"):
+            find(name)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_prompt_fields_are_joined_and_a_null_one_is_empty(tmp_path, suffix):
+    rows = [{"q": "a", "r": "b", "text": "c"}, {"q": "a", "r": None, "text": "c"}, {"q": None, "r": None, "text": "c"}]
+    found = read(tmp_path / f"a{suffix}", as_bytes(suffix, rows), prompt_field=["q", "r"])
+    assert found == [Record("a\nb\nc", None, 4), Record("a\nc", None, 2), Record("c")]

@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 
 from tests.data.inputs import read, refused, short, texts
@@ -82,3 +84,69 @@ def test_a_broken_row_stops_the_job_or_is_skipped(tmp_path, row, reason):
 @pytest.mark.parametrize("rows", ['1,"SECRET\n2,b\n', '1,"SECRET "said" so\nSECRET, too"\n', '1,"SECRET\n2,"b"\n'])
 def test_a_row_whose_end_is_unknown_cannot_be_skipped(tmp_path, rows):
     refused(tmp_path / "a.csv", "id,text\n" + rows, "line 2: a quoted cell", user_field="id", skip_broken=True)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "second",
+    [
+        "visit,patient,text",
+        "Visit,PATIENT ,Text",
+        '\ufeff"visit","patient","text"',
+        "patient,text,visit",
+        "visit,patient,text,2024",
+        "site,patient,text",
+        "visit,patient,note",
+        "encounter,mrn,text",
+        "patient,text",
+    ],
+)
+def test_a_second_header_with_other_columns_is_never_read_past(tmp_path, second, delimiter):
+    content = f"patient,visit,text\n17,v1,SECRET\n{second}\nv2,17,SECRET\n".replace(",", delimiter)
+    refused(tmp_path / "a.csv", content, "line 3: this is a second header", user_field="patient", skip_broken=True)
+
+
+def test_a_second_header_is_refused_without_users_too(tmp_path):
+    refused(tmp_path / "a.tsv", "id\ttext\n1\ta\ntext\tid\nb\tSECRET", "line 3: this is a second header")
+
+
+@pytest.mark.parametrize("second", ["Patient ID,TEXT", '\ufeff"patient_id","text"', "patient_id, text,"])
+def test_a_second_header_in_another_spelling_is_nobodys_record(tmp_path, second):
+    found = read(tmp_path / "a.csv", f"patient_id,text\n17,a\n{second}\n17,b", user_field="patient_id")
+    assert found == [Record("a", "17"), Record("b", "17")]
+
+
+@pytest.mark.parametrize("user", ["17", "p17", "ann"])
+def test_data_may_hold_the_names_of_columns(tmp_path, user):
+    content = f"patient,sender,kind,text\n{user},doctor,call,a\n{user},patient,text,b"
+    assert texts(tmp_path / "a.csv", content, user_field="patient") == ["a", "b"]
+
+
+@pytest.mark.parametrize("options", [{}, {"delimiter": "tab"}, {"header_line": 1}])
+def test_excels_unicode_text_is_a_table(tmp_path, options):
+    assert texts(tmp_path / "a.txt", "id\tText\r\n17\ta\r\n18\tb\r\n".encode("utf-16"), **options) == ["a", "b"]
+
+
+def test_a_text_file_is_a_table_only_if_it_has_the_header(tmp_path):
+    assert texts(tmp_path / "a.txt", "id;text\n17;a", delimiter=";") == ["a"]
+    for content in ("text\nmore", "Prose, text, more\na, b, c", "\ttext\n"):
+        assert texts(tmp_path / "a.txt", content) == [content]
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [(b"", "line 1: .*header's limit"), (b"id,text\n", "line 2: .*more delimiters than the limit")],
+)
+def test_a_row_of_commas_is_refused_before_it_is_split(tmp_path, monkeypatch, start, message):
+    widths, reader = [0], tables._reader
+
+    def measured(lines, *arguments, **options):
+        return reader((widths.append(len(each)) or each for each in lines), *arguments, **options)
+
+    monkeypatch.setattr(tables, "_reader", measured)
+    refused(tmp_path / "a.csv.gz", gzip.compress(start + b"," * 5_000_000), message)
+    assert max(widths) < 100
+
+
+def test_endless_rows_of_empty_cells_are_refused(tmp_path):
+    refused(tmp_path / "a.csv", "id,text\n1,a\n" + ",\n" * 100, "line 3: the blank space", max_record_chars=99)

@@ -86,6 +86,7 @@ def test_a_built_data_set_trains_with_the_sequence_as_the_unit(tmp_path, run):
     [
         ("no_such_notes", "TFDS_DATA_DIR"),
         ("", "not the name"),
+        ("Zelda has HIV", "^What follows tfds: is not the name"),
         ("somebody:notes", "not the name"),
         ("clinic_notes/other", "cannot be built"),
     ],

@@ -2,18 +2,22 @@
 
 import collections
 import hashlib
+import json
 import shutil
 
 import numpy as np
 import pytest
 
 from tests.data.corpus import note, prepared, shards_of, units_of, write_notes
+from tests.data.inputs import as_bytes
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.filters.settings import FilterConfig
+from vaultgemma.data.prepare import prepare
 from vaultgemma.data.preparing import intake, job, writing
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.errors import InputError, RunError
+from vaultgemma.markup import in_markdown
 
 
 @pytest.fixture
@@ -73,9 +77,68 @@ def test_duplicates_are_found_across_pieces_and_only_within_a_unit(tmp_path, man
     text = note(1000, 200)
     copies = [("a", text + "\n"), ("a", text + " signed"), ("b", text), ("c", "copied " + text)]
     source = write_notes(tmp_path / "a.jsonl", [("a", text), *(("z", note(seed)) for seed in range(20)), *copies])
-    assert prepared([source], tmp_path / "out", unit).dropped == dropped
+    near = FilterConfig(near_duplicates=True) if unit == "user" else True
+    assert prepared([source], tmp_path / "out", unit, filters=near).dropped == dropped
     off = FilterConfig(exact_duplicates=False, near_duplicates=False)
     assert not prepared([source], tmp_path / "all", unit, filters=off).dropped
+
+
+@pytest.mark.parametrize("unit", ["user", "document"])
+def test_two_notes_from_one_template_both_stay(tmp_path, unit):
+    texts = [f"{note(0, 100)} HIV test: {result}." for result in ("negative", "POSITIVE")]
+    source = write_notes(tmp_path / "a.jsonl", [(17, text) for text in texts])
+    assert prepared([source], tmp_path / "out", unit).documents_kept == 2
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".parquet", ".arrow"])
+def test_records_with_other_fields_need_a_unit(tmp_path, suffix):
+    rows = [{"patient": 17, "q": "Who?", "text": "Zelda", "Visit date": "Zelda"}]
+    (source := tmp_path / f"a{suffix}").write_bytes(as_bytes(suffix, rows))
+    with pytest.raises(InputError, match=r"other fields \('patient', 'Visit date'\).*--unit user") as caught:
+        prepared([source], tmp_path / "out", None, reading=ReadConfig(prompt_field="q"))
+    assert "Zelda" not in str(caught.value) and list(tmp_path.iterdir()) == [source]
+    assert prepared([source], tmp_path / "public", None, public=True) == prepared([source], tmp_path / "chosen")
+    source.write_bytes(as_bytes(suffix, [{"q": "Who?", "Text": "Zelda"}]))
+    assert prepared([source], tmp_path / "out", None, reading=ReadConfig(prompt_field="q")).unit == "sequence"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "field", "listed"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "b", "id": null}', "text", "'id'"),
+        ("a.jsonl", '{"note": {"text": "a", "by": 1}}', "note.text", "'note.by'"),
+        ("a.jsonl", f'{{"text": "a", "{"Zelda " * 9}": 1}}', "text", "1 not shown"),
+        ("a.json", '{"patient": 17, "notes": [{"text": "a"}]}', "text", "'patient'"),
+        ("a.csv", ",text,\n17,a,", "text", "'column 1'"),
+        ("a.txt", "id\ttext\n17\ta", "text", "'id'"),
+        ("patient=17/a.csv", "text\na", "text", "'patient'"),
+    ],
+)
+def test_other_fields_are_found_wherever_they_are(tmp_path, name, content, field, listed):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=rf"other fields \({listed}\)"):
+        prepared(tmp_path / name, tmp_path / "out", None, text_field=field)
+
+
+def test_python_gives_records_and_fields_in_either_place(tmp_path):
+    rows = [{"pid": pid, "text": "raw", "deid": text} for pid, text in ((1, "a"), (2, "b"), ("01", "c"))]
+    options = {"sequence_length": 8, "tokenizer": "bytes", "workers": 1}
+    options["reading"] = ReadConfig(text_field="deid", user_field="pid")
+    with pytest.raises(InputError, match="Pass --unit user"):
+        prepare(rows, tmp_path / "out", **options)
+    prepare(iter(rows), tmp_path / "out", unit="user", **options)
+    assert sorted(units_of(tmp_path / "out")) == [["a", "c"], ["b"]]
+    with pytest.raises(InputError, match=r"other fields \('pid', 'deid'\)"):
+        prepare(rows, tmp_path / "other", sequence_length=8, tokenizer="bytes")
+
+
+def test_names_stay_text_in_the_card(tmp_path):
+    field = "`a`|<img src=x>\n# [a](b)"
+    (source := tmp_path / f"{field}.jsonl").write_text(json.dumps({field: "text"}))
+    prepared([source], tmp_path / "out", text_field=field)
+    card = (tmp_path / "out/DATA_CARD.md").read_text()
+    assert card.count(in_markdown(field)) == 2 and not any(mark in card for mark in ("<img", "[a](b)", "`|", "\n# "))
 
 
 @pytest.mark.parametrize(("unit", "filters"), [("document", True), ("user", True), ("user", False)])
@@ -168,6 +231,13 @@ def test_a_tokenizer_that_was_trained_on_the_inputs_is_refused_or_ends_the_guara
         ({"unit": "user"}, "line 2: the user id"),
         ({"weights": [1, 2]}, "1 inputs and 2 weights"),
         ({"weights": [0]}, "--weight is 0"),
+        ({"weights": [3]}, "only one input"),
+        ({"unit": "document", "filters": FilterConfig(exact_duplicates=True)}, "does not apply to --unit document"),
+        ({"filters": FilterConfig(quality=False, max_symbols=0.5)}, "max_symbols has no effect without quality"),
+        ({"filters": FilterConfig(benchmark_ngram=9)}, "no effect without --decontaminate"),
+        ({"unit": "user", "filters": FilterConfig(near_similarity=0.8)}, "no effect without near_duplicates"),
+        ({"text_field": "a", "reading": ReadConfig(text_field="b")}, "Give only one"),
+        ({"workers": 2, "ray_address": "local"}, "--workers does not apply with --ray"),
         ({"decontaminate": ["nowhere"]}, "nowhere"),
         ({"filters": FilterConfig(min_characters=99)}, "2 as too_short"),
     ],

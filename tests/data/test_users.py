@@ -1,3 +1,4 @@
+import contextlib
 import uuid
 from decimal import Decimal
 
@@ -14,8 +15,12 @@ PEOPLE = [
     [18, " 18\t", "0018", "18.0", "18,00", "'0018", '="0018"', "１８", "١٨", "\ufeff18\u200b", "18\u00a0"],
     [170, "170.0", Decimal("1.7E+2")],
     [0, "000", -0.0, "0.0"],
-    [1000, "1,000", "1 000", "1,000.00", "1.000,00", "1000.000", "1e+03", 1e3],
-    [1.5, "1.50", "1,5"],
+    [1000, "1,000", "1 000", "1,000.00", "1.000,00", "1000.000000", "1e+03", 1e3],
+    [1.5, "1.5", "1,5", Decimal("1.50")],
+    ["19900101-1230", "19900101.1230", "19900101,1230", "19900101 1230", 199001011230, 19900101.123, "19900101.123"],
+    ["19900101-1231"],
+    ["900101-1200", "900101.1200", 900101.12],
+    ["19900102-0000", "19900102.0000"],
     [123456789, "123-45-6789", "123 45 6789", "123.456.789", "1.23456789E8"],
     [2**53 + 1, "9007199254740993"],
     [2**53],
@@ -27,6 +32,21 @@ PEOPLE = [
     ["Nan"],
     ["王伟"],
     ["王芳"],
+    ["राम", "रा\u200dम"],
+    ["रीमा"],
+    ["रोमा"],
+    ["ज़ोया", "\u095bोया", "जोया"],
+    ["चाँद", "चांद"],
+    ["श्रीमान्", "श्रीमान"],
+    ["ராமா"],
+    ["ரோமா"],
+    ["นิด"],
+    ["นุด"],
+    ["กุ้ง", "ก\u0e49\u0e38ง", "กุ้\u0e49ง"],
+    ["ゴトウ", "ｺﾞﾄｳ"],
+    ["コトウ"],
+    ["مُحَمَّد", "محمد", "محـمد"],
+    ["דָּוִד", "דוד"],
     ["a/0000001_1.xml"],
     ["a/0000011.xml"],
 ]
@@ -46,7 +66,7 @@ def test_different_people_stay_apart():
     "value",
     [
         *(None, "", " \u200b", "-", "NULL", "n/a", "NaN", "\\N", "#REF!", "None", float("nan"), True, [1], {"a": 1}),
-        *(2.0**53, np.float32(2**24), "1.23457E+11", "9007199254740994.0", "17.000"),
+        *(2.0**53, np.float32(2**24), "1.23457E+11", "9007199254740994.0", "17.000", "4711.10", "471,10", "4711.0000"),
     ],
     ids=ascii,
 )
@@ -69,3 +89,19 @@ def test_a_broken_text_keeps_its_owner_and_excuses_no_id(tmp_path):
     assert read(path, '{"id": 7, "text": 1}', **options) == [Broken("not_a_string", "7")]
     refused(path, '{"text": 1}', "line 1: there is no field 'id'", **options)
     refused(tmp_path / "a.csv", "text,id\nSECRET\n", "line 2: .*has no value", **options)
+
+
+@pytest.mark.parametrize("whole", ["1", "12", "123", "4711", "900101", "19900101", "0042"])
+def test_no_mark_between_two_groups_of_digits_makes_two_people(whole):
+    for tail in ("1", "10", "01", "120", "000", "1230", "1200", "0000", "123450"):
+        found = set()
+        for mark in ("", *"-./, _"):
+            with contextlib.suppress(BadIdError):
+                found.add(canonical(whole + mark + tail))
+        assert len(found) == 1
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+def test_a_second_header_that_became_a_record_is_refused(tmp_path, suffix):
+    rows = [{"patient": "17", "visit": "v1", "text": "text"}, {"patient": "visit", "visit": "patient", "text": "text"}]
+    refused(tmp_path / f"a{suffix}", as_bytes(suffix, rows), "2: its id and its text are names", user_field="patient")

@@ -12,7 +12,7 @@ import pytest
 from tests.data.corpus import note, prepared, shards_of, write_notes
 from tests.running import COMMAND, cli, wait_for
 from vaultgemma import files
-from vaultgemma.data.preparing import cleaning, intake
+from vaultgemma.data.preparing import cleaning, intake, job
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 
@@ -36,11 +36,11 @@ def arguments(inputs, out):
 def test_an_interrupted_job_resumes_unless_an_input_has_changed(tmp_path, inputs, monkeypatch):
     expected, documents_of, cleaned = prepared(inputs, tmp_path / "whole"), intake.documents_of, []
 
-    def interrupted(job, name):
+    def interrupted(work, name):
         cleaned.append(name)
         if len(cleaned) % 4 == 0:
             raise KeyboardInterrupt
-        return documents_of(job, name)
+        return documents_of(work, name)
 
     monkeypatch.setattr(cleaning.intake, "documents_of", interrupted)
     for _ in range(2):
@@ -50,6 +50,16 @@ def test_an_interrupted_job_resumes_unless_an_input_has_changed(tmp_path, inputs
         if len(cleaned) == 4:
             os.utime(inputs[0], ns=(0, 0))
     assert prepared(inputs, tmp_path / "out") == expected and cleaned[8:] == ["3-0", "4-0", "5-0"]
+
+
+def test_the_work_of_another_release_is_done_again_and_git_never_takes_it(tmp_path, inputs, monkeypatch, caplog):
+    caplog.set_level("INFO", "vaultgemma")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(job, "_LAYOUT", 2)
+        patch.setattr(intake, "documents_of", lambda *_: 1 / 0)
+        prepared(inputs[:1], tmp_path / "out")
+    assert (tmp_path / ".out.preparing/.gitignore").read_text() == "*\n"
+    assert prepared(inputs[:1], tmp_path / "out").documents_kept == 30 and "Starting again" in caplog.text
 
 
 def test_a_kill_just_after_the_result_appears_leaves_no_work_to_resume(tmp_path, inputs, monkeypatch):

@@ -8,6 +8,7 @@ import typer
 
 from vaultgemma.commands.output import Json, show
 from vaultgemma.data.sources.record import ReadConfig
+from vaultgemma.errors import InputError
 
 
 def _reading(*names: str, **options: Any) -> Any:
@@ -21,7 +22,9 @@ _SkipBroken = Annotated[bool, _reading("--skip-broken", help="Skip and count bro
 _Delimiter = Annotated[str | None, _reading(help="Of a table, if its header does not show it: a character, or tab.")]
 _HeaderLine = Annotated[int | None, _reading(help="The line of a table's header, if it cannot be found.")]
 _NoQuotes = Annotated[bool, _reading("--no-quotes", help="In a table, quotes are ordinary characters.")]
-_Split = Annotated[str, _reading(help="Of a TFDS data set.")]
+_Split = Annotated[
+    str | None, _reading(help="Of a data set (by default train), or of files that are named for theirs.")
+]
 _MaxRecordChars = Annotated[int, _reading(help="Longer records and text files are refused.")]
 
 
@@ -36,7 +39,7 @@ def tokenizer(
     delimiter: _Delimiter = None,
     header_line: _HeaderLine = None,
     no_quotes: _NoQuotes = False,
-    split: _Split = ReadConfig.split,
+    split: _Split = None,
     max_record_chars: _MaxRecordChars = ReadConfig.max_record_chars,
     as_json: Json = False,
 ) -> None:
@@ -49,16 +52,23 @@ def tokenizer(
 
 
 def prepare(
-    inputs: Annotated[list[str], typer.Argument(help="Text, JSON, CSV or Parquet files, folders, or tfds:NAME.")],
+    inputs: Annotated[list[str], typer.Argument(help="Text, JSON, CSV, Parquet or Arrow, folders, or tfds:NAME.")],
     out: Annotated[str, typer.Option(help="The folder to create.")],
     seq_len: Annotated[int, typer.Option(help="Tokens in a sequence.")],
     tokenizer: Annotated[
         str, typer.Option(metavar="FILE|MODEL|bytes", help="A .model, a tokenizer.json, a model's, or plain bytes.")
     ],
-    unit: Annotated[str, typer.Option(metavar="sequence|document|user", help="The unit of privacy.")] = "sequence",
+    unit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="sequence|document|user", help="The unit of privacy. Needed if the records have other fields."
+        ),
+    ] = None,
     user_field: Annotated[str | None, typer.Option(help="With --unit user: the field that holds a user's id.")] = None,
     public: _Public = False,
-    prompt_field: Annotated[str | None, typer.Option(help="The field that holds a prompt for the text.")] = None,
+    prompt_field: Annotated[
+        list[str] | None, typer.Option(help="A field that holds a prompt, or a part of one.")
+    ] = None,
     prompt_end: Annotated[
         str | None,
         typer.Option(help=r"What ends a prompt, such as \n: put after --prompt-field, or sought in the text."),
@@ -78,14 +88,12 @@ def prepare(
     delimiter: _Delimiter = None,
     header_line: _HeaderLine = None,
     no_quotes: _NoQuotes = False,
-    split: _Split = ReadConfig.split,
+    split: _Split = None,
     max_record_chars: _MaxRecordChars = ReadConfig.max_record_chars,
     as_json: Json = False,
 ) -> None:
     """Filter, redact and tokenize text, and pack it into the units that `train` samples."""
-    from vaultgemma import config as configs
     from vaultgemma.data import prepare as preparation
-    from vaultgemma.data.filters.settings import FilterConfig
     from vaultgemma.data.preparing import card
 
     reading = _read_config(encoding, skip_broken, delimiter, header_line, no_quotes, split, max_record_chars)
@@ -96,10 +104,10 @@ def prepare(
         sequence_length=seq_len,
         tokenizer=_load_tokenizer(tokenizer),
         text_field=text_field,
-        filters=configs.changed(FilterConfig.none() if no_filters else FilterConfig(), filter or []),
+        filters=_filter_config(no_filters, filter or []),
         unit=unit,
         user_field=user_field,
-        reading=dataclasses.replace(reading, prompt_field=prompt_field, prompt_end=prompt_end),
+        reading=dataclasses.replace(reading, prompt_field=prompt_field or None, prompt_end=prompt_end),
         decontaminate=decontaminate or (),
         weights=weight or None,
         allow_private_tokenizer=allow_private_tokenizer,
@@ -143,8 +151,24 @@ def _load_tokenizer(name: str) -> Any:
     return runs.load_tokenizer(name)
 
 
+def _filter_config(no_filters: bool, changes: list[str]) -> Any:
+    from vaultgemma import config as configs
+    from vaultgemma.data.filters.settings import FilterConfig
+
+    keys = [change.partition("=")[0].strip() for change in set(changes)]
+    if repeated := sorted(key for key in keys if keys.count(key) > 1):
+        raise InputError(f"--filter gives {repeated[0]} more than one value. Give it once.")
+    return configs.changed(FilterConfig.none() if no_filters else FilterConfig(), changes)
+
+
 def _read_config(
-    encoding: str | None, skip: bool, delimiter: str | None, header: int | None, no_quotes: bool, split: str, limit: int
+    encoding: str | None,
+    skip: bool,
+    delimiter: str | None,
+    header: int | None,
+    no_quotes: bool,
+    split: str | None,
+    limit: int,
 ) -> ReadConfig:
     return ReadConfig(
         encoding=encoding,

@@ -1,4 +1,4 @@
-"""From files of text to a prepared folder. The stages are in `preparing`, and docs/preparing.md describes them."""
+"""From files or records to a prepared folder. The stages are in `preparing`, and docs/preparing.md describes them."""
 
 import collections
 import contextlib
@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from vaultgemma import files
+from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.filters.settings import FilterConfig
 from vaultgemma.data.preparing import card, cleaning, deduplication, grouping, intake, mixing, writing
 from vaultgemma.data.preparing.job import Job, working
 from vaultgemma.data.preparing.workers import Workers
 from vaultgemma.data.public import declare
-from vaultgemma.data.sources.inputs import find_by_input
+from vaultgemma.data.sources.inputs import Inputs, listed
+from vaultgemma.data.sources.reading import sources_for
 from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.errors import InputError, check_range
@@ -41,17 +43,17 @@ class Prepared:
 
 
 def prepare(
-    inputs: Sequence[str | Path],
+    inputs: Inputs,
     out: str | Path,
     *,
     sequence_length: int,
-    tokenizer: Tokenizer,
-    text_field: str = "text",
+    tokenizer: Tokenizer | str | Path,
+    text_field: str | None = None,
     filters: bool | FilterConfig = True,
-    unit: str = "sequence",
+    unit: str | None = None,
     user_field: str | None = None,
     reading: ReadConfig | None = None,
-    decontaminate: Sequence[str | Path] = (),
+    decontaminate: Sequence[str | Path] | str | Path = (),
     weights: Sequence[float] | None = None,
     allow_private_tokenizer: bool = False,
     public: bool = False,
@@ -60,33 +62,39 @@ def prepare(
 ) -> Prepared:
     """Filter, tokenize and pack the inputs. `out` appears whole or not at all, and an interrupted call resumes.
 
-    `reading` gives the settings other than the two fields. `public` declares that the text needs no protection.
+    `inputs` is a path, dicts or a data frame, or a list of those. Without a `unit`, it is the sequence, and records
+    with other fields are refused unless `public` declares that the text needs no protection.
     """
-    out = files.local_path(out)
-    _check(out, len(inputs), sequence_length, unit, user_field, weights, workers)
+    out, inputs = files.local_path(out), listed(inputs)
+    reading = (reading or ReadConfig()).with_fields(text_field=text_field, user_field=user_field)
+    _check(out, len(inputs), sequence_length, unit, reading.user_field, weights, workers)
+    benchmarks = [decontaminate] if isinstance(decontaminate, str | Path) else decontaminate
     if isinstance(filters, bool):
         filters = FilterConfig() if filters else FilterConfig.none()
+    filters = filters.settled(unit or "sequence", has_prompts=reading.has_prompts, has_benchmarks=bool(benchmarks))
     if filters.unsafe_words:  # A worker may have another working folder.
         filters = dataclasses.replace(filters, unsafe_words=str(files.local_path(filters.unsafe_words).absolute()))
-    found = find_by_input(inputs)
+    found = sources_for(inputs, reading)
     job = Job(
         work=out.resolve().with_name(f".{out.resolve().name}.preparing"),
         sources=tuple(source for sources in found for source in sources),
         input_of=tuple(index if weights else 0 for index, sources in enumerate(found) for _ in sources),
         weights=None if weights is None else tuple(weights),
-        reading=dataclasses.replace(reading or ReadConfig(), text_field=text_field, user_field=user_field),
+        reading=reading,
         filters=filters,
-        benchmarks=tuple(files.local_path(path).absolute() for path in decontaminate),
-        tokenizer=tokenizer,
+        benchmarks=tuple(files.local_path(path).absolute() for path in benchmarks),
+        tokenizer=tokenizers.load(tokenizer) if isinstance(tokenizer, str | Path) else tokenizer,
         allow_private_tokenizer=allow_private_tokenizer,
         public=public,
-        unit=unit,
+        unit=unit or "sequence",
+        only_text=unit is None and not public,
         sequence_length=sequence_length,
     )
     job.chain  # noqa: B018 (Refuses a bad list, benchmark or hook before any work is done.)
     pool = Workers(job, workers, ray_address)
+    names = [item if isinstance(item, str) else f"input {number}" for number, item in enumerate(inputs, 1)]
     with working(job, writing.folder_of(job), out.resolve()), contextlib.closing(pool):
-        return _run_stages(pool, list(map(str, inputs)))
+        return _run_stages(pool, names)
 
 
 def _run_stages(workers: Workers, inputs: list[str]) -> Prepared:
@@ -99,11 +107,7 @@ def _run_stages(workers: Workers, inputs: list[str]) -> Prepared:
     copies = deduplication.find_all(workers, len(pieces), keys)
     dropped = _total([*(part["dropped"] for part in cleaned), *copies])
     if not tokens:
-        reasons = ", ".join(f"{count:,} as {reason}" for reason, count in dropped.items())
-        raise InputError(
-            f"There is no text in {', '.join(inputs)}. "
-            + (f"Dropped: {reasons}. Check --text-field and the filters." if dropped else "Check the files.")
-        )
+        raise _no_text(inputs, dropped)
     runs = grouping.group_all(workers, len(pieces), documents, tokens)
     digests = {
         "text_digest": f"{sum(piece.digest for piece in pieces) % 2**256:064x}",
@@ -129,6 +133,17 @@ def _run_stages(workers: Workers, inputs: list[str]) -> Prepared:
     return prepared
 
 
+def _no_text(inputs: list[str], dropped: dict[str, int]) -> InputError:
+    reasons = ", ".join(f"{count:,} as {reason}" for reason, count in dropped.items())
+    if cleaning.NO_PROMPT_END in dropped:
+        return InputError(
+            f"No text in {', '.join(inputs)} that could be kept holds the --prompt-end. Dropped: {reasons}. Correct "
+            "it, in its case and spacing too, or name the prompt's own field with --prompt-field."
+        )
+    fix = f"Dropped: {reasons}. Check --text-field and the filters." if dropped else "Check the files."
+    return InputError(f"There is no text in {', '.join(inputs)}. {fix}")
+
+
 def _total(counts: list[dict[str, int]]) -> dict[str, Any]:
     return dict(sorted(sum(map(collections.Counter, counts), collections.Counter[str]()).items()))
 
@@ -137,23 +152,27 @@ def _check(
     out: Path,
     inputs: int,
     sequence_length: int,
-    unit: str,
+    unit: str | None,
     user_field: str | None,
     weights: Sequence[float] | None,
     workers: int | None,
 ) -> None:
     check_range("--seq-len", sequence_length, at_least=2, at_most=2**20)
     check_range("--workers", workers, at_least=1)
-    if unit not in _UNITS:
+    if unit is not None and unit not in _UNITS:
         raise InputError(f"--unit {unit} is not a unit of privacy. Choose one of {', '.join(_UNITS)}.")
     if unit == "user" and user_field is None:
         raise InputError("--unit user needs the field that says whose each record is. Name it with --user-field.")
     if unit != "user" and user_field is not None:
-        raise InputError(f"With --user-field, --unit {unit} would not protect the user. Pass --unit user.")
+        raise InputError(
+            f"With --user-field, --unit {unit or 'sequence'} would not protect the user. Pass --unit user."
+        )
     if weights is not None and len(weights) != inputs:
         raise InputError(f"There are {inputs} inputs and {len(weights)} weights. Give --weight once for each input.")
     for weight in weights or ():
         check_range("--weight", weight, above=0)
+    if weights is not None and inputs == 1:
+        raise InputError("--weight is an input's share of a mix, and there is only one input. Leave it out.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
     if os.path.ismount(out.resolve()):

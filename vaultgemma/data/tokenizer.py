@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import io
+import itertools
 import logging
 import os
 import re
@@ -15,8 +16,7 @@ from sentencepiece import sentencepiece_model_pb2
 
 from vaultgemma import files
 from vaultgemma.data import provenance, tokenizer_json
-from vaultgemma.data.sources.inputs import find
-from vaultgemma.data.sources.reading import documents
+from vaultgemma.data.sources.reading import documents, sources_for
 from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.data.tokenizer_json import JsonTokenizer
 from vaultgemma.errors import InputError, check_range
@@ -163,7 +163,7 @@ def train(
     public_inputs: Sequence[str | Path],
     out: str | Path,
     vocab_size: int,
-    text_field: str = "text",
+    text_field: str | None = None,
     *,
     public: bool = False,
     reading: ReadConfig | None = None,
@@ -218,12 +218,15 @@ def train(
     return load(out)
 
 
-def _training_text(inputs: Sequence[str | Path], text_field: str, reading: ReadConfig | None) -> tuple[list[str], str]:
+def _training_text(
+    inputs: Sequence[str | Path], text_field: str | None, reading: ReadConfig | None
+) -> tuple[list[str], str]:
     """The trainer's lines, and the note of the documents that they came from."""
     lines: list[str] = []
     recorder = provenance.Recorder()
-    for source in find(inputs):
-        texts = list(documents([source], text_field, reading))
+    reading = (reading or ReadConfig()).with_fields(text_field=text_field)
+    for source in itertools.chain(*sources_for(inputs, reading)):
+        texts = list(documents([source], config=reading))
         recorder.add_source(texts)
         lines += (line for text in texts for line in _TRAINING_LINE.findall(text))
     return lines, recorder.note()

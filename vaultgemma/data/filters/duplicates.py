@@ -36,6 +36,12 @@ def sketch(text: str) -> np.ndarray:
     return ((least * _MULTIPLIERS) >> np.uint32(24)).astype(np.uint8)
 
 
+def sketch_after(prompt: str, completion: str) -> np.ndarray:
+    """Alike only for near copies of a completion after the same prompt, whose words would otherwise outweigh it."""
+    salt = np.frombuffer(hashlib.shake_128(_spaced(prompt)).digest(SKETCH_BYTES), np.uint8)
+    return sketch(completion) ^ salt if prompt else sketch(completion)
+
+
 def band_keys(sketches: np.ndarray) -> np.ndarray:
     """[documents, BANDS] uint64. Near copies very likely share a key. Bands are salted, so they can share one sort."""
     bands = np.ascontiguousarray(sketches, np.uint8).reshape(-1, SKETCH_BYTES).view("<u8")

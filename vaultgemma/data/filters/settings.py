@@ -1,6 +1,6 @@
 """The settings of the filters. docs/filters.md lists every key."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from vaultgemma.data.filters.words import MAX_NGRAM
@@ -15,6 +15,17 @@ _SHARES = (
     "benchmark_overlap",
     "names_threshold",
 )
+# Each setting that switches a filter on, and those that only that filter reads.
+_READ_BY = {
+    "quality": ("max_garbled", "max_symbols", "max_unbroken"),
+    "repetition": ("max_repeated_lines", "max_repeated_phrases"),
+    "unsafe_words": ("unsafe_matches",),
+    "classifier": ("classifier_threshold",),
+    "phones": ("phone_regions",),
+    "names": ("names_model", "names_threshold"),
+    "near_duplicates": ("near_similarity",),
+    "--decontaminate": ("benchmark_ngram", "benchmark_overlap"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +61,8 @@ class FilterConfig:
     names_model: str = "dslim/bert-base-NER"
     names_threshold: float = 0.5
 
-    exact_duplicates: bool = True
-    near_duplicates: bool = True
+    exact_duplicates: bool | None = None  # None is on, unless the document is the unit.
+    near_duplicates: bool | None = None  # None is on for packed text without prompts, and off otherwise.
     near_similarity: float = 0.9
 
     benchmark_ngram: int = 8
@@ -75,5 +86,26 @@ class FilterConfig:
     @classmethod
     def none(cls) -> Self:
         """Keep every document as it is, blank ones too."""
-        switches: dict[str, Any] = {field.name: False for field in fields(cls) if field.type is bool}
+        switches: dict[str, Any] = {field.name: False for field in fields(cls) if field.type in (bool, bool | None)}
         return cls(**switches)
+
+    def settled(self, unit: str, *, has_prompts: bool, has_benchmarks: bool) -> Self:
+        """With the defaults that depend on the data. A setting that no filter would read is refused."""
+        exact, near = self.exact_duplicates, self.near_duplicates
+        if unit == "document" and (exact or near):
+            raise InputError(
+                f"--filter {'exact' if exact else 'near'}_duplicates=true does not apply to --unit document: one "
+                "unit's text may not decide whether another's is kept. Leave it out."
+            )
+        config = replace(
+            self,
+            exact_duplicates=unit != "document" if exact is None else exact,
+            # Two notes from one template, or two answers to one prompt, differ in the few words that matter.
+            near_duplicates=unit == "sequence" and not has_prompts if near is None else near,
+        )
+        switches = vars(config) | {"--decontaminate": has_benchmarks}
+        for switch, names in _READ_BY.items():
+            for name in () if switches[switch] else names:
+                if getattr(config, name) not in (getattr(FilterConfig, name), None):
+                    raise InputError(f"--filter {name} has no effect without {switch}. Set that too, or leave it out.")
+        return config

@@ -5,6 +5,7 @@ import dataclasses
 from typing import Any
 
 from vaultgemma.data.preparing.job import Job
+from vaultgemma.markup import in_markdown
 
 NAME = "DATA_CARD.md"
 _MOST_NAMED = 5
@@ -12,7 +13,9 @@ _MOST_NAMED = 5
 
 def text(job: Job, inputs: list[str], shares: list[float], counts: dict[str, Any], manifest: dict[str, Any]) -> str:
     # A pattern in a shell can name a file for each person, after that person.
-    names = [f"`{name}`" if len(inputs) <= _MOST_NAMED else f"number {place}" for place, name in enumerate(inputs, 1)]
+    names = [
+        in_markdown(name) if len(inputs) <= _MOST_NAMED else f"number {place}" for place, name in enumerate(inputs, 1)
+    ]
     sources = [(", ".join(names) if len(inputs) <= _MOST_NAMED else "all", len(job.sources), "none", "100%")]
     if job.weights:
         counts_of = collections.Counter(job.input_of)
@@ -38,7 +41,7 @@ def text(job: Job, inputs: list[str], shares: list[float], counts: dict[str, Any
         _table(
             "Settings",
             ("Key", "Value"),
-            [(f"`{key}`", f"`{value}`".replace("\n", r"\n")) for key, value in settings.items()],
+            [(f"`{key}`", in_markdown(str(value))) for key, value in settings.items()],
         ),
     ]
     return "\n\n".join(sections) + "\n"

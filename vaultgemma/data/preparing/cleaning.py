@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from vaultgemma.data import passages
-from vaultgemma.data.filters.chain import Verdict
 from vaultgemma.data.preparing import deduplication, intake, mixing
 from vaultgemma.data.preparing.job import Job
 
 # A document's id is its piece's number times 2**32, plus its place in that piece.
 DOCUMENT = np.dtype([("key", "<u8"), ("id", "<i8"), ("start", "<i8"), ("tokens", "<i8")])
+NO_PROMPT_END = "no_prompt_end"
 
 
 def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
@@ -31,14 +31,17 @@ def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
         identity, start = number << 32 | len(rows), end
         if broken:
             dropped[f"broken_{broken}"] += 1
+        elif job.reading.seeks_prompt_end and text and not prompt_length:
+            dropped[NO_PROMPT_END] += 1  # Or the loss would be taken on all of it, prompt and all.
         elif (verdict := job.chain.apply(text)).dropped:
             dropped[verdict.dropped] += 1
         elif verdict.text or job.unit == "sequence":  # A blanked unit must add nothing, not even the end of a text.
             redactions.update(verdict.redactions)
-            marks.add(identity, key, verdict.text)
+            prompt = job.chain.redact(text[:prompt_length]) if verdict.redactions else text[:prompt_length]
+            marks.add(identity, key, verdict.text, len(prompt))
             encoded.append(np.array([*job.tokenizer.encode(verdict.text), job.tokenizer.eos_id], job.dtype))
             if prompt_length:
-                _mark_prompt(job, encoded[-1], text[:prompt_length], verdict)
+                _mark_prompt(job, encoded[-1], prompt)
             end += len(encoded[-1])
         rows.append((key, identity, start, end - start))
     table = np.array(rows, DOCUMENT)
@@ -49,12 +52,12 @@ def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
     return counts | {"dropped": dropped, "redactions": redactions}
 
 
-def _mark_prompt(job: Job, tokens: np.ndarray, prompt: str, verdict: Verdict) -> None:
+def _mark_prompt(job: Job, tokens: np.ndarray, prompt: str) -> None:
     """Write each token t that is wholly the prompt's as -2 - t.
 
     The document is redacted and tokenized whole: a cue in the prompt can reveal a value in the completion.
     """
-    alone = job.tokenizer.encode(job.chain.redact(prompt) if verdict.redactions else prompt)
+    alone = job.tokenizer.encode(prompt)
     agrees = [first == second for first, second in zip(alone, tokens[:-1].tolist(), strict=False)]
     length = [*agrees, False].index(False)
     tokens[:length] = -2 - tokens[:length]

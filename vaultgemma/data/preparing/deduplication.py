@@ -25,12 +25,14 @@ class Marks:
         self._rows: list[tuple[int, int, int]] = []
         self._marks = bytearray()
 
-    def add(self, identity: int, key: int, text: str) -> None:
+    def add(self, identity: int, key: int, text: str, prompt_length: int) -> None:
         if self._wanted:
-            near = self._job.filters.near_duplicates
             self._rows.append((0, key if self._job.unit == "user" else 0, identity))
             self._marks += duplicates.exact_key(text)
-            self._marks += duplicates.sketch(text).tobytes() if near else bytes(duplicates.SKETCH_BYTES)
+            if self._job.filters.near_duplicates:
+                self._marks += duplicates.sketch_after(text[:prompt_length], text[prompt_length:]).tobytes()
+            else:
+                self._marks += bytes(duplicates.SKETCH_BYTES)
 
     def store(self, number: int, documents: int) -> int:
         """Returns the number of keys."""
@@ -69,8 +71,8 @@ def find_copies(job: Job, number: int, pieces: int, first: int, last: int) -> No
     for start in range(0, len(pairs), _PAIRS_AT_A_TIME):
         later_ids, earlier_ids = pairs[start : start + _PAIRS_AT_A_TIME].T
         later, earlier = _marks_of(job, later_ids), _marks_of(job, earlier_ids)
-        exact = (later["exact"] == earlier["exact"]).all(axis=1) & job.filters.exact_duplicates
-        near = duplicates.are_near(later["sketch"], earlier["sketch"], job.filters) & job.filters.near_duplicates
+        exact = (later["exact"] == earlier["exact"]).all(axis=1) & bool(job.filters.exact_duplicates)
+        near = duplicates.are_near(later["sketch"], earlier["sketch"], job.filters) & bool(job.filters.near_duplicates)
         copies = np.zeros(len(later), _COPY)
         copies["id"], copies["reason"] = later_ids, ~exact
         found.append(copies[exact | near])

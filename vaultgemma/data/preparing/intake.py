@@ -49,7 +49,7 @@ def read_all(workers: Workers) -> list[Piece]:
         size += source.size
     groups = [(first, stop, limit) for first, stop in zip(starts, [*starts[1:], len(job.sources)], strict=True)]
     has_pipe = not all(source.path.is_file() or source.path.is_dir() for source in job.sources)
-    found = workers.run("Reading", read_sources, groups, here=has_pipe)  # Only this process can read its pipes.
+    found = workers.run("Reading", read_sources, groups, here=has_pipe)  # No other process has its pipes and records.
     return [Piece(*piece) for pieces in found for piece in pieces]
 
 
@@ -85,7 +85,7 @@ def documents_of(job: Job, name: str) -> list[Document]:
 
 
 def _documents(job: Job, index: int) -> Iterator[Document]:
-    for place, record in enumerate(records(job.sources[index], job.reading)):
+    for place, record in enumerate(records(job.sources[index], job.reading, only_text=job.only_text)):
         owner = record.user if job.unit == "user" else [index, place]
         key = NOBODY if owner is None else _hash(owner)
         if isinstance(record, Broken):
@@ -96,7 +96,7 @@ def _documents(job: Job, index: int) -> Iterator[Document]:
 
 def fields(job: Job, document: Document) -> list[str]:
     """The prompt field, if there is one, and the text field, as another command would have read each alone."""
-    if job.reading.prompt_field is None:
+    if not job.reading.prompt_fields:
         return [document.text]
     prompt, text = document.text[: document.prompt_length], document.text[document.prompt_length :]
     return [prompt.removesuffix(job.reading.prompt_end or ""), text]

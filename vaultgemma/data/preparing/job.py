@@ -24,7 +24,7 @@ from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.errors import InputError
 
 _log = logging.getLogger(__name__)
-_LAYOUT = 3  # Raise it when a stage's files or a filter's verdicts change, so that older work is done again.
+_LAYOUT = 4  # Raise it when a stage's files or a filter's verdicts change, so that older work is done again.
 _ROWS_PER_PARTITION = 2**18
 _MOST_ROWS_PER_PARTITION = 2**24
 _MANY_PARTITIONS = 256  # Each reads a slice of every piece's table, so past this they grow larger rather than more.
@@ -43,6 +43,7 @@ class Job:
     allow_private_tokenizer: bool
     public: bool
     unit: str
+    only_text: bool  # No unit was chosen, so a record with other fields is refused.
     sequence_length: int
 
     @functools.cached_property
@@ -106,9 +107,12 @@ def working(job: Job, result: Path, out: Path) -> Iterator[None]:
         if resumed:
             _log.info("Resuming from the work in %s.", job.work)
         else:
+            if job.record.exists():
+                _log.info("Starting again: the work in %s is of other inputs, settings or release.", job.work)
             files.remove(job.record)
             for stale in job.work.iterdir():
                 files.remove(stale)
+            files.write(job.work / ".gitignore", b"*\n", replace=True)
             files.write(job.record, wanted, replace=True)
         try:
             yield

@@ -38,6 +38,8 @@ class Workers:
         # A daemon may not start processes, and none could import a hook from the caller's script.
         if multiprocessing.current_process().daemon or (job.filters.classifier or "").startswith("__main__:"):
             self._count = 1
+        if ray_address and count:
+            raise InputError("--workers does not apply with --ray, whose cluster decides how many run. Leave one out.")
         if ray_address == "local":
             raise InputError("--ray joins a cluster that is running. To use this machine's cores, leave the flag out.")
         if ray_address and not importlib.util.find_spec("ray"):

@@ -1,1 +1,1 @@
-"""Documents from files and from TFDS. Messages name a file and a line, and never quote text, ids or field names."""
+"""Documents from files, data sets and Python records. Read `reading` first. No message quotes a text or an id."""

@@ -1,13 +1,15 @@
 """Which of a record's fields a user means, though its name is spelled another way."""
 
+import functools
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from vaultgemma.data.sources.record import ABSENT, Cells, ReadConfig
 
 _SPACING = re.compile(r"[\s_\-\ufeff\u200b]+")
+LONGEST_NAME = 100
 
 
 class AmbiguousError(Exception):
@@ -19,9 +21,9 @@ class AmbiguousError(Exception):
 
 def matches(names: Iterable[str], wanted: str) -> list[int]:
     """The positions of the name itself or, failing that, of names that differ only in case and spacing."""
-    names, plain = list(names), _plain(wanted)
+    names, folded = list(names), plain(wanted)
     exact = [index for index, name in enumerate(names) if name == wanted]
-    return exact or [index for index, name in enumerate(names) if plain and _plain(name) == plain]
+    return exact or [index for index, name in enumerate(names) if folded and plain(name) == folded]
 
 
 def position(names: Iterable[str], wanted: str) -> int | None:
@@ -46,19 +48,18 @@ def path_to(record: Any, wanted: str) -> list[str] | None:
     return None
 
 
-def cells(record: Any, place: str, config: ReadConfig) -> Cells:
+def cells(record: Mapping[str, Any], place: str, config: ReadConfig, outer: Mapping[str, Any] | None = None) -> Cells:
+    """`outer` has the fields of what lies around the record. The record's own come first, however they are spelled."""
+    if outer:
+        own = set(map(plain, record))
+        record = {name: value for name, value in outer.items() if plain(name) not in own} | dict(record)
     try:
-        return Cells(place, *(_value(record, wanted) for wanted in config.fields.values()))
+        return Cells.of(place, [value(record, wanted) for _, wanted in config.fields], record)
     except AmbiguousError as error:
         raise AmbiguousError(error.wanted, place) from None
 
 
-def missing(wanted: str, config: ReadConfig) -> str:
-    flag = next(flag for flag, name in config.fields.items() if name == wanted)
-    return f"there is no field {wanted!r}. Name the right one with {flag}."
-
-
-def _value(record: Any, wanted: str | None) -> Any:
+def value(record: Any, wanted: str | None) -> Any:
     if wanted is None or (keys := path_to(record, wanted)) is None:
         return ABSENT
     for key in keys:
@@ -66,5 +67,27 @@ def _value(record: Any, wanted: str | None) -> Any:
     return record
 
 
-def _plain(name: str) -> str:
-    return _SPACING.sub("", unicodedata.normalize("NFKC", name).casefold())
+def others(record: Mapping[str, Any], config: ReadConfig) -> list[str]:
+    """The names of the record's fields that no flag names."""
+    paths = [path_to(record, wanted) for _, wanted in config.fields if wanted]
+    return list(_outside(record, [path for path in paths if path]))
+
+
+def missing(wanted: str, config: ReadConfig) -> str:
+    flag = next(flag for flag, name in config.fields if name == wanted)
+    return f"there is no field {wanted!r}. Name the right one with {flag}."
+
+
+@functools.lru_cache(2**12, typed=True)
+def plain(name: object) -> str:
+    """A name without its case and spacing."""
+    return _SPACING.sub("", unicodedata.normalize("NFKC", str(name)).casefold())
+
+
+def _outside(record: Mapping[str, Any], paths: list[list[str]]) -> Iterator[str]:
+    for name, inner in record.items():
+        rests = [path[1:] for path in paths if path[0] == name]
+        if not rests:
+            yield str(name)
+        elif all(rests):
+            yield from (f"{name}.{other}" for other in _outside(inner, rests))

@@ -1,18 +1,22 @@
-"""JSON Lines, JSON arrays, and indented objects one after another."""
+"""JSON Lines, JSON arrays, indented objects one after another, and an array that one object wraps."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 from vaultgemma.data.sources import fields, streams
 from vaultgemma.data.sources.inputs import Source
-from vaultgemma.data.sources.record import ABSENT, Cells, Fault, ReadConfig, too_long
+from vaultgemma.data.sources.record import ABSENT, Cells, Fault, ReadConfig, too_long, too_many
 
 MAX_DEPTH = 200
 _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"[ \t\n]*")
 _SPANS_LINES = re.compile(r'\s*(\[\s*\{|\{\s*\n\s+")')
+_PART = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([\[{])|([\]}])|,', re.DOTALL)
+_PARTS = "strings, commas and brackets"
+_WRAPPER_DEPTH = 4
 # The decoder blames the start of a token that is cut short, and `-Infinity` or an escaped pair is shorter than this.
 _LONGEST_TOKEN = 16
 _STRAYS = {
@@ -24,6 +28,35 @@ _STRAYS = {
 
 
 def read(source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
+    items = _items(source, config)
+    if (first := next(items, None)) is None:
+        return
+    wrapped = []
+    if isinstance(first, Cells) and first.text is ABSENT:
+        wrapped = list(itertools.islice(_lists(first.fields, config), 2))
+    # In a file of many such objects each may be one conversation, whose turns are not documents of their own.
+    rest = list(itertools.islice(items, 1)) if len(wrapped) == 1 else []
+    if len(wrapped) != 1 or rest:
+        yield from itertools.chain([first], rest, items)
+        return
+    outer, records = wrapped[0]
+    for number, record in enumerate(records, 1):
+        yield _cells(record, "", f"record {number}", config, source.folder_fields | outer)
+
+
+def _lists(wrapper: Any, config: ReadConfig, depth: int = 1) -> Iterator[tuple[dict[str, Any], list[Any]]]:
+    """Each list of records inside an object, with the fields around it."""
+    for key, inner in wrapper.items():
+        found: Iterable[tuple[dict[str, Any], list[Any]]] = []
+        if isinstance(inner, list) and any(fields.path_to(record, config.text_field) for record in inner):
+            found = [({}, inner)]
+        elif isinstance(inner, dict) and depth < _WRAPPER_DEPTH:
+            found = _lists(inner, config, depth + 1)
+        for nearer, records in found:
+            yield {name: value for name, value in wrapper.items() if name != key} | nearer, records
+
+
+def _items(source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
     """The content decides between the layouts, because both .json and .jsonl are used for each."""
     spans_lines = streams.inner_suffix(source.path) == ".json"
     if source.path.is_file():  # A pipe cannot be read twice.
@@ -39,9 +72,11 @@ def _lines(file: TextIO, source: Source, config: ReadConfig) -> Iterator[Cells |
         place = f"line {number}"
         if line is None:
             yield too_long(place, config)
+        elif _has_too_many_parts(line, 0, config):
+            yield too_many(place, _PARTS, config)
         elif (line := line.lstrip("\ufeff")).strip():  # Files that were joined keep their byte-order marks.
             try:
-                cells = _cells(_DECODER.decode(line), line, place, config)
+                cells = _cells(_DECODER.decode(line), line, place, config, source.folder_fields)
             except (ValueError, RecursionError) as error:
                 cells = _invalid(place, error, "Write one JSON object on each line.")
             fault = streams.encoding_fault(line, number, config)
@@ -58,12 +93,11 @@ def _values(file: TextIO, source: Source, config: ReadConfig) -> Iterator[Cells 
         number += 1
         record, text, line = window.value(number)
         place = f"line {line}, record {number}"
-        if fault := streams.encoding_fault(text, line, config):
-            yield streams.with_owner(fault, _cells(record, text, place, config), config)
-        elif in_array and isinstance(record, str):
-            yield Cells(place, record, ABSENT)
-        else:
-            yield _cells(record, text, place, config)
+        if in_array and isinstance(record, str):
+            record = {ReadConfig.text_field: record}
+        cells = _cells(record, text, place, config, source.folder_fields)
+        fault = streams.encoding_fault(text, line, config)
+        yield streams.with_owner(fault, cells, config) if fault else cells
     if not window.at_end():
         raise window.refusal("there is more after the array's closing bracket")
 
@@ -98,6 +132,8 @@ class _Window:
         line, limit = self._line, self._config.max_record_chars
         while True:
             failure: Exception | None = None
+            if _has_too_many_parts(self._text, self._position, self._config):
+                raise too_many(f"line {line}, record {number}", _PARTS, self._config).error(self._source)
             try:
                 record, end = _DECODER.raw_decode(self._text, self._position)
             except json.JSONDecodeError as error:
@@ -132,12 +168,22 @@ class _Window:
         return bool(more)
 
 
-def _cells(record: Any, text: str, place: str, config: ReadConfig) -> Cells | Fault:
+def _has_too_many_parts(text: str, start: int, config: ReadConfig) -> bool:
+    """Of the value at `start`. Decoded, a list of empty objects takes 25 bytes for each character."""
+    depth, most = 0, config.max_record_parts
+    for count, part in enumerate(_PART.finditer(text, start) if len(text) - start > most else (), 1):
+        depth += (part.lastindex == 1) - (part.lastindex == 2)
+        if depth <= 0 or count > most:
+            return depth > 0
+    return False
+
+
+def _cells(record: Any, text: str, place: str, config: ReadConfig, outer: dict[str, Any]) -> Cells | Fault:
     if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(record):
         return _too_deep(place)
     if not isinstance(record, dict):
         return Fault(place, "not_an_object", f'not an object. Write each record as {{"{config.text_field}": "..."}}.')
-    return fields.cells(record, place, config)
+    return fields.cells(record, place, config, outer)
 
 
 def _is_too_deep(record: Any) -> bool:

@@ -1,11 +1,12 @@
-"""Parquet, a few rows at a time, from only the columns that are asked for."""
+"""Parquet and Arrow, a few rows at a time, from only the columns that are asked for. Owns pyarrow."""
 
 import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -14,43 +15,97 @@ from vaultgemma.data.sources.inputs import Source
 from vaultgemma.data.sources.record import ABSENT, Cells, Fault, ReadConfig, too_long
 from vaultgemma.errors import InputError
 
-_MAGIC = b"PAR1"
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARRO", b"\xff" * 4
+_MAGIC = (_PARQUET, _ARROW_FILE, _ARROW_STREAM)
+_FRAMES = (0x184D2204, 0xFD2FB528)  # The first four bytes of LZ4 and of Zstandard.
 _MAX_RATIO = 100  # Prose packs to a third or a tenth.
 _BYTES_PER_CHAR = 4
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
+
+_Rows = Iterator[tuple[list[Any], dict[str, Any]]]  # For each row, what `Cells.of` takes.
 
 
 def read(source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
     number = 0
     with _seekable(source, config) as file:
         try:
-            # Without a buffer size, a whole column of a row group is read at once.
-            table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
-            wanted = config.fields.values()
-            paths = [None if name is None else _path(table.schema_arrow, name, source, config) for name in wanted]
-            columns = list(dict.fromkeys(".".join(path) for path in paths if path))
-            for group in range(table.num_row_groups):
-                size = _batch_size(table.metadata.row_group(group), number + 1, source, config)
-                for batch in table.iter_batches(size, [group], columns, use_threads=False):
-                    values = (_values(batch, path) if path else itertools.repeat(ABSENT) for path in paths)
-                    for text, user, prompt in zip(*values, strict=False):
-                        number += 1
-                        yield Cells(
-                            f"row {number}", "" if text is None else text, user, "" if prompt is None else prompt
-                        )
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            if isinstance(error, MemoryError):
-                raise
+            file.seek(0)
+            magic = file.read(4)
+            rows = _arrow_rows if magic in (_ARROW_FILE, _ARROW_STREAM) else _parquet_rows
+            for values, names in rows(file, source, config):
+                number += 1
+                yield Cells.of(f"row {number}", values, names)
+        except (pa.ArrowException, OSError, UnicodeError, MemoryError):
             # The library's messages can quote values and column names.
             where = f" after row {number}" if number else ""
             raise InputError(
-                f"{source} cannot be read{where}: it is cut short, damaged, encrypted or not Parquet. Export it again."
+                f"{source} cannot be read{where}: it is cut short, damaged, encrypted, too large for memory, or "
+                "neither Parquet nor Arrow. Export it again."
             ) from None
+
+
+def read_frame(frame: Any, source: Source, config: ReadConfig) -> Iterator[Cells]:
+    """A table in memory that speaks Arrow, as those of Polars and pyarrow do."""
+    reader = pa.RecordBatchReader.from_stream(frame)
+    for number, (values, names) in enumerate(_batch_rows(reader.schema, reader, source, config), 1):
+        yield Cells.of(f"row {number}", values, names)
+
+
+def _parquet_rows(file: IO[bytes], source: Source, config: ReadConfig) -> _Rows:
+    # Without a buffer size, a whole column of a row group is read at once.
+    table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+    columns, first = _Columns(table.schema_arrow, source, config), 1
+    wanted = list(dict.fromkeys(".".join(path) for path in columns.paths if path))
+    for index in range(table.num_row_groups):
+        group = table.metadata.row_group(index)
+        for batch in table.iter_batches(_batch_size(group, first, source, config), [index], wanted, use_threads=False):
+            yield from columns.rows(batch)
+        first += group.num_rows
+
+
+def _arrow_rows(file: IO[bytes], source: Source, config: ReadConfig) -> _Rows:
+    if _is_bomb(_unpacked_bytes(file), source.size, config):
+        raise _bomb("row 1", config).error(source)
+    file.seek(0)
+    is_stream, options = file.read(4) == _ARROW_STREAM, pa.ipc.IpcReadOptions(use_threads=False)
+    file.seek(0)
+    if is_stream:
+        batches = reader = pa.ipc.open_stream(file, options=options)
+    else:
+        reader = pa.ipc.open_file(file, options=options)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    return _batch_rows(reader.schema, batches, source, config)
+
+
+def _batch_rows(schema: pa.Schema, batches: Iterable[pa.RecordBatch], source: Source, config: ReadConfig) -> _Rows:
+    columns = _Columns(schema, source, config)
+    for batch in batches:
+        batch.validate(full=True)  # The library trusts offsets, and a damaged one would end the process.
+        size = _rows_at_a_time(batch.nbytes, config)
+        for start in range(0, batch.num_rows, size):
+            yield from columns.rows(batch.slice(start, size))
+
+
+class _Columns:
+    """Where the fields that the flags name are in a schema."""
+
+    def __init__(self, schema: pa.Schema, source: Source, config: ReadConfig) -> None:
+        self.paths = [None if name is None else _path(schema, name, source, config) for _, name in config.fields]
+        self._defaults = [fields.value(source.folder_fields, name) for _, name in config.fields]
+        self._names = source.folder_fields | _tree(schema)
+
+    def rows(self, batch: pa.RecordBatch) -> _Rows:
+        columns = [
+            _values(batch, path) if path else itertools.repeat(default, batch.num_rows)
+            for path, default in zip(self.paths, self._defaults, strict=True)
+        ]
+        for text, *rest in zip(*columns, strict=True):
+            yield ["" if text is None else text, *rest], self._names
 
 
 @contextmanager
 def _seekable(source: Source, config: ReadConfig) -> Iterator[IO[bytes]]:
-    """Parquet is read from its end, so a compressed file is unpacked into a temporary file that has no name."""
+    """These formats are read from their end, so a compressed file is unpacked into a nameless temporary file."""
     with source.path.open("rb") as file:
         # Writers also name a file .parquet.gz when only its pages are compressed.
         if not streams.is_compressed(source.path) or file.peek(4).startswith(_MAGIC):
@@ -66,13 +121,17 @@ def _seekable(source: Source, config: ReadConfig) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _path(schema: pa.Schema, wanted: str, source: Source, config: ReadConfig) -> list[str]:
-    def tree(parts: Any) -> dict[str, Any]:
-        return {part.name: tree(part.type) if pa.types.is_struct(part.type) else part.type for part in parts}
+def _tree(parts: Any) -> dict[str, Any]:
+    return {part.name: _tree(part.type) if pa.types.is_struct(part.type) else part.type for part in parts}
 
+
+def _path(schema: pa.Schema, wanted: str, source: Source, config: ReadConfig) -> list[str] | None:
+    """None if the field is in the name of a folder, where a partitioned table keeps it."""
     fields.position(schema.names, wanted)  # Refuses a repeated name, which the tree would hide.
-    kind: Any = tree(schema)
+    kind: Any = _tree(schema)
     if (path := fields.path_to(kind, wanted)) is None:
+        if fields.value(source.folder_fields, wanted) is not ABSENT:
+            return None
         raise InputError(f"{source}: {fields.missing(wanted, config)}")
     for name in path:
         kind = kind[name]
@@ -89,8 +148,27 @@ def _batch_size(group: pq.RowGroupMetaData, row: int, source: Source, config: Re
         raise too_long(f"row {row} or a later one in its group", config).error(source)
     if _is_bomb(unpacked, source.size, config):
         raise _bomb(f"row {row}", config).error(source)
-    # One value of a dictionary can be nearly as large as the whole column, and stand in every row.
-    return min(max(allowed // max(unpacked, 1), 4), 256)
+    return _rows_at_a_time(unpacked, config)
+
+
+def _rows_at_a_time(unpacked: int, config: ReadConfig) -> int:
+    """One value of a dictionary can be nearly as large as the whole column, and stand in every row."""
+    return min(max(_allowed_bytes(config) // max(unpacked, 1), 4), 256)
+
+
+def _unpacked_bytes(file: IO[bytes]) -> int:
+    """Of an Arrow file's compressed buffers, which the library unpacks before it says how large they are.
+
+    Each is aligned to 8 bytes, and is its length followed by a frame.
+    """
+    file.seek(0)
+    total, previous = 0, b""
+    while chunk := file.read(2**20):
+        words = np.frombuffer(previous + chunk, "<u8", (len(previous) + len(chunk)) // 8)
+        lengths = words[:-1][np.isin(words[1:] & np.uint64(2**32 - 1), _FRAMES)]
+        total += sum(lengths[lengths < 2**40].tolist())  # A larger one is text or compressed data that looks alike.
+        previous = chunk[-8:]
+    return total
 
 
 def _values(batch: pa.RecordBatch, path: list[str]) -> Any:

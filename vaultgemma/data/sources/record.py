@@ -1,11 +1,13 @@
 """How inputs are read, and what comes out."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 from vaultgemma.errors import InputError, check_range
 
 ABSENT = object()
+_CHARS_PER_PART = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,18 +19,22 @@ class ReadConfig:
     delimiter: str | None = None  # One character, or "tab". None takes it from each table's header.
     header_line: int | None = None
     quotes: bool = True
-    split: str = "train"
+    split: str | None = None  # None is "train" for a data set, and everything for other inputs.
     max_record_chars: int = 64_000_000
-    prompt_field: str | None = None  # Its value and `prompt_end` go before the text.
+    prompt_field: str | Sequence[str] | None = None  # Their values, one to a line, and `prompt_end` precede the text.
     prompt_end: str | None = None  # After the field, a line break by default. Without one, it is sought in the text.
 
     def __post_init__(self) -> None:
-        for flag, name in self.fields.items():
-            if name == "":
-                raise InputError(f"{flag} is empty. Give the name of a field.")
-        if self.prompt_field == self.text_field:
+        for flag, name in self.fields:
+            if name == "" or not isinstance(name, str | None):
+                raise InputError(f"{flag} is empty, or is not one name. Give the name of a field.")
+        if self.text_field in self.prompt_fields:
             raise InputError("--prompt-field is the same as --text-field. To split one field, use --prompt-end alone.")
-        if self.prompt_end == "" and self.prompt_field is None:
+        if len(set(self.prompt_fields)) < len(self.prompt_fields):
+            raise InputError("--prompt-field names one field twice. Name each field once.")
+        if self.split == "":
+            raise InputError("--split is empty. Give the name of a split, such as train.")
+        if self.prompt_end == "" and not self.prompt_fields:
             raise InputError("--prompt-end is empty. Give the text that ends each prompt, or a --prompt-field.")
         try:
             "a".encode("utf-8" if self.encoding is None else self.encoding)
@@ -44,13 +50,35 @@ class ReadConfig:
         check_range("--max-record-chars", self.max_record_chars, at_least=1, below=2**31)
 
     @property
-    def fields(self) -> dict[str, str | None]:
-        """By flag, in the order of Cells."""
-        return {"--text-field": self.text_field, "--user-field": self.user_field, "--prompt-field": self.prompt_field}
+    def prompt_fields(self) -> tuple[str, ...]:
+        return (self.prompt_field,) if isinstance(self.prompt_field, str) else tuple(self.prompt_field or ())
+
+    @property
+    def fields(self) -> list[tuple[str, str | None]]:
+        """Each flag and the field that it names, in the order that `Cells.of` takes."""
+        prompts = [("--prompt-field", name) for name in self.prompt_fields]
+        return [("--text-field", self.text_field), ("--user-field", self.user_field), *prompts]
 
     @property
     def has_prompts(self) -> bool:
-        return self.prompt_field is not None or self.prompt_end is not None
+        return bool(self.prompt_fields) or self.prompt_end is not None
+
+    @property
+    def seeks_prompt_end(self) -> bool:
+        return self.has_prompts and not self.prompt_fields
+
+    @property
+    def max_record_parts(self) -> int:
+        """Of a row's cells or a JSON record's values, each of which takes far more memory than a character."""
+        return max(self.max_record_chars, ReadConfig.max_record_chars) // _CHARS_PER_PART
+
+    def with_fields(self, **names: str | None) -> Self:
+        """These settings, and the fields that a caller was given beside them. None stands for one not given."""
+        given: dict[str, Any] = {key: name for key, name in names.items() if name is not None}
+        for key, name in given.items():
+            if getattr(self, key) not in (name, getattr(ReadConfig, key)):
+                raise InputError(f"{key} is {name!r}, but reading.{key} is {getattr(self, key)!r}. Give only one.")
+        return replace(self, **given)
 
 
 class Record(NamedTuple):
@@ -67,12 +95,21 @@ class Broken(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """The text, the id and the prompt as a format's reader found them, unchecked. Each may be ABSENT."""
+    """The text, the id and the prompts as a format's reader found them, unchecked. Each may be ABSENT."""
 
     place: str
     text: Any
     user: Any
-    prompt: Any = ABSENT
+    prompts: Sequence[Any]
+    fields: Mapping[str, Any]  # Its keys are the names of all the record's fields, nested as they are.
+
+    @classmethod
+    def of(cls, place: str, values: Sequence[Any], fields: Mapping[str, Any]) -> "Cells":
+        return cls(place, values[0], values[1], values[2:], fields)
+
+    @classmethod
+    def of_text(cls, place: str, text: Any, config: ReadConfig) -> "Cells":
+        return cls(place, text, ABSENT, [ABSENT] * len(config.prompt_fields), {})
 
 
 class Fault(NamedTuple):
@@ -93,3 +130,8 @@ def too_long(place: str, config: ReadConfig) -> Fault:
         f"the record is longer than the limit of {config.max_record_chars:,} characters. "
         "Split it, or raise --max-record-chars.",
     )
+
+
+def too_many(place: str, parts: str, config: ReadConfig) -> Fault:
+    words = f"the record has more {parts} than the limit of {config.max_record_parts:,}. "
+    return Fault(place, "too_long", f"{words}Split it, or raise --max-record-chars.")

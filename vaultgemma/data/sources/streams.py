@@ -97,18 +97,37 @@ def with_owner(fault: Fault, cells: Cells | Fault, config: ReadConfig) -> Cells 
 def lines(file: TextIO, name: str, config: ReadConfig) -> Iterator[str | None]:
     """Each line with its end, or None for one over the limit, whose rest is read only if the caller goes on."""
     limit = config.max_record_chars
-    number = blank_lines = blank_chars = 0
+    number, blanks = 0, Blanks(name, config)
     while line := file.readline(limit + 1):
         number += 1
-        blank_lines, blank_chars = (blank_lines + 1, blank_chars + len(line)) if line.isspace() else (0, 0)
         if len(line) > limit and not line.endswith("\n"):
+            blanks.end()
             yield None
             while line and not line.endswith("\n"):
                 line = file.readline(CHUNK)
-        elif blank_lines > _MAX_BLANK_LINES or blank_chars > limit:
-            raise too_blank(name, number - blank_lines + 1)
+            continue
+        if line.isspace():
+            blanks.add(number, len(line))
         else:
-            yield line
+            blanks.end()
+        yield line
+
+
+class Blanks:
+    """Blank lines or rows that follow one another. A small archive can hold more than could be read in a day."""
+
+    def __init__(self, name: str, config: ReadConfig) -> None:
+        self._name, self._limit = name, config.max_record_chars
+        self._first = self._chars = 0
+
+    def add(self, line: int, chars: int) -> None:
+        self._first = self._first or line
+        self._chars += chars
+        if line - self._first >= _MAX_BLANK_LINES or self._chars > self._limit:
+            raise too_blank(self._name, self._first)
+
+    def end(self) -> None:
+        self._first = self._chars = 0
 
 
 def too_blank(name: str, line: int) -> InputError:

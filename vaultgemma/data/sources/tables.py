@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from vaultgemma.data.sources import fields, streams
 from vaultgemma.data.sources.inputs import Source
-from vaultgemma.data.sources.record import ABSENT, Cells, Fault, ReadConfig, too_long
+from vaultgemma.data.sources.record import ABSENT, Cells, Fault, ReadConfig, too_long, too_many
 from vaultgemma.errors import InputError
 
+_DIGIT = re.compile(r"\d")
 _HEADER_LINES = 50
 _HEADER_CHARS = 2**20
 _MAX_ROW_LINES = 500_000  # Short lines would take minutes and gigabytes to reach the limit on characters.
@@ -30,17 +31,36 @@ class _Header(NamedTuple):
 
 
 def read(source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
-    # The module's own limit is global and small. `_Rows` applies ours.
-    csv.field_size_limit(2**31 - 1)
     with streams.open_text(source.path, source.name, config) as file:
         lines = streams.lines(file, source.name, config)
-        skipped = sum(1 for _ in itertools.islice(lines, (config.header_line or 1) - 1))
+        skipped = _skip_titles(lines, config)
         top = _top(lines, skipped, source, config)
         if not skipped and all(line and line.isspace() for line in itertools.chain(top, lines)):
             return
         header = _header(top, skipped, source, config)
         rest = itertools.chain(top[header.last_line - skipped :], lines)
         yield from _cells(_Rows(rest, header, source, config), header, source, config)
+
+
+def is_table(source: Source, config: ReadConfig) -> bool:
+    """Also a text file whose header the flags describe, or that begins as Excel's "Unicode Text" does."""
+    if source.format != "text":
+        return source.format == "table"
+    described = bool(config.delimiter or config.header_line)
+    if not source.path.is_file():  # A pipe cannot be read twice.
+        return described
+    with streams.open_text(source.path, source.name, config) as file:
+        if not described:
+            names = [name.strip('"\n') for name in file.readline(streams.CHUNK).split("\t")]
+            return _filled(names) > 1 and bool(fields.matches(names, config.text_field))
+        lines = streams.lines(file, source.name, config)
+        skipped = _skip_titles(lines, config)
+        top = _top(itertools.takewhile(bool, lines), skipped, source, config)
+        return bool(_headers(top, skipped, source, config))
+
+
+def _skip_titles(lines: Iterator[str | None], config: ReadConfig) -> int:
+    return sum(1 for _ in itertools.islice(lines, (config.header_line or 1) - 1))
 
 
 def _top(lines: Iterator[str | None], skipped: int, source: Source, config: ReadConfig) -> list[str]:
@@ -52,14 +72,23 @@ def _top(lines: Iterator[str | None], skipped: int, source: Source, config: Read
     return top
 
 
-def _header(top: list[str], skipped: int, source: Source, config: ReadConfig) -> _Header:
+def _headers(top: list[str], skipped: int, source: Source, config: ReadConfig) -> list[_Header]:
     usual = ",;\t|" if streams.inner_suffix(source.path) == ".csv" else "\t,;|"
     announced = re.findall(r'\Asep=([^"\n])$', "".join(top[:1]))
     delimiters = config.delimiter or [*announced, *usual]
-    found = [header for delimiter in delimiters for header in _candidates(top, skipped, delimiter, config)]
-    if not found:
+    short = [line for line in top if len(line) <= _HEADER_CHARS]  # Only the last can be longer.
+    return [header for delimiter in delimiters for header in _candidates(short, skipped, delimiter, config)]
+
+
+def _header(top: list[str], skipped: int, source: Source, config: ReadConfig) -> _Header:
+    if not (found := _headers(top, skipped, source, config)):
         if fault := streams.encoding_fault("".join(top), skipped + 1, config):
             raise fault.error(source)
+        if top and len(top[-1]) > _HEADER_CHARS:
+            raise InputError(
+                f"{source}, line {skipped + len(top)}: no line above this one has the column {config.text_field!r}, "
+                f"and it is over a header's limit of {_HEADER_CHARS:,} characters. Correct --text-field or the header."
+            )
         where = "that line" if config.header_line else f"its first {_HEADER_LINES} lines"
         raise InputError(
             f"{source}, line {skipped + 1}: there is no column {config.text_field!r} in {where}. Name the right one "
@@ -90,25 +119,30 @@ def _candidates(top: list[str], skipped: int, delimiter: str, config: ReadConfig
 
 def _cells(rows: "_Rows", header: _Header, source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
     names = [name.strip() for name in header.names]
-    columns = [_column(header, wanted, source, config) for wanted in config.fields.values()]
+    columns = [_column(header, wanted, source, config) for _, wanted in config.fields]
+    defaults = [fields.value(source.folder_fields, wanted) for _, wanted in config.fields]
     user = columns[1]
     named = max(index for index, name in enumerate(names, 1) if name)
+    named_fields = source.folder_fields | {name: None for name in header.names if name.strip()}
+    unnamed = [index for index, name in enumerate(names) if not name]
+    later_headers = _LaterHeaders(names, user, source)
     widths: set[int] = set()
     for line, row, fault in rows:
         place = f"line {line}"
         if isinstance(row, Fault):
             yield fault or row
-        # With one column, a quoted blank is a document and no blank row. Joined files repeat their header.
-        elif (_filled(row) or len(row) == len(names) == 1) and [cell.strip().strip('\ufeff"') for cell in row] != names:
+        elif not later_headers.is_repeat(row, place):
             # Some programs end each row but the header with a delimiter, or the reverse.
             widths = widths or (set() if fault else {len(names), max(len(row), named)})
             if len(row) in (widths or {len(names)}) and not _filled(row[len(names) :]):
-                cells = Cells(place, *(ABSENT if column is None else row[column] for column in columns))
+                values = [default if at is None else row[at] for at, default in zip(columns, defaults, strict=True)]
+                filled = {f"column {index + 1}": None for index in unnamed if _filled(row[index : index + 1])}
+                cells = Cells.of(place, values, named_fields | filled if filled else named_fields)
                 yield streams.with_owner(fault, cells, config) if fault else cells
             elif fault:
                 yield fault
             elif user is not None and len(row) <= user:
-                yield Cells(place, ABSENT, None)  # A missing id, which may not be skipped.
+                yield Cells(place, ABSENT, None, [], {})  # A missing id, which may not be skipped.
             else:
                 words = (
                     f"the header has {len(names)} cells and this row has {len(row)}. Remove it if it is not data; "
@@ -122,25 +156,72 @@ def _cells(rows: "_Rows", header: _Header, source: Source, config: ReadConfig) -
 def _column(header: _Header, wanted: str | None, source: Source, config: ReadConfig) -> int | None:
     if wanted is None:
         return None
-    if (index := fields.position(header.names, wanted)) is None:
+    index = fields.position(header.names, wanted)
+    if index is None and fields.value(source.folder_fields, wanted) is ABSENT:
         fault = streams.encoding_fault("".join(header.names), header.line, config)
         raise (fault or Fault(f"line {header.line}", "no_field", fields.missing(wanted, config))).error(source)
     return index
 
 
+class _LaterHeaders:
+    """Finds where another table was joined to this one."""
+
+    def __init__(self, names: list[str], user: int | None, source: Source) -> None:
+        self._names, self._user, self._source = _as_names(names), user, source
+        self._known = set(self._names) - {""}
+        self._ids_have_digits = user is not None
+        self._rows = 0
+
+    def is_repeat(self, row: list[str], place: str) -> bool:
+        """Guarantee: no row is read by the header of a table whose columns are in other places."""
+        cells = _as_names(row)
+        if cells == self._names:
+            return True
+        if self._is_header(cells):
+            raise InputError(
+                f"{self._source}, {place}: this is a second header, with other columns or in another order. Give each "
+                "table as a file of its own. If it is data, rename the columns whose names it holds."
+            )
+        self._rows += 1
+        if self._ids_have_digits:
+            self._ids_have_digits = any(map(_DIGIT.search, row[self._user :][:1]))
+        return False
+
+    def _is_header(self, cells: list[str]) -> bool:
+        """A row of data can hold names too, as 17,patient,text,Hello does below patient,sender,kind,text."""
+        if not (shared := self._known.intersection(cells)):
+            return False
+        if shared == self._known:
+            return True
+        if any(cell[:1].isdigit() for cell in cells):
+            return False
+        if len(shared) > 1 and 2 * len(shared) > min(len(self._known), len(cells)):
+            return True
+        return self._rows > 0 and self._ids_have_digits and not any(map(_DIGIT.search, cells[self._user :][:1]))
+
+
+def _as_names(row: list[str]) -> list[str]:
+    """Without empty cells at the end. A joined file's byte-order mark hides its first quote from the parser."""
+    names = [fields.plain(cell).strip('"') if len(cell) <= fields.LONGEST_NAME else cell for cell in row]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
 class _Rows:
-    """The rows below a header, each with its first line and any fault in its encoding."""
+    """The rows below a header that are not blank, each with its first line and any fault in its encoding."""
 
     def __init__(self, lines: Iterable[str | None], header: _Header, source: Source, config: ReadConfig) -> None:
         self._lines, self._header, self._source, self._config = lines, header, source, config
         self._line = header.last_line + 1
         self._taken: list[str] = []
-        self._chars = 0
+        self._chars = self._delimiters = 0
 
     def __iter__(self) -> Iterator[tuple[int, list[str] | Fault, Fault | None]]:
         rows = _reader(
             self._feed(), self._header.delimiter, self._config, strict=True, skipinitialspace=self._header.padded
         )
+        blanks = streams.Blanks(self._source.name, self._config)
         while True:
             row: list[str] | Fault | None
             try:
@@ -151,9 +232,14 @@ class _Rows:
                 # Going on from inside a cell could take a piece of one person's text for another's id.
                 if len(self._taken) > 1 or self._taken[0].count('"') % 2:
                     raise row.error(self._source) from None
-            yield self._line, row, streams.encoding_fault("".join(self._taken), self._line, self._config)
+            # With one column, a quoted blank is a document and no blank row.
+            if isinstance(row, Fault) or "".join(row).strip() or len(row) == len(self._header.names) == 1:
+                blanks.end()
+                yield self._line, row, streams.encoding_fault("".join(self._taken), self._line, self._config)
+            else:
+                blanks.add(self._line, self._chars)
             self._line += len(self._taken)
-            self._taken, self._chars = [], 0
+            self._taken, self._chars, self._delimiters = [], 0, 0
 
     def _feed(self) -> Iterator[str]:
         for line in self._lines:
@@ -164,12 +250,16 @@ class _Rows:
             if len(self._taken) == _MAX_ROW_LINES:
                 words = f"the row is longer than the limit of {_MAX_ROW_LINES:,} lines. Close its quote, or split it."
                 raise Fault(f"line {self._line}", "too_long", words).error(self._source)
+            self._delimiters += line.count(self._header.delimiter)
+            if self._delimiters > self._config.max_record_parts:
+                raise too_many(f"line {self._line}", "delimiters", self._config).error(self._source)
             self._taken.append(line)
             self._chars += len(line)
             yield line
 
 
 def _reader(lines: Iterable[str], delimiter: str, config: ReadConfig, **options: Any) -> Any:
+    csv.field_size_limit(2**31 - 1)  # The module's own limit is global and small. `_Rows` applies ours.
     options["skipinitialspace"] &= delimiter != " "
     quoting: Any = csv.QUOTE_MINIMAL if config.quotes else csv.QUOTE_NONE
     return csv.reader(lines, delimiter=delimiter, quoting=quoting, **options)

@@ -18,14 +18,14 @@ _log = logging.getLogger(__name__)
 def locate(name: str) -> Path:
     """The folder of `name[/config][:version]` under TFDS_DATA_DIR, where it is built first if need be."""
     label = f"tfds:{name}"
-    tfds = _library(label)
+    tfds = _library("An input that begins with tfds:")
     try:
         parsed, options = tfds.core.naming.parse_builder_name_kwargs(name)
     except ValueError:
         parsed = None
     # TFDS looks a namespace up in an index that it keeps in its bucket.
-    if parsed is None or parsed.namespace or options.keys() - {"config", "version"}:
-        raise InputError(f"{label} is not the name of a data set. Write tfds:NAME[/CONFIG][:VERSION].")
+    if parsed is None or parsed.namespace or options.keys() - {"config", "version"} or " " in name:
+        raise InputError("What follows tfds: is not the name of a data set. Write tfds:NAME[/CONFIG][:VERSION].")
     root = files.local_path(tfds.core.constants.get_default_data_dir())
     try:
         # Not `tfds.builder`, which reads that index to suggest names when it does not know one.
@@ -49,13 +49,13 @@ def locate(name: str) -> Path:
 
 
 def read(folder: Path, label: str, config: ReadConfig) -> Iterator[Cells]:
-    tfds = _library(label)
+    tfds, split = _library(label), config.split or "train"
     try:
-        records = tfds.builder_from_directory(folder).as_data_source(split=config.split)
+        records = tfds.builder_from_directory(folder).as_data_source(split=split)
     except Exception as error:
         raise InputError(
             f"{label} cannot be read ({type(error).__name__}). Build it with TFDS in array_record format, "
-            f"and check that it has the split {config.split!r}, or name another with --split."
+            f"and check that it has the split {split!r}, or name another with --split."
         ) from None
     for index in range(len(records)):
         place = f"record {index + 1}"
