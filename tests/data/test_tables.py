@@ -128,7 +128,9 @@ def test_excels_unicode_text_is_a_table(tmp_path, options):
 
 
 def test_a_text_file_is_a_table_only_if_it_has_the_header(tmp_path):
-    assert texts(tmp_path / "a.txt", "id;text\n17;a", delimiter=";") == ["a"]
+    assert texts(tmp_path / "a.txt", "id,text\n17,a") == ["a"]
+    for options in ({"delimiter": ";"}, {"user_field": "id"}):
+        assert texts(tmp_path / "a.txt", "Title\nid;text\n17;a", **options) == ["a"]
     for content in ("text\nmore", "Prose, text, more\na, b, c", "\ttext\n"):
         assert texts(tmp_path / "a.txt", content) == [content]
 

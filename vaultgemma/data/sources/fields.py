@@ -23,7 +23,10 @@ def matches(names: Iterable[str], wanted: str) -> list[int]:
     """The positions of the name itself or, failing that, of names that differ only in case and spacing."""
     names, folded = list(names), plain(wanted)
     exact = [index for index, name in enumerate(names) if name == wanted]
-    return exact or [index for index, name in enumerate(names) if folded and plain(name) == folded]
+    if exact or not folded:
+        return exact
+    longest = len(wanted) + LONGEST_NAME  # A longer one is text, which would fill the cache of `plain`.
+    return [index for index, name in enumerate(names) if len(str(name)) <= longest and plain(name) == folded]
 
 
 def position(names: Iterable[str], wanted: str) -> int | None:

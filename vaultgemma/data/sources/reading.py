@@ -28,7 +28,8 @@ def sources_for(inputs: Inputs, config: ReadConfig) -> list[list[Source]]:
     }
     flags = [flag for flag, value in for_tables.items() if value]
     if all(source.format == "text" for source in sources):
-        flags += [flag for flag, name in config.fields if name and (flag, name) != ("--text-field", "text")]
+        flags += ["--text-field"] if config.text_field != ReadConfig.text_field else []
+        flags += ["--prompt-field"] if config.prompt_fields else []
     if flags and not any(_is_table(source, config) for source in sources):
         raise InputError(
             f"{flags[0]} does not apply to {sources[0]}{' or to any other input' if sources[1:] else ''}. Leave it "

@@ -43,20 +43,28 @@ def read(source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
 
 
 def is_table(source: Source, config: ReadConfig) -> bool:
-    """Also a text file whose header the flags describe, or that begins as Excel's "Unicode Text" does."""
+    """Also a text file that begins with a header, as Excel's "Unicode Text" does, or has one that the flags imply."""
     if source.format != "text":
         return source.format == "table"
-    described = bool(config.delimiter or config.header_line)
+    described = bool(config.delimiter or config.header_line or config.user_field or config.prompt_fields)
     if not source.path.is_file():  # A pipe cannot be read twice.
         return described
     with streams.open_text(source.path, source.name, config) as file:
         if not described:
-            names = [name.strip('"\n') for name in file.readline(streams.CHUNK).split("\t")]
-            return _filled(names) > 1 and bool(fields.matches(names, config.text_field))
+            first = file.readline(streams.CHUNK)
+            return any(_is_plainly_a_header(first, delimiter, config) for delimiter in "\t,;")
         lines = streams.lines(file, source.name, config)
         skipped = _skip_titles(lines, config)
         top = _top(itertools.takewhile(bool, lines), skipped, source, config)
         return bool(_headers(top, skipped, source, config))
+
+
+def _is_plainly_a_header(line: str, delimiter: str, config: ReadConfig) -> bool:
+    """Prose has a space after its commas."""
+    if delimiter not in line or delimiter + " " in line:
+        return False
+    names = [name.strip('"\n') for name in line.split(delimiter)]
+    return _filled(names) > 1 and bool(fields.matches(names, config.text_field))
 
 
 def _skip_titles(lines: Iterator[str | None], config: ReadConfig) -> int:
