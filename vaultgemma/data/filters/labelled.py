@@ -41,7 +41,7 @@ _LABELS = {
 }
 # Anywhere but between two letters of a script that has spaces: 护照E1234567 is a label and its value.
 _EDGE = "(?:(?<![a-zà-ÿа-я])|(?![a-zà-ÿа-я]))"
-_LABEL = re.compile(rf"{_EDGE}(?:{'|'.join(f'(?P<{kind}>{labels})' for kind, labels in _LABELS.items())}){_EDGE}")
+_LABEL = re.compile(rf"(?=\w){_EDGE}(?:{'|'.join(f'(?P<{kind}>{labels})' for kind, labels in _LABELS.items())}){_EDGE}")
 
 _FILLER = (
     r"number|num|no|nr|id|is|was|n[°º]|n[uú]m[eé]ro|[号號][码碼]?|字號|番号|번호|是|为|為|は|는"
