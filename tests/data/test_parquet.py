@@ -4,7 +4,7 @@ import random
 import pyarrow as pa
 import pytest
 
-from tests.data.inputs import as_arrow, as_parquet, read, refused, texts
+from tests.data.inputs import as_arrow, as_parquet, read, read_all, refused, texts
 from vaultgemma.data.sources.inputs import find
 from vaultgemma.data.sources.reading import records
 from vaultgemma.data.sources.record import Broken, ReadConfig, Record
@@ -76,3 +76,8 @@ def test_a_damaged_arrow_file_never_ends_the_process(tmp_path):
             read(tmp_path / "a.arrow", whole[:index] + b"\x7f" + whole[index + 1 :])
         except InputError as error:
             assert "SECRET" not in str(error)
+
+
+def test_categories_as_polars_keeps_them():
+    column = pa.DictionaryArray.from_arrays(pa.array([1, None, 0], pa.uint32()), pa.array(["a", "b"], pa.string_view()))
+    assert read_all(pa.table({"text": column})) == [Record("b"), Record(""), Record("a")]

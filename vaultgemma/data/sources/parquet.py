@@ -176,7 +176,9 @@ def _values(batch: pa.RecordBatch, path: list[str]) -> Any:
     for name in path[1:]:
         column = column.flatten()[column.type.get_field_index(name)]
     if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
+        # Polars keeps categories as string views, which the library cannot decode.
+        is_view = column.type.value_type == pa.string_view()
+        column = (column.dictionary.cast(pa.large_string()) if is_view else column.dictionary).take(column.indices)
     if column.type in (pa.float16(), pa.float32()):
         return column.to_numpy(zero_copy_only=False)  # As Python floats, rounded ids would look exact.
     # As bytes, one value that is not UTF-8 does not take its neighbours with it.
