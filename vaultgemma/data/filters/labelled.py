@@ -10,38 +10,50 @@ _LABELS = {
     "phone": (
         r"(?:tele|cell ?)?phone|ph(?=[.:# ]{1,3}\(?\d{3})|fax|mob(?:ile?)?|cell|pager|whatsapp|call(?:ed|back)?|dial"
         r"|ring|text|sms|tty|contact|reach(?:ed|able)?|t[eé]l[eé]?(?:phone|fono|fone|fon|foon)?|handy"
-        r"|m[oó]vil|celular|portable|тел(?:ефон)?|전화|휴대폰|연락처"
-        r"|电话|電話|手机|手機|传真|傳真|致电|致電|拨打|撥打|联系方式|聯絡方式|携帯|連絡先|ファックス"
-        r"|โทร(?: ?ศัพท์|สาร)?|เบอร์|มือ ?ถือ|ໂທ(?:ລະສັບ)?|ມື ?ຖື|ទូរស័[ពប]្ទ|ទូរសព្ទ|ဖုန်း"
+        r"|m[oó]vil|celular|portable|тел(?:ефон)?"
     ),
-    "card": (
-        rf"(?:credit|debit|payment|bank) card|card{_NUMBER}|visa|master ?card|amex|信用卡|银行卡|銀行卡|卡[号號]"
-        r"|クレジットカード|カード番号|카드 ?번호|บัตร ?(?:เครดิต|เดบิต)|ບັດ ?ເຄຣດິດ|ប័ណ្ណ ?ឥណទាន|កាត ?ឥណទាន|ခရက်ဒစ် ?ကတ်"
-    ),
+    "card": rf"(?:credit|debit|payment|bank) card|card{_NUMBER}|visa|master ?card|amex",
     "national_id": (
         r"ssn|ss ?#|soc(?:ial|\.)? sec(?:urity)?|social insurance|national insurance|nino|nhs|itin"
         r"|id(?:entity)? card|passport"
         rf"|(?:national|tax|taxpayer|personal|state|government|citizen|identity|identification|sin|tin|ein){_NUMBER}"
         r"|driv(?:er'?s?|ing) licen[cs]e|aadhaa?r|pan card|bsn|cpf|dni|nif|curp|pesel|personnummer|codice fiscale"
-        r"|steuer-?id|s[eé]curit[eé] sociale|снилс|инн|паспорт|주민등록|여권"
-        r"|身份[证證]|身分證|护照|護照|驾驶证|社保卡|マイナンバー|個人番号|パスポート|旅券|免許証"
-        r"|ประชาชน|หนังสือ ?เดินทาง|พาสปอร์ต|ບັດ ?ປະຈ(?:ຳ|ໍາ) ?ຕົວ|ໜັງສື ?ຜ່ານແດນ|អត្តសញ្ញាណ ?ប័ណ្ណ|លិខិត ?ឆ្លងដែន"
-        r"|မှတ်ပုံတင်|နိုင်ငံကူး ?လက်မှတ်"
+        r"|steuer-?id|s[eé]curit[eé] sociale|снилс|инн|паспорт"
     ),
     "record_number": (
         r"mrn|csn|chart|medical record|health record|npi|dea|mbi|medicare|medicaid|acct|accession|uhid"
         r"|(?:patient|pt|record|chart|hospital|unit|account|member(?:ship)?|subscriber|policy|group|insurance|claim"
         r"|case|encounter|visit|admission|specimen|employee|student|customer|licen[cs]e|beneficiary|health plan|file"
         rf"|routing|serial|mr|rx|prescription){_NUMBER}"
-        r"|fallnummer|patientennummer|dossier|historia cl[ií]nica|환자 ?번호"
-        r"|(?:病历|病歷|病案|住院|门诊|門診|患者编|患者編|[账帐帳賬])[号號]|カルテ|(?:患者|診察券|保険証|口座)(?:番号|id)"
+        r"|fallnummer|patientennummer|dossier|historia cl[ií]nica"
+    ),
+}
+# In Korean, Chinese, Japanese, Thai, Lao, Khmer and Burmese. They are tried only at a character that is not ASCII.
+_ASIAN_LABELS = {
+    "phone": (
+        r"전화|휴대폰|연락처|电话|電話|手机|手機|传真|傳真|致电|致電|拨打|撥打|联系方式|聯絡方式|携帯|連絡先|ファックス"
+        r"|โทร(?: ?ศัพท์|สาร)?|เบอร์|มือ ?ถือ|ໂທ(?:ລະສັບ)?|ມື ?ຖື|ទូរស័[ពប]្ទ|ទូរសព្ទ|ဖုန်း"
+    ),
+    "card": (
+        r"카드 ?번호|信用卡|银行卡|銀行卡|卡[号號]|クレジットカード|カード番号"
+        r"|บัตร ?(?:เครดิต|เดบิต)|ບັດ ?ເຄຣດິດ|ប័ណ្ណ ?ឥណទាន|កាត ?ឥណទាន|ခရက်ဒစ် ?ကတ်"
+    ),
+    "national_id": (
+        r"주민등록|여권|身份[证證]|身分證|护照|護照|驾驶证|社保卡|マイナンバー|個人番号|パスポート|旅券|免許証"
+        r"|ประชาชน|หนังสือ ?เดินทาง|พาสปอร์ต|ບັດ ?ປະຈ(?:ຳ|ໍາ) ?ຕົວ|ໜັງສື ?ຜ່ານແດນ|អត្តសញ្ញាណ ?ប័ណ្ណ|លិខិត ?ឆ្លងដែន"
+        r"|မှတ်ပုံတင်|နိုင်ငံကူး ?လက်မှတ်"
+    ),
+    "record_number": (
+        r"환자 ?번호|(?:病历|病歷|病案|住院|门诊|門診|患者编|患者編|[账帐帳賬])[号號]"
+        r"|カルテ|(?:患者|診察券|保険証|口座)(?:番号|id)"
         r"|เวชระเบียน|(?:เลขที่|เลข|รหัส|ประจำตัว) ?(?:ผู้ป่วย|บัญชี)|(?:ເລກ|ລະຫັດ) ?(?:ຄົນເຈັບ|ບັນຊີ)"
         r"|លេខ ?(?:អ្នកជំងឺ|គណនី)|(?:လူနာ|အကောင့်) ?(?:နံပါတ်|အမှတ်)"
     ),
 }
-# Anywhere but between two letters of a script that has spaces: 护照E1234567 is a label and its value.
-_EDGE = "(?:(?<![a-zà-ÿа-я])|(?![a-zà-ÿа-я]))"
-_LABEL = re.compile(rf"(?=\w){_EDGE}(?:{'|'.join(f'(?P<{kind}>{labels})' for kind, labels in _LABELS.items())}){_EDGE}")
+_KINDS = "|".join(f"(?P<{kind}>{_LABELS[kind]}|(?![ -~])(?:{_ASIAN_LABELS[kind]}))" for kind in _LABELS)
+_LETTER = "[a-zà-ÿа-я]"
+# A label may begin and end anywhere but between two such letters: 护照E1234567 is a label and its value.
+_LABEL = re.compile(rf"(?!(?<={_LETTER}){_LETTER})(?=\w)(?:{_KINDS})(?!(?<={_LETTER}){_LETTER})")
 
 _FILLER = (
     r"number|num|no|nr|id|is|was|n[°º]|n[uú]m[eé]ro|[号號][码碼]?|字號|番号|번호|是|为|為|は|는"
