@@ -1,7 +1,7 @@
 # For `vaultgemma audit audit`: it needs no data. At this shape the key and value matrices are clipped by vmap, and the
 # others by book-keeping.
 model:
-  layers: 4
+  layers: 1
   width: 64
   heads: 4
   kv_heads: 1
@@ -12,7 +12,7 @@ model:
 privacy:
   epsilon: 1.0
   delta: 1.0e-5
-  batch_size: 250
+  batch_size: 5000  # With these steps, room for 100,000 gradient canaries that are each sampled about twice.
   steps: 40
 optimizer:
   learning_rate: 0.01  # For text canaries.

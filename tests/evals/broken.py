@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from vaultgemma.privacy import bookkeeping, gradient, randomness, sampling
 
 _normals, _clip_and_sum, _sample = randomness.normals, gradient.clip_and_sum, sampling.sample
+_noise_key, _squared_norm = randomness.Secret.noise_key, gradient._squared_norm
 
 
 def _noise_times(factor):
@@ -27,6 +28,11 @@ def _without_cross_terms(factors):
     return jnp.sum(jnp.square(factors.left).sum(-1) * jnp.square(factors.right).sum(-1)), jnp.zeros(())
 
 
+def _without_scales(grad):
+    is_scale = not isinstance(grad, bookkeeping.Factors) and grad.ndim == 1
+    return (jnp.zeros(()), jnp.zeros(())) if is_scale else _squared_norm(grad)
+
+
 FAULTS = {
     "no_noise": _noise_times(0),
     "eighth_of_the_noise": _noise_times(1 / 8),
@@ -36,6 +42,8 @@ FAULTS = {
     "each_weight_clipped": (gradient, "clip_and_sum", _clip_each_weight),
     "no_cross_terms": (bookkeeping, "squared_norm", _without_cross_terms),
     "one_batch": (sampling, "sample", lambda mechanism, secret, _: _sample(mechanism, secret, 0)),
+    "one_noise": (randomness.Secret, "noise_key", lambda secret, _: _noise_key(secret, 0)),
+    "scales_not_in_norm": (gradient, "_squared_norm", _without_scales),
 }
 
 if __name__ == "__main__":

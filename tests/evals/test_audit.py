@@ -3,16 +3,22 @@
 import dataclasses
 import functools
 import json
+import os
 import shutil
+import subprocess
+import sys
 import tempfile
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from scipy import special
+from jax_privacy import auditing
+from scipy import optimize, special, stats
 from typer.testing import CliRunner
 
 from tests import small
+from tests.evals import simulated
 from tests.evals.broken import FAULTS
 from tests.running import snapshot
 from vaultgemma import cli, config, files, runs
@@ -21,9 +27,11 @@ from vaultgemma.data.sequences import PADDING, Sequences
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
 from vaultgemma.evals.audit import AuditConfig, audit
-from vaultgemma.evals.auditing import bound, canaries
+from vaultgemma.evals.auditing import bound, canaries, directions, evidence, tradeoff
+from vaultgemma.evals.auditing.evidence import Scores, Stretch
 from vaultgemma.evals.auditing.folder import AuditFolder
 from vaultgemma.model import decoder, lora
+from vaultgemma.privacy import accounting
 from vaultgemma.privacy.bookkeeping import Factors
 from vaultgemma.train import clipping
 from vaultgemma.train.stepper import Stepper
@@ -36,6 +44,12 @@ SMALL = (
 TEXT = (
     "audit.kind=text audit.canaries=100 privacy.dataset_size=100 privacy.batch_size=100 privacy.steps=32 "
     "privacy.noise_multiplier=21.12 optimizer.learning_rate=0.02 train.clipping=vmap"
+).split()
+
+# The command that began stored/audit_1, less its train.stop_after=3.
+STORED = (
+    "model.width=4 model.heads=1 model.head_size=2 model.mlp_width=4 audit.canaries=50 privacy.steps=4 "
+    "privacy.epsilon=null privacy.noise_multiplier=0.2 debug.seed=0 train.keep_checkpoints=1"
 ).split()
 
 
@@ -58,6 +72,7 @@ def honest():
     return audited("train.clipping=bookkeeping")
 
 
+@pytest.mark.slow
 def test_false_alarms_are_rare_where_the_bound_is_tightest():
     """Randomised response is the worst case for its ε: each guess is right as often as ε allows."""
     rng, epsilon, bounds = np.random.default_rng(0), 1.0, []
@@ -79,20 +94,89 @@ def test_tied_scores_show_nothing():
     assert bound.lower_bound(np.zeros(1000), np.arange(1000) % 2 == 0, 1e-5).epsilon == 0
 
 
+def test_the_curves_test_is_the_librarys_on_a_gaussian_curve():
+    def gaussian(epsilon):
+        def delta(epsilons, shift):
+            cdf = stats.norm.cdf
+            return cdf(shift / 2 - epsilons / shift) - np.exp(epsilons) * cdf(-shift / 2 - epsilons / shift)
+
+        epsilons = np.linspace(0, 5, 500)
+        return tradeoff.Curve(epsilons, delta(epsilons, optimize.brentq(lambda x: delta(epsilon, x) - 1e-5, 0.01, 9)))
+
+    auditor = auditing.CanaryScoreAuditor(np.arange(2500) < 240, np.arange(2500) < 60)
+    theirs = auditor.epsilon_one_run_fdp(0.05, 1e-5, threshold_strategy=auditing.Explicit(0.5))
+    # The library allows for guesses of "out" too, which is what twice the canaries would allow here.
+    guesses = tradeoff.Guesses(300, 240, 2 * 5000, 0.05)
+    assert tradeoff.refutes(guesses, gaussian(0.995 * theirs))
+    assert not tradeoff.refutes(guesses, gaussian(1.005 * theirs))
+
+
+def test_the_curves_test_is_exact_for_a_mechanism_that_now_and_then_tells_every_coin():
+    """It is (0, δ)-private, and with probability δ all of 500 guesses among 1,000 canaries can be right."""
+    guesses = tradeoff.Guesses(500, 500, 1000, 0.05)
+    assert not tradeoff.refutes(guesses, tradeoff.Curve(np.zeros(1), np.array([0.0501])))
+    assert tradeoff.refutes(guesses, tradeoff.Curve(np.zeros(1), np.array([0.049])))
+
+
+def test_the_sets_of_guesses_share_the_significance():
+    sets = tradeoff.guesses(Scores.alike(np.zeros(1000)), np.arange(1000) % 2 == 0)
+    assert sum(each.significance for each in sets) == pytest.approx(0.05)
+    assert all(each.correct == -(-each.made // 2) for each in sets)  # Ties go by position.
+
+
+def test_the_curve_is_the_subsampled_one_and_not_a_gaussians():
+    rare, always = simulated.mechanism(1000, 10, 1, 0.675), simulated.mechanism(1000, 1000, 1, 3.73)
+    assert [accounting.epsilon(each) for each in (rare, always)] == pytest.approx([1, 1], abs=0.05)
+    # A unit that is in one batch of a hundred can change no event's probability by more than 0.01.
+    curve = tradeoff.curve(rare, 1)
+    assert not curve.epsilons[curve.deltas > 0.01].any()
+    assert tradeoff.curve(always, 1).epsilons[curve.deltas > 0.01].max() > 0.2
+
+
+def test_false_alarms_are_rare_for_the_claimed_mechanism():
+    rng, mechanism = np.random.default_rng(0), simulated.mechanism(1000, 250, 4, 2.0)
+    runs = (simulated.run(mechanism, rng) for _ in range(200))
+    assert np.mean([simulated.is_refuted(*run, mechanism) for run in runs]) <= 0.05
+    assert simulated.is_refuted(*simulated.run(mechanism, rng, noise=0.25), mechanism)
+
+
+def test_every_release_tells_more_than_their_sum_and_shows_noise_that_repeats():
+    rng, mechanism = np.random.default_rng(0), simulated.mechanism(4000, 100, 40, 0.4)
+    scores, included = simulated.run(mechanism, rng)
+    assert included[np.argsort(-scores.ratios)[:400]].mean() > 0.8 > included[np.argsort(-scores.totals)[:400]].mean()
+
+    sampled, noise = included & (rng.random((40, 4000)) < 0.025), 5 * rng.standard_normal(4000)
+    scores = evidence.scores([Stretch(draw, draw + 1, row + noise) for draw, row in enumerate(sampled)], mechanism)
+    assert included[np.argsort(-scores.ratios)[:400]].all()
+
+
 @pytest.mark.parametrize("changes", [{}, {"scan_layers": False, "lora_rank": 2, "lora_targets": "attention"}])
-def test_a_gradient_canary_has_its_norm_in_equal_shares_and_a_blank_has_none(changes):
+def test_a_gradient_canary_has_its_norm_in_all_matrices_or_in_one_weight_and_a_blank_has_none(changes):
     model = dataclasses.replace(small.MODEL, **changes)
-    loss, weights = functools.partial(canaries.gradient_loss, 100.0), small.weights(model)
+    loss, weights = functools.partial(directions.loss, 100.0), small.weights(model)
     gradient, tokens = jax.jit(jax.grad(functools.partial(loss, model))), np.full((2, 12), PADDING)
     assert not small.flat(gradient(decoder.by_layer(model, weights), tokens)).any()
 
-    tokens[0, 0] = 7
-    grads = decoder.stacked(gradient(decoder.by_layer(model, weights), tokens))
-    matrices = [grad for name, grad in lora.split(model, grads)[0].items() if not name.endswith(".scale")]
-    shares = np.hstack([np.linalg.norm(matrix, axis=(-2, -1)) for matrix in matrices])
-    np.testing.assert_allclose(shares, 100 / np.sqrt(len(shares)), rtol=1e-5)
-    scored = canaries.losses(loss, model, weights, np.array([[7]]))[0]
-    assert scored == pytest.approx(small.flat(grads) @ small.flat(weights), abs=1e-3)
+    scored = canaries.losses(loss, model, weights, np.arange(20)[:, None], 20)
+    chosen = set()
+    for number in range(20):
+        tokens[0, 0] = number
+        grads = gradient(decoder.by_layer(model, weights), tokens)
+        parts = {name: np.abs(grad) for name, grad in lora.split(model, grads)[0].items()}
+        moved = [(name, index) for name, part in parts.items() for index in layers_moved(name, part)]
+        assert np.linalg.norm(small.flat(grads)) == pytest.approx(100, rel=1e-5)
+        assert scored[number] == pytest.approx(small.flat(grads) @ small.flat(weights), abs=1e-3)
+        if number % 2:
+            assert len(moved) == 1
+            chosen |= set(moved)
+        else:
+            sizes = np.hstack([part.ravel() for name, part in parts.items() if not name.endswith(".scale")])
+            np.testing.assert_allclose(sizes, 100 / np.sqrt(len(sizes)), rtol=1e-5)
+    assert len(chosen) > 3
+
+
+def layers_moved(name, grad):
+    return np.flatnonzero(grad.reshape(len(grad) if name.startswith("blocks.") else 1, -1).any(axis=1))
 
 
 def test_the_shipped_config_uses_both_clipping_methods_on_matrices():
@@ -109,7 +193,7 @@ def test_an_honest_run_stays_under_its_claim(honest):
     assert "says nothing" in str(dataclasses.replace(honest, epsilon=8.0))
 
 
-@pytest.mark.parametrize("fault", ["eighth_of_the_noise", "no_clipping"])
+@pytest.mark.parametrize("fault", ["eighth_of_the_noise", pytest.param("no_clipping", marks=pytest.mark.slow)])
 def test_a_broken_run_is_refuted(monkeypatch, fault):
     monkeypatch.setattr(*FAULTS[fault])
     result = audited("train.clipping=vmap")
@@ -127,6 +211,40 @@ def test_the_command_refutes_unclipped_bookkeeping_and_leaves_the_configs_run_al
     assert (done.exit_code, result["refuted"], result["audit_dir"]) == (3, True, None)
     assert result["epsilon_lower_bound"] > result["epsilon"]
     assert not list(tmp_path.iterdir())
+
+
+def shipped(*command):
+    """The result of a process of its own, whose real code generation makes this many steps five times as fast."""
+    environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    line = [sys.executable, "-m", *command, "debug.seed=0", "--json"]
+    done = subprocess.run(line, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode in (0, 3), done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.slow
+def test_the_shipped_audit_bounds_a_correct_run_at_four_tenths_of_its_claim():
+    result = shipped("vaultgemma", "audit", "audit")
+    assert 0.4 * result["epsilon"] <= result["epsilon_lower_bound"] <= result["epsilon"]
+
+
+@pytest.mark.parametrize("fault", ["half_the_noise", "no_cross_terms", "one_batch", "each_weight_clipped"])
+@pytest.mark.slow
+def test_a_third_of_the_shipped_audit_refutes_the_faults_that_are_hardest_to_see(fault):
+    third = ["privacy.batch_size=2500", "privacy.steps=24"]
+    assert shipped("tests.evals.broken", fault, "audit", "audit", *third)["refuted"]
+
+
+@pytest.mark.slow
+def test_a_long_audit_is_read_in_stretches_and_goes_on_without_one_that_a_crash_lost(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr("vaultgemma.evals.audit._MOST_RELEASES", 3)
+    monkeypatch.setattr(*FAULTS["eighth_of_the_noise"])
+    long = ["privacy.steps=8", "privacy.noise_multiplier=10.56", f"audit.dir={tmp_path}"]
+    audited(*long, "train.stop_after=4")
+    (tmp_path / "falls" / "00000004.json").unlink()
+    assert audited(*long).refuted
+    assert [stretch[:2] for stretch in AuditFolder(tmp_path).stretches()] == [(0, 3), (4, 6), (6, 8)]
+    assert "1 of the charged steps left no evidence" in caplog.text
 
 
 @pytest.mark.slow
@@ -160,6 +278,48 @@ def test_banded_noise_stays_under_its_claim_across_a_resume_and_too_little_of_it
     assert result.refuted == bool(fault)
 
 
+@pytest.fixture
+def stored(tmp_path):
+    """The config of the same command, for a copy of an audit in format 1."""
+    path = shutil.copytree(Path(__file__).parents[1] / "stored" / "audit_1", tmp_path / "audit")
+    return lambda *more: config.load(AuditConfig, "audit", [*STORED, f"audit.dir={path}", *more])
+
+
+def test_a_stored_audit_keeps_the_sizes_that_it_began_with_unless_others_are_asked_for(stored):
+    folder = AuditFolder(stored().audit.dir)
+    with folder.opened(stored("audit.canaries=null")) as included:
+        kept, changed = folder.as_begun(stored()), folder.as_begun(stored("model.layers=2", "privacy.batch_size=100"))
+    assert (len(included), kept.model.layers, kept.privacy.batch_size) == (50, 4, 250)
+    assert (changed.model.layers, changed.privacy.batch_size) == (2, 100)
+
+
+@pytest.mark.slow
+def test_a_stored_audit_resumes_with_its_own_canaries_and_test(stored):
+    result, folder = audit(stored(), devices=jax.devices()[:1]), AuditFolder(stored().audit.dir)
+    assert (result.steps, result.finished, result.epsilon_lower_bound) == (4, True, 0.531)
+    model, loss = runs.load_model(folder.path).config, functools.partial(directions.loss_of_version_1, 100.0)
+    initial = canaries.losses(loss, model, decoder.init_weights(model, 0), np.arange(50)[:, None], None)
+    np.testing.assert_allclose(initial, folder.initial_losses(), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "count", "units"),
+    [
+        ("privacy.steps=1", 2500, 10_000),
+        ("privacy.batch_size=8 privacy.steps=10", 1000, 1000),
+        ("privacy.dataset_size=6000", 6000, 6000),
+        ("privacy.batch_size=500 privacy.delta=5e-4", 2000, 2000),
+        ("audit.kind=text", 1000, 10_000),
+        ("audit.kind=text data.train=DATA", 1000, 10_000),  # Data that is smaller than the batch.
+        ("audit.kind=text data.train=DATA audit.mix=true", 1000, 5000),
+    ],
+)
+def test_the_number_of_canaries_follows_the_size_of_the_run(tmp_path, corpus, overrides, count, units):
+    overrides = [*overrides.replace("DATA", f"{corpus}/train").split(), f"audit.dir={tmp_path}"]
+    with (folder := AuditFolder(tmp_path)).opened(config.load(AuditConfig, "audit", overrides)) as included:
+        assert (len(included), Sequences(folder.train).units) == (count, units)
+
+
 def test_a_canary_that_is_out_is_blanked_in_place(tmp_path, corpus):
     folder, included = begun(tmp_path, "audit.kind=text", "privacy.dataset_size=1200", f"data.train={corpus}/train")
     rows, data = Sequences(folder.canaries).read(np.arange(1000)), Sequences(folder.train)
@@ -186,6 +346,7 @@ def test_given_text_is_mixed_into_whole_units_of_the_data(tmp_path):
     source = write_texts(tmp_path / "texts.jsonl", 60)
     prepare([source], tmp_path / "data", sequence_length=16, tokenizer=ByteTokenizer(), filters=False, unit="document")
     mix = ["audit.kind=text", f"audit.text={source}", "audit.mix=true", f"data.train={tmp_path}/data"]
+    mix += ["privacy.batch_size=100"]
     folder, included = begun(tmp_path / "audit", *mix)
     real, mixed = Sequences(tmp_path / "data"), Sequences(folder.train)
 

@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,8 @@ import numpy as np
 from vaultgemma import sharding, signals
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import RunError
-from vaultgemma.evals.auditing import bound, canaries
+from vaultgemma.evals.auditing import bound, canaries, directions, evidence, tradeoff
+from vaultgemma.evals.auditing.evidence import Scores, Stretch
 from vaultgemma.evals.auditing.folder import AuditFolder
 from vaultgemma.evals.auditing.settings import AuditConfig
 from vaultgemma.model import decoder
@@ -27,11 +29,13 @@ from vaultgemma.train.settings import OutputConfig, RunConfig
 from vaultgemma.train.step import Loss, for_mesh
 
 _log = logging.getLogger(__name__)
+_MOST_RELEASES = 64  # Each costs a checkpoint and a score for every canary.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Audit:
-    epsilon_lower_bound: float
+    epsilon_lower_bound: float  # Among runs whose trade-off curve is the claimed mechanism's, at any noise.
+    bound_for_any_curve: float
     epsilon: float | None  # The ledger's claim for the steps made. None without noise.
     delta: float
     confidence: float
@@ -65,7 +69,8 @@ class Audit:
         lines = [
             f"ε ≥ {self.epsilon_lower_bound:.3f} with {self.confidence:.0%} confidence. After {self.steps:,} steps "
             f"with {self.canaries:,} {self.kind} canaries, {self.correct:,} of the {self.guesses:,} that scored "
-            "highest were in the data; chance gives half.",
+            "highest were in the data; chance gives half. "
+            f"With no assumption about the trade-off curve, ε ≥ {self.bound_for_any_curve:.3f}.",
             verdict,
         ]
         if not self.finished:
@@ -84,48 +89,85 @@ def audit(config: AuditConfig, *, devices: Sequence[Any] | None = None, stop: th
 
     Guarantee: `run.dir` is never opened, and no text of `data.train` is read unless `audit.mix` asks for it.
     """
-    settings, loss = config.audit, _loss(config)
+    settings = config.audit
     with signals.stop_requests(stop) as stop, contextlib.ExitStack() as held:
         folder = AuditFolder(settings.dir or held.enter_context(tempfile.TemporaryDirectory(prefix="audit-")))
         included = held.enter_context(folder.opened(config))
+        config, version = folder.as_begun(config), folder.version
         _log.info("Auditing with %s %s canaries in %s.", f"{len(included):,}", settings.kind, folder.path)
-        rows = Sequences(folder.canaries).read(np.arange(len(included)))
-        if settings.kind == "gradient":
-            rows = rows[:, :1]  # The loss is the same for any number of tokens.
+        loss, numbers = _loss(config, version), np.arange(len(included))
+        # A gradient canary's loss is the same for any number of tokens.
+        rows = numbers[:, None] if settings.kind == "gradient" else Sequences(folder.canaries).read(numbers)
         job = held.enter_context(loop.opened(_run_config(config, folder), devices=devices, stop=stop, loss=loss))
-        if not job.state.step:
-            folder.keep_initial_losses(_losses(loss, job, rows))
-        initial = folder.initial_losses()
-        job.advance()
-        scores, guarantee = initial - _losses(loss, job, rows), job.releases.guarantee
+        losses = functools.partial(_losses, settings.kind, loss, job, rows)
+        if settings.kind == "gradient" and version > 1:
+            scores = _from_every_release(job, folder, losses, config, len(included))
+        else:
+            scores = Scores.alike(_from_first_and_last(job, folder, losses))
+        guarantee, mechanism = job.releases.guarantee, job.ledger.plan.mechanism
 
-    if not np.isfinite(scores).all():
-        raise RunError("The canaries' scores are not finite, so they show nothing. Lower optimizer.learning_rate.")
     # No run behind the starting weights saw the canaries, so the claim to test is this run's own.
-    claimed, delta = guarantee["own_epsilon"], guarantee["delta"]
-    found = bound.lower_bound(scores, included, delta)
+    claimed, delta, draws = guarantee["own_epsilon"], guarantee["delta"], guarantee["steps_charged"]
+    perfect = included.astype(float)
+    for_any_curve = bound.lower_bound(scores.ratios, included, delta)
+    if version == 1:  # Another test of the same coins would be a second chance of a false alarm.
+        found, largest = for_any_curve, bound.lower_bound(perfect, included, delta)
+    else:
+        found = tradeoff.lower_bound(scores, included, mechanism, draws)
+        largest = tradeoff.lower_bound(Scores.alike(perfect), included, mechanism, draws)
     return Audit(
         epsilon_lower_bound=found.epsilon,
+        bound_for_any_curve=for_any_curve.epsilon,
         epsilon=claimed,
         delta=delta,
         confidence=bound.CONFIDENCE,
         refuted=claimed is not None and found.epsilon > claimed,
-        largest_possible_bound=bound.lower_bound(included.astype(float), included, delta).epsilon,
+        largest_possible_bound=largest.epsilon,
         kind=settings.kind,
         canaries=len(included),
         guesses=found.guesses,
         correct=found.correct,
-        steps=guarantee["steps_charged"],
-        finished=guarantee["steps_charged"] == guarantee["steps_planned"],
+        steps=draws,
+        finished=draws == guarantee["steps_planned"],
         from_private_data=settings.mix,
         audit_dir=settings.dir and str(folder.path),
     )
 
 
-def _loss(config: AuditConfig) -> Loss:
+def _from_every_release(
+    job: loop.Job, folder: AuditFolder, losses: Callable[[], np.ndarray], config: AuditConfig, count: int
+) -> Scores:
+    """Train, and score the canaries by each release. `advance` has charged for the weights before they are read."""
+    mechanism, clip_norm_fall = job.ledger.plan.mechanism, config.audit.norm * config.privacy.clip_norm
+    stride, before = math.ceil(mechanism.steps / _MOST_RELEASES), losses()
+    while True:
+        first = job.draws
+        job.advance(stride - first % stride)
+        if job.draws == first:
+            break
+        after = losses()
+        folder.keep_stretch(Stretch(first, job.draws, (before - after) / clip_norm_fall))
+        before = after
+    stretches = folder.stretches()
+    if lost := job.draws - sum(stretch.end - stretch.first for stretch in stretches):
+        _log.warning("%d of the charged steps left no evidence in %s, which lowers the bound.", lost, folder.path)
+    return evidence.scores(stretches, mechanism) if stretches else Scores.alike(np.zeros(count))
+
+
+def _from_first_and_last(job: loop.Job, folder: AuditFolder, losses: Callable[[], np.ndarray]) -> np.ndarray:
+    """Train, and score the canaries by how far their losses fell in all."""
+    if not job.state.step:
+        folder.keep_initial_losses(losses())
+    initial = folder.initial_losses()
+    job.advance()
+    return initial - losses()
+
+
+def _loss(config: AuditConfig, version: int) -> Loss:
     if config.audit.kind == "text":
         return decoder.unit_loss
-    return functools.partial(canaries.gradient_loss, config.audit.norm * config.privacy.clip_norm)
+    linear = directions.loss_of_version_1 if version == 1 else directions.loss
+    return functools.partial(linear, config.audit.norm * config.privacy.clip_norm)
 
 
 def _run_config(config: AuditConfig, folder: AuditFolder) -> RunConfig:
@@ -150,9 +192,13 @@ def _run_config(config: AuditConfig, folder: AuditFolder) -> RunConfig:
     )
 
 
-def _losses(loss: Loss, job: loop.Job, rows: np.ndarray) -> np.ndarray:
+def _losses(kind: str, loss: Loss, job: loop.Job, rows: np.ndarray) -> np.ndarray:
     # In float32, like the master weights. GSPMD cannot split a fused attention kernel among the devices.
     model = for_mesh(dataclasses.replace(job.config.model, dtype="float32", attention="plain"), job.mesh)
     weights = job.state.frozen | job.state.weights
     gathered = jax.device_put(weights, sharding.shardings(weights, job.mesh, gathered=True))
-    return np.asarray(canaries.losses(loss, model, gathered, rows))
+    at_a_time = directions.at_a_time(model) if kind == "gradient" else None
+    losses = np.asarray(canaries.losses(loss, model, gathered, rows, at_a_time))
+    if not np.isfinite(losses).all():
+        raise RunError("The canaries' scores are not finite, so they show nothing. Lower optimizer.learning_rate.")
+    return losses

@@ -1,4 +1,4 @@
-"""From the canaries' scores to a lower bound on epsilon, by the one-run test of Steinke, Nasr and Jagielski."""
+"""A lower bound on epsilon that assumes no trade-off curve, by the one-run test of Steinke, Nasr and Jagielski."""
 
 import math
 from typing import NamedTuple
@@ -22,8 +22,7 @@ def lower_bound(scores: np.ndarray, included: np.ndarray, delta: float) -> Bound
 
     Guarantee: if each canary was included by a fair coin of its own, and the scores come from a mechanism that is
     (epsilon, delta)-private in each coin, the bound exceeds epsilon with probability at most 1 - CONFIDENCE. The
-    scores need not be independent. The library's f-DP test is not used: it assumes a Gaussian trade-off curve, and
-    subsampling gives another.
+    scores need not be independent.
     """
     # Ranks fix the number of guesses even where scores tie. A tie goes by position, which says nothing of a coin.
     ranks = np.argsort(np.argsort(-scores, kind="stable"))

@@ -1,7 +1,9 @@
 """An audit's folder: its canaries, their coins, the data that holds those that are in, and the run on that data."""
 
+import base64
 import contextlib
 import dataclasses
+import logging
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,18 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from vaultgemma import files
+from vaultgemma import checkpoint, files
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
 from vaultgemma.evals.auditing import canaries, writing
+from vaultgemma.evals.auditing.evidence import Stretch
 from vaultgemma.evals.auditing.settings import AuditConfig
 from vaultgemma.runs import RunFolder
 from vaultgemma.train import starting
 
-_VERSION = 1
+_log = logging.getLogger(__name__)
+_VERSION = 2
 _BLANK = np.zeros(0, int)
 _MOST_UNITS = 10**7
+_DEFAULT_CANARIES = (1000, 100_000)  # The fewest and the most.
+# configs/audit.yaml beside folders of version 1, and beside those of today.
+_SHIPPED_LAYERS, _SHIPPED_BATCH_SIZES = (4, 1), (250, 5000)
 
 
 class AuditFolder:
@@ -28,6 +35,7 @@ class AuditFolder:
         self.path = files.local_path(path)
         self.canaries, self.train, self.run = (self.path / name for name in ("canaries", "train", "run"))
         self._coins, self._initial = self.path / "coins.json", self.path / "initial.json"
+        self._falls = self.path / "falls"
 
     @contextlib.contextmanager
     def opened(self, config: AuditConfig) -> Iterator[np.ndarray]:
@@ -42,12 +50,43 @@ class AuditFolder:
             if RunFolder(self.run).is_new():
                 self._begin(config)
             record = self._read(self._coins)
-            if changed := [key for key, value in _settings(config).items() if value != record["settings"][key]]:
+            settings = _settings(config, config.audit.canaries or record["settings"]["audit.canaries"])
+            if changed := [key for key, value in settings.items() if value != record["settings"][key]]:
                 raise InputError(
                     f"{', '.join(changed)} changed since this audit began. Resume with the settings in {self._coins}, "
                     "or choose another audit.dir."
                 )
             yield np.array(list(record["included"])) == "1"
+
+    @property
+    def version(self) -> int:
+        return self._read(self._coins)["version"]
+
+    def as_begun(self, config: AuditConfig) -> AuditConfig:
+        """The config, with the sizes that the shipped one had when this audit began. The run refuses other changes."""
+        if self.version > 1:
+            return config
+        run, model, privacy = RunFolder(self.run), config.model, config.privacy
+        layers = run.load_newest(checkpoint.read_record)["model"]["layers"] if run.saved() else _SHIPPED_LAYERS[0]
+        if (layers, model.layers) == _SHIPPED_LAYERS:
+            model = dataclasses.replace(model, layers=layers)
+            _log.info("This audit keeps the model.layers=%d that it began with.", layers)
+        if (batch_size := run.open_ledger().plan.settings["batch_size"], privacy.batch_size) == _SHIPPED_BATCH_SIZES:
+            privacy = dataclasses.replace(privacy, batch_size=batch_size)
+            _log.info("This audit keeps the privacy.batch_size=%d that it began with.", batch_size)
+        return dataclasses.replace(config, model=model, privacy=privacy)
+
+    def keep_stretch(self, stretch: Stretch) -> None:
+        falls = base64.b64encode(stretch.falls.astype("<f4").tobytes()).decode()
+        record = {"version": _VERSION, "first": stretch.first, "end": stretch.end, "falls": falls}
+        files.write_sealed(self._falls / f"{stretch.end:08d}.json", record)
+
+    def stretches(self) -> list[Stretch]:
+        records = (self._read(path) for path in sorted(self._falls.glob("[0-9]*.json")))
+        return [
+            Stretch(record["first"], record["end"], np.frombuffer(base64.b64decode(record["falls"]), "<f4"))
+            for record in records
+        ]
 
     def keep_initial_losses(self, losses: np.ndarray) -> None:
         files.remove(self._initial)
@@ -59,14 +98,18 @@ class AuditFolder:
     def _begin(self, config: AuditConfig) -> None:
         real = _real_data(config)
         shape, rng = _shape(config, real), np.random.default_rng(_seed(config))
-        rows = canaries.make(config.audit, shape.tokenizer, shape.sequence_length, rng)
+        count = config.audit.canaries or _default_canaries(config, real)
+        rows = canaries.make(config.audit, count, shape.tokenizer, shape.sequence_length, rng)
         included = rng.random(len(rows)) < 0.5
         mixed = real if config.audit.mix else None
-        blanks = 0 if config.audit.mix else _units(config, real, len(rows)) - len(rows)
-        for path in (self.canaries, self.train, self._initial, self._coins):
+        if mixed is None:
+            blanks = _units(config, real, len(rows)) - len(rows)
+        else:
+            blanks = max(config.privacy.largest_batch_size - len(rows) - mixed.units, 0)
+        for path in (self.canaries, self.train, self._initial, self._falls, self._coins):
             files.remove(path)
         coins = "".join("01"[coin] for coin in included.tolist())
-        files.write_sealed(self._coins, {"version": _VERSION, "settings": _settings(config), "included": coins})
+        files.write_sealed(self._coins, {"version": _VERSION, "settings": _settings(config, count), "included": coins})
         writing.write(self.canaries, shape._replace(unit="sequence"), rows)
         # A canary that is out keeps its place, so the number of units does not depend on any coin.
         planted = [row if coin else _BLANK for row, coin in zip(rows, included, strict=True)]
@@ -79,9 +122,10 @@ class AuditFolder:
             raise InputError(f"{error}, so this audit cannot go on. Choose another audit.dir.") from None
 
 
-def _settings(config: AuditConfig) -> dict[str, Any]:
+def _settings(config: AuditConfig, count: int) -> dict[str, Any]:
     """What a resume must keep, beside what every run must."""
     audit = {f"audit.{name}": value for name, value in dataclasses.asdict(config.audit).items() if name != "dir"}
+    audit["audit.canaries"] = count
     return audit | {"data.train": config.data.train, "privacy.dataset_size": config.privacy.dataset_size}
 
 
@@ -107,9 +151,26 @@ def _shape(config: AuditConfig, real: Sequences | None) -> writing.Shape:
     return writing.Shape(tokenizer, config.model.sequence_length, "sequence")
 
 
+def _default_canaries(config: AuditConfig, real: Sequences | None) -> int:
+    """As many as can each be sampled twice, if the config's own data has room for them."""
+    privacy, (fewest, most) = config.privacy, _DEFAULT_CANARIES
+    if config.audit.kind == "text":
+        return fewest
+    samples = sum(size * steps for size, steps in privacy.schedule())
+    count = min(samples // 2, round(1 / privacy.delta), most)  # A run refuses a delta far above 1 / units.
+    return max(min(count, _own_units(config, real) or count), fewest)
+
+
+def _own_units(config: AuditConfig, real: Sequences | None) -> int | None:
+    """What the config would train on. Data that cannot fill a batch gives no sampling rate to keep."""
+    if config.privacy.dataset_size or real is None:
+        return config.privacy.dataset_size
+    return real.units if real.units >= config.privacy.largest_batch_size else None
+
+
 def _units(config: AuditConfig, real: Sequences | None, least: int) -> int:
     """As many as the config would train on, so that the sampling rate and the noise are its own."""
-    units = config.privacy.dataset_size or (2 * config.privacy.batch_size if real is None else real.units)
+    units = _own_units(config, real) or 2 * config.privacy.batch_size
     if units > _MOST_UNITS:
         raise InputError(
             f"The audit would write {units:,} units, and {_MOST_UNITS:,} is the most. "

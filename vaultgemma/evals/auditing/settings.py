@@ -12,7 +12,7 @@ FEWEST_CANARIES = 50
 @dataclass(frozen=True, kw_only=True)
 class CanaryConfig:
     kind: Literal["gradient", "text"] = "gradient"
-    canaries: int = 1000
+    canaries: int | None = None  # By default it follows from the size of the run.
     norm: float = 100.0  # Of a gradient canary, in clip norms.
     text: str | None = None  # Documents to use in place of random tokens.
     text_field: str = "text"
