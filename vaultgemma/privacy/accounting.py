@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import fft, optimize
 
+from vaultgemma.errors import InputError
 from vaultgemma.privacy import losses
 from vaultgemma.privacy.losses import Losses
 from vaultgemma.privacy.mechanism import Mechanism, Phase
@@ -14,6 +15,7 @@ from vaultgemma.privacy.mechanism import Mechanism, Phase
 _DECIMALS = 6
 _LEAST_NOISE = 0.02  # Below this the losses overflow float64's exponent, and epsilon is in the thousands anyway.
 _OUTSIDE_WINDOW = 1e-16
+_WIDE_WINDOW, _WIDEST_WINDOW = 2**22, 2**25  # Points. The widest takes 2 GB and some seconds.
 _VANISHING = 1e-100  # A Fourier coefficient under this is left out, and counted as round-off.
 
 
@@ -36,18 +38,41 @@ def composed(runs: Sequence[tuple[Mechanism, int]], delta: float) -> float:
 
 @functools.lru_cache(maxsize=256)  # Calibration, every report and every checkpoint ask for the planned epsilon.
 def _composed(runs: tuple[tuple[Mechanism, int], ...], delta: float) -> float:
-    counts = [(phase, run.group_size, count) for run, draws in runs for phase, count in run.draws_of_a_unit(draws)]
-    if not counts:
+    if not any(draws for _, draws in runs):
         return 0.0
-    if any(phase.noise_multiplier < _LEAST_NOISE for phase, _, _ in counts):
+    if (found := _draws(runs, delta)) is None:
         return math.inf
+    directions, repeats, grid = found
+    totals = [_compose(direction, repeats, grid, delta) for direction in directions]
+    # Losses above the window were counted as infinite, and those below it matter to no epsilon inside it.
+    return round_up(max(max(_least_epsilon(total, grid, delta), total.first * grid) for total in totals), _DECIMALS)
+
+
+def deltas(runs: Sequence[tuple[Mechanism, int]], epsilons: np.ndarray, least: float) -> np.ndarray:
+    """The composed delta at each epsilon, tight from 1 down to `least`. Guarantee: never under the true one."""
+    if (found := _draws(tuple(runs), least)) is None:
+        return np.ones(len(epsilons))
+    directions, repeats, grid = found
+    # One composition is accurate in the tail, and the other in the bulk.
+    bounds = [
+        [_deltas(_compose(direction, repeats, grid, focus), grid, epsilons) for focus in (least, 0.5)]
+        for direction in directions
+    ]
+    return np.min(bounds, axis=1).max(axis=0)
+
+
+def _draws(
+    runs: tuple[tuple[Mechanism, int], ...], delta: float
+) -> tuple[list[tuple[Losses, ...]], list[int], float] | None:
+    """Each phase's losses in both directions, how often each is drawn, and their grid. None for too little noise."""
+    counts = [(phase, run.group_size, count) for run, draws in runs for phase, count in run.draws_of_a_unit(draws)]
+    if any(phase.noise_multiplier < _LEAST_NOISE for phase, _, _ in counts):
+        return None
     grid = min(_grid(phase, run.group_size) for run, _ in runs for phase in run.phases)
     negligible = 1e-5 * delta / sum(run.steps for run, _ in runs)
     one_draw = [losses.of_one_draw(phase, dataset_size, grid, negligible) for phase, dataset_size, _ in counts]
-    repeats = [count for _, _, count in counts]
     # The real data set against the blanked one, and the blanked one against the real.
-    worst = max(_compose(direction, repeats, grid, delta) for direction in zip(*one_draw, strict=True))
-    return round_up(worst, _DECIMALS)
+    return list(zip(*one_draw, strict=True)), [count for _, _, count in counts], grid
 
 
 def round_up(value: float, decimals: int) -> float:
@@ -69,8 +94,8 @@ def _grid(phase: Phase, dataset_size: int) -> float:
     return 2.0 ** math.floor(math.log2(max(0.1 * spread, reach / 1e5, 2e-6)))
 
 
-def _compose(phases: tuple[Losses, ...], repeats: list[int], grid: float, delta: float) -> float:
-    """Epsilon of the summed losses.
+def _compose(phases: tuple[Losses, ...], repeats: list[int], grid: float, delta: float) -> Losses:
+    """Upper bounds on the summed losses' probabilities, in a window about the tail that decides this delta.
 
     An FFT's round-off is relative to the distribution's peak, and after 100,000 draws it is as large as the tail that
     decides a delta of 1e-10. So each probability is first multiplied by exp(tilt * loss), which commutes with
@@ -102,8 +127,21 @@ def _compose(phases: tuple[Losses, ...], repeats: list[int], grid: float, delta:
     first = start + sum(count * phase.first for phase, count in zip(phases, repeats, strict=True))
     infinite = sum(count * phase.infinite for phase, count in zip(phases, repeats, strict=True))
     infinite += _OUTSIDE_WINDOW * math.exp(min(log_untilt[-1], -math.log(_OUTSIDE_WINDOW)))
-    # Losses above the window were counted as infinite, and those below it matter to no epsilon inside it.
-    return max(_least_epsilon(Losses(first, probabilities, infinite), grid, delta), first * grid)
+    return Losses(first, probabilities, infinite)
+
+
+def _deltas(total: Losses, grid: float, epsilons: np.ndarray) -> np.ndarray:
+    """The delta of these losses at each epsilon. Below their window, nothing is known."""
+    from scipy import signal  # Late: it takes half a second, and a run by itself does not need it.
+
+    # A step down the grid turns a delta d into d * e^-grid + (1 - e^-grid) * the probability above the new point.
+    descending = signal.lfilter([-math.expm1(-grid)], [1, -math.exp(-grid)], np.cumsum(total.probabilities[::-1]))
+    on_grid = np.append(descending[::-1], 0)  # From the point under the first loss.
+    points, beyond = np.divmod(epsilons, grid)
+    places = points.astype(np.int64) - total.first + 1
+    lower, upper = (on_grid[np.clip(places + step, 0, len(on_grid) - 1)] for step in (0, 1))
+    between = lower + (upper - lower) * np.expm1(beyond) / math.expm1(grid)  # It is linear in e^epsilon there.
+    return np.where(places < 0, 1, np.minimum((total.infinite + between) * (1 + 1e-9), 1))
 
 
 def _least_epsilon(total: Losses, grid: float, delta: float) -> float:
@@ -133,6 +171,8 @@ def _convolve(distributions: list[np.ndarray], repeats: list[int]) -> tuple[int,
     phases = list(zip(distributions, repeats, strict=True))
     windows = [_window(distribution, count, _OUTSIDE_WINDOW / len(phases)) for distribution, count in phases]
     start, end = map(sum, zip(*windows, strict=True))
+    if end - start > _WIDEST_WINDOW:
+        raise InputError(f"The accountant cannot follow {sum(repeats):,} steps with this noise. Plan fewer steps.")
     size = fft.next_fast_len(max(end - start + 1, *map(len, distributions)), real=True)
     # A Fourier coefficient is off by a few ulps per butterfly stage. Carry a bound on that through the powers.
     error = 4 * np.finfo(float).eps * math.log2(2 * size)
@@ -160,4 +200,9 @@ def _window(distribution: np.ndarray, count: int, outside: float) -> tuple[int, 
         falling /= factor
         end = min(end, math.ceil((count * math.log(rising.sum()) + math.log(2 / outside)) * length / order))
         start = max(start, math.floor((count * math.log(falling.sum()) + math.log(2 / outside)) * length / -order))
+    # The sum of millions of draws is narrow beside its range, and needs far smaller orders.
+    for slope in 2.0 ** -np.arange(1, 16) / length if end - start > _WIDE_WINDOW else ():
+        up, down = (count * math.log(distribution @ np.exp(side * slope * np.arange(length))) for side in (1, -1))
+        end = min(end, math.ceil((up + math.log(2 / outside)) / slope))
+        start = max(start, math.floor((down + math.log(2 / outside)) / -slope))
     return start, end

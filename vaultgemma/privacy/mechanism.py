@@ -33,7 +33,7 @@ class Phase:
 
     def __post_init__(self) -> None:
         check_range("batch_size", self.batch_size, at_least=1)
-        check_range("max_batch_size", self.max_batch_size, at_least=self.batch_size)
+        check_range("max_batch_size", self.max_batch_size, at_least=self.batch_size, below=2**63)
         check_range("noise_multiplier", self.noise_multiplier, at_least=0, at_most=10**6)
         check_range("steps", self.steps, at_least=1, at_most=10**8)
 
