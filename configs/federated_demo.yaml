@@ -20,7 +20,6 @@ federation:
 # Every silo's defaults. Each calibrates its noise to the rounds times its own local steps.
 privacy:
   epsilon: 2.0
-  delta: 1.0e-5
   batch_size: 256
   clip_norm: 0.1
 optimizer:

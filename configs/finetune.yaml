@@ -8,7 +8,6 @@ model:
   lora_alpha: 8
 privacy:
   epsilon: 8.0
-  delta: 1.0e-5
   batch_size: 32
   steps: 20
   clip_norm: 0.1

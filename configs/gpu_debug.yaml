@@ -6,7 +6,7 @@ run:
 privacy:
   batch_size: 64
   steps: 100
-  delta: 1.0e-6
+  delta: null
   noise_multiplier: null
   max_batch_size: null
   dataset_size: null

@@ -13,7 +13,6 @@ model:
   scan_layers: false
 privacy:
   epsilon: 2.0
-  delta: 1.0e-5
   batch_size: 512
   steps: 200
   clip_norm: 0.1

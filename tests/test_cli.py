@@ -72,7 +72,6 @@ def test_privacy_is_not_silently_off(run, ask):
         ("prepare a.txt --out o --seq-len 8 --tokenizer bytes --unit user", "--user-field"),
         ("prepare a.txt --out o --seq-len 8 --tokenizer bytes --user-field u", "would not protect the user"),
         ("prepare a.txt --out o --seq-len 8 --tokenizer bytes --filter email=no", "Did you mean emails?"),
-        ("tokenizer a.txt --out o --vocab-size 400", "add --public"),
         ("tokenizer a.txt --out o --vocab-size 400 --public", "a.txt does not exist"),
         ("declare-public nowhere", "not prepared data"),
         ("epsilon --dataset-size 9 --batch-size 1 --steps 1 --delta 0.01", "exactly one"),

@@ -105,3 +105,24 @@ def test_no_file_crashes_the_loader(tmp_path_factory, content):
 def test_every_key_is_documented():
     manual = (Path(__file__).parent.parent / "docs" / "configuration.md").read_text(encoding="utf-8")
     assert [key for key in KEYS if f"`{key}`" not in manual] == []
+
+
+def test_sections_can_be_merged(tmp_path):
+    silos = """
+base: federated_demo
+silos:
+  one: &first {data: {train: a}, silo: {local_steps: 2}, privacy: &budget {epsilon: 1, batch_size: 8}}
+  two: {privacy: {<<: [{steps: 5, batch_size: 9}, *budget], epsilon: 3}, <<: *first}
+"""
+    (tmp_path / "c.yaml").write_text(silos)
+    two = config.load(LocalConfig, tmp_path / "c.yaml").silos["two"]
+    assert (two.data.train, two.privacy.epsilon, two.privacy.batch_size, two.privacy.steps) == ("a", 3, 9, 5)
+    with pytest.raises(InputError, match="merges sections"):
+        load_text(tmp_path, "privacy: {<<: 3}")
+
+
+@pytest.mark.parametrize("item", ["k{k}: *a{m}", "<<: *a{m}", "<<: *a{n}"])
+def test_aliases_that_stand_for_billions_are_refused(tmp_path, item):
+    lines = (f"a{n}: &a{n} {{{', '.join(item.format(k=k, m=n - 1, n=n) for k in range(10))}}}" for n in range(1, 9))
+    with pytest.raises(InputError, match="aliases"):
+        load_text(tmp_path, "\n".join(["a0: &a0 {k: 1}", *lines]))

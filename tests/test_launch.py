@@ -82,10 +82,11 @@ def test_sigterm_reaches_the_job_and_waits_for_its_save(launch, tmp_path):
     assert process.communicate()[0].endswith("saved\n") and process.returncode == 0
 
 
-def test_the_gpu_launcher_defaults_to_the_debug_config(launch):
-    assert (
-        launch("gpu.sh --dry-run data.train=d", "").communicate()[0].endswith("host.sh cuda gpu_debug data.train=d\n")
-    )
+def test_the_gpu_launcher_needs_a_config(launch):
+    refused = launch("gpu.sh --dry-run data.train=d", "")
+    refused.communicate()
+    assert refused.returncode == 2
+    assert launch("gpu.sh --dry-run tiny a=d", "").communicate()[0].endswith("host.sh cuda tiny a=d\n")
 
 
 class Site:

@@ -5,15 +5,22 @@ until then a marker beside the folder tells an unfinished checkpoint from one th
 """
 
 import contextlib
+import errno
+import itertools
+import json
 import logging
+import os
 import re
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import jax
 import orbax.checkpoint as ocp
+from backports import zstd
 
 from vaultgemma import digests, files, hosts
 from vaultgemma.errors import RunError
@@ -22,6 +29,8 @@ _log = logging.getLogger(__name__)
 _VERSION = 5
 _RECORD = "checkpoint.json"
 _ARRAYS = "arrays"
+_MANIFEST = "manifest.ocdbt"
+_CLOCK_SLACK = 10**10  # Nanoseconds.
 DAMAGED = ".damaged"
 _NOT_DAMAGE = re.compile(r"(UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED):")
 
@@ -30,7 +39,7 @@ class Save:
     """A new checkpoint, written in the background. The arrays may be overwritten as soon as this object exists."""
 
     def __init__(self, folder: Path, arrays: Mapping[str, jax.Array], record: dict[str, Any]) -> None:
-        self._folder = _absolute(folder)
+        self._folder, self._began = _absolute(folder), time.time_ns()
         record = {"version": _VERSION, **record, "arrays": digests.with_checksums(arrays)}
         hosts.on_leader(self._begin)
         with self._explained():
@@ -62,6 +71,7 @@ class Save:
         with self._explained():
             self._writer.wait_until_finished()
             if hosts.is_leader():
+                _erase_times(self._folder / _ARRAYS, self._began)
                 files.write_sealed(self._folder / _RECORD, record)
                 files.remove(_marker(self._folder))
 
@@ -73,7 +83,7 @@ class Save:
             if hosts.is_lost(error):
                 raise
             raise RunError(
-                f"The checkpoint {self._folder} could not be saved: {_first_line(error)}. Earlier checkpoints are "
+                f"The checkpoint {self._folder} could not be saved: {_cause(error)}. Earlier checkpoints are "
                 "intact, and charged steps stay spent. Check the free space, then run the same command to resume."
             ) from error
 
@@ -90,16 +100,22 @@ def finished(parent: Path) -> list[str]:
     return [name for name in found if name.isdecimal() and counts(name)]
 
 
-def prune(parent: Path, keep: int) -> None:
-    """Delete all but the newest checkpoints, and whatever an interrupted save or deletion left."""
+def prune(parent: Path, keep: int, spared: Path | None = None) -> None:
+    """Delete all but the newest checkpoints and the `spared` one, and whatever an interrupted save or deletion left."""
     names = finished(parent)
     for name in names[:-keep]:
-        # In this order, a kill at any moment leaves a whole checkpoint or an unfinished one.
-        files.write(_marker(parent / name), b"", replace=True)
-        files.remove(parent / name / _RECORD)
+        if parent / name != spared:
+            # In this order, a kill at any moment leaves a whole checkpoint or an unfinished one.
+            files.write(_marker(parent / name), b"", replace=True)
+            files.remove(parent / name / _RECORD)
+    clear_unfinished(parent, through=max(names, default=""))
+
+
+def clear_unfinished(parent: Path, through: str) -> None:
+    """Up to that name."""
     for name in [name.removeprefix(files.PARTIAL) for name in files.all_entries(parent) if files.PARTIAL in name]:
         # A later one can only be another job's, which has won the ledger and is still writing.
-        if not name.isdecimal() or name <= max(names, default=""):
+        if not name.isdecimal() or name <= through:
             if _is_unfinished(parent / name):
                 files.remove(parent / name)
             files.remove(_marker(parent / name))
@@ -151,8 +167,8 @@ def _read(folder: Path, placements: Mapping[str, jax.sharding.Sharding]) -> tupl
         raise  # The machine's trouble must not get a good checkpoint set aside.
     except Exception as error:
         if _may_pass(error):
-            raise RunError(f"The checkpoint {folder} cannot be read now: {_first_line(error)}. Try again.") from error
-        raise files.DamagedError(f"its arrays cannot be read ({_first_line(error)})") from error
+            raise RunError(f"The checkpoint {folder} cannot be read now: {_cause(error)}. Try again.") from error
+        raise files.DamagedError(f"its arrays cannot be read ({_cause(error)})") from error
     if missing := [name for name in placements if not isinstance(arrays[name], jax.Array)]:
         raise files.DamagedError(f"{missing[0]} is missing")
     return record, arrays
@@ -168,6 +184,34 @@ def _may_pass(error: BaseException | None) -> bool:
     return bool(is_passing and not is_absence) or _may_pass(error.__cause__ or error.__context__)
 
 
+def _erase_times(arrays: Path, began: int) -> None:
+    """Guarantee: no file says when it was saved. The time between two checkpoints hints at their batches' sizes."""
+    metadata = json.loads((path := arrays / "_CHECKPOINT_METADATA").read_bytes())
+    timeless = {key: 0 if "timestamp" in key else value for key, value in metadata.items()}
+    files.write(path, json.dumps(timeless).encode(), replace=True)
+    files.write(path := arrays / _MANIFEST, _timeless(path.read_bytes(), began), replace=True)
+    for name in files.entries(arrays):
+        if name.startswith("ocdbt.process_"):  # Each host's own manifest, which Orbax has merged into the one above.
+            files.remove(arrays / name / _MANIFEST)
+
+
+def _timeless(manifest: bytes, began: int) -> bytes:
+    """TensorStore has no setting for its commit times, so those since `began` become 1, 2 and so on.
+
+    The file is a magic number, its length, a version of 0, a 1 for Zstandard, the body and a checksum.
+    """
+    if manifest[12:14] != b"\0\1":
+        raise RunError("TensorStore has written a manifest in a new format; install the pinned versions")
+    body, numbers = bytearray(zstd.decompress(manifest[14:-4])), itertools.count(1)
+    recent = range(began - _CLOCK_SLACK, time.time_ns() + _CLOCK_SLACK)
+    for place in range(len(body) - 7):
+        if int.from_bytes(body[place : place + 8], "little") in recent:
+            body[place : place + 8] = next(numbers).to_bytes(8, "little")
+    packed = zstd.compress(bytes(body))
+    content = manifest[:4] + (len(packed) + 18).to_bytes(8, "little") + manifest[12:14] + packed
+    return content + google_crc32c.value(content).to_bytes(4, "little")
+
+
 def _is_unfinished(folder: Path) -> bool:
     return _marker(folder).exists() and not (folder / _RECORD).exists()
 
@@ -180,5 +224,8 @@ def _marker(folder: Path) -> Path:
     return folder.parent / f"{files.PARTIAL}{folder.name}"
 
 
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+def _cause(error: BaseException) -> str:
+    """The system's reason, where the storage layer has buried one among paths and source locations."""
+    text = str(error).strip() or type(error).__name__
+    reasons = [reason for reason in map(os.strerror, errno.errorcode) if reason in text]
+    return max(reasons, key=len) if reasons else text.splitlines()[0].partition(" [")[0]

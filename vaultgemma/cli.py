@@ -11,6 +11,7 @@ from typing import Any
 
 import typer
 
+from vaultgemma import signals
 from vaultgemma.commands import (
     auditing,
     cache,
@@ -54,6 +55,7 @@ for group in (
 
 
 def main() -> None:
+    signals.forbid_core_dumps()
     cache.use_default()
     _collect_garbage_seldom()
     _log_to_standard_error()
@@ -73,7 +75,7 @@ def _collect_garbage_seldom() -> None:
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looks sys.stderr up each time, because the progress bar replaces it to keep lines above itself.
-        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+        output.say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), sys.stderr)
 
 
 def _log_to_standard_error() -> None:

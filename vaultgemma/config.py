@@ -7,6 +7,7 @@ A field of type `tuple[kind, ...]` takes a YAML list, or values with commas betw
 import contextlib
 import dataclasses
 import difflib
+import itertools
 import math
 import typing
 from collections.abc import Iterator, Sequence
@@ -26,12 +27,14 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 _NULLS = ("null", "Null", "NULL", "~")
 _EMPTY = "{}"
 _MAX_DEPTH = 8
+_MOST_VALUES = 50_000  # Aliases let a few lines stand for billions.
 
 
 class _Setting(NamedTuple):
     text: str | None  # Kept as written: YAML's own guess makes 1e-5 a string, 010 an 8 and `no` a boolean.
     origin: str
     is_list: bool = False
+    depth: int = 0  # 0 on the command line, 1 in the file, 2 in its base and so on.
 
 
 def shipped() -> dict[str, Path]:
@@ -42,7 +45,10 @@ def shipped() -> dict[str, Path]:
 def load(cls: type[_Config], path: str | Path, overrides: Sequence[str] = ()) -> _Config:
     """Read a YAML file, or a shipped config by name, and apply `key=value` overrides."""
     settings = _read(_find(Path(path), Path()), ()) | dict(_parse_override(override) for override in overrides)
-    return _assemble(cls, _values(cls, settings))
+    config = _assemble(cls, _values(cls, settings))
+    if check := getattr(config, "_check_layers", None):  # For conflicts between what is asked and what is inherited.
+        check({key: setting.depth for key, setting in settings.items()})
+    return config
 
 
 def changed(config: _Config, overrides: Sequence[str]) -> _Config:
@@ -96,10 +102,10 @@ def _read(path: Path, importers: tuple[Path, ...]) -> dict[str, _Setting]:
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} must hold `key: value` lines. See configs/tiny.yaml for an example.")
     settings: dict[str, _Setting] = {}
-    for key, setting in _flatten(root, "", path):
+    for key, setting in _flatten(root, "", path, itertools.count()):
         if key in settings:
             raise InputError(f"{setting.origin}: {key} is set twice. Remove one of them.")
-        settings[key] = setting
+        settings[key] = setting._replace(depth=len(importers) + 1)
     base = settings.pop("base", None)
     if base is None or base.text is None:
         return settings
@@ -108,12 +114,21 @@ def _read(path: Path, importers: tuple[Path, ...]) -> dict[str, _Setting]:
     return _read(_find(Path(base.text), path.parent), (*importers, path.resolve())) | settings
 
 
-def _flatten(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tuple[str, _Setting]]:
+def _flatten(
+    mapping: yaml.MappingNode, prefix: str, path: Path, visits: Iterator[int], merging: int = 0
+) -> Iterator[tuple[str, _Setting]]:
     seen = set()
+    merged: list[tuple[str, yaml.Node]] = []
     for name, node in mapping.value:
         origin = f"{path}, line {name.start_mark.line + 1}"
         if not isinstance(name, yaml.ScalarNode) or prefix.count(".") > _MAX_DEPTH:
             raise InputError(f"{origin}: this is not a setting. Write `key: value` lines under a section.")
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if any(next(visits) > _MOST_VALUES for _ in (name, *items)) or merging > _MAX_DEPTH:
+            raise InputError(f"{origin}: the aliases stand for more settings than any config has. Use fewer.")
+        if name.tag.endswith(":merge"):
+            merged += [(origin, item) for item in items]
+            continue
         key = prefix + name.value
         if key in seen:
             raise InputError(f"{origin}: {key} is set twice. Remove one of them.")
@@ -121,13 +136,20 @@ def _flatten(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tup
         if isinstance(node, yaml.MappingNode) and not node.value:
             yield key, _Setting(_EMPTY, origin)  # Or a named section with no keys would vanish.
         elif isinstance(node, yaml.MappingNode):
-            yield from _flatten(node, f"{key}.", path)
+            yield from _flatten(node, f"{key}.", path, visits, merging)
         elif isinstance(node, yaml.ScalarNode):
             yield key, _Setting(None if node.tag.endswith(":null") else node.value, origin)
         elif all(isinstance(item, yaml.ScalarNode) for item in node.value):
             yield key, _Setting(f"[{','.join(item.value for item in node.value)}]", origin, is_list=True)
         else:
             raise InputError(f"{origin}: {key} is a list of lists or sections. Give it plain values.")
+    for origin, node in merged:  # A section's own keys win, and then those of the first that is merged.
+        if not isinstance(node, yaml.MappingNode):
+            raise InputError(f"{origin}: << merges sections, and this is none. Give it an alias such as *budget.")
+        found = list(_flatten(node, prefix, path, visits, merging + 1))
+        tops = [prefix + key.removeprefix(prefix).partition(".")[0] for key, _ in found]
+        yield from (pair for pair, top in zip(found, tops, strict=True) if not {top, pair[0]} & seen)
+        seen.update(tops)
 
 
 def _parse_override(override: str) -> tuple[str, _Setting]:

@@ -12,7 +12,7 @@ class RunError(RuntimeError):
 
 
 class DivergedError(RunError):
-    """The weights or the held-out loss are no longer finite."""
+    """The weights or their loss on public text show that the model is beyond saving."""
 
 
 class LostHostError(RunError):

@@ -8,7 +8,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,15 @@ def make_folder(folder: Path) -> None:
         sync(folder.parent)
 
 
+def make_private(folder: Path, *but_for: str) -> None:
+    """Create a folder that only its owner can enter, or close one that is empty but for these names."""
+    if not is_remote(folder):
+        make_folder(folder)
+        if not set(entries(folder)) - {"lost+found", *but_for}:
+            with suppress(PermissionError):  # It is another's, or its file system has no modes.
+                folder.chmod(0o700)
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -90,6 +99,8 @@ def write(path: Path, content: bytes, *, replace: bool) -> None:
         partial.write_bytes(content)
         sync(partial)
         (os.replace if replace else os.link)(partial, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None  # A failed write names no file.
     finally:
         partial.unlink(missing_ok=True)
     sync(path.parent)
@@ -143,7 +154,7 @@ def read_sealed(path: Path, version: int) -> dict[str, Any]:
         newer = record["version"] > version
     except (FileNotFoundError, NotADirectoryError):
         raise DamagedError(f"{path} is missing") from None
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise DamagedError(f"{path} is not the JSON record that was written") from None
     if not intact:
         raise DamagedError(f"{path} does not match its digest")

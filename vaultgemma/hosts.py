@@ -6,7 +6,6 @@ Hosts talk through their devices' collectives, so nothing that they say passes t
 import contextlib
 import json
 import re
-import resource
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from vaultgemma import files
+from vaultgemma import files, signals
 from vaultgemma.errors import InputError, LostHostError, RunError, check_range
 
 _Result = TypeVar("_Result")
@@ -36,10 +35,7 @@ def join(coordinator: str | None = None, count: int | None = None, index: int | 
         _check_address(coordinator, binds=index == 0)
         # By default the coordinator listens on every interface.
         options |= {"coordinator_bind_address": coordinator, "cluster_detection_method": "deactivate"}
-    # JAX aborts a host whose leader has died, and a core dump would hold the secret. Linux ignores a limit of 0 where
-    # dumps are piped to a handler, but not one of 1.
-    most = resource.getrlimit(resource.RLIMIT_CORE)[1]
-    resource.setrlimit(resource.RLIMIT_CORE, (int(most != 0), most))
+    signals.forbid_core_dumps()  # JAX aborts a host whose leader has died.
     # That service would take SIGTERM from us, and it does not see Ctrl-C or a caller's stop event.
     jax.config.update("jax_enable_preemption_service", False)
     try:

@@ -16,3 +16,4 @@ class Model:
     lineage: Lineage = field(default_factory=Lineage)
     adds_bos: bool = True  # Whether a prompt begins with config.bos_id, as every sequence does in our training.
     stop_ids: tuple[int, ...] = ()  # Tokens that end a text, beside the tokenizer's own.
+    step: int | None = None  # Of the checkpoint, if the weights were read from a run folder.

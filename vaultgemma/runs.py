@@ -18,18 +18,18 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from vaultgemma import checkpoint, files
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.errors import InputError
-from vaultgemma.huggingface import importing, tokenizing
+from vaultgemma.huggingface import guarantee, importing, tokenizing
 from vaultgemma.huggingface.source import Source, locate
 from vaultgemma.model import lora
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.pretrained import Model
+from vaultgemma.privacy import federation, report
 from vaultgemma.privacy import ledger as ledgers
-from vaultgemma.privacy import report
+from vaultgemma.privacy.federation import SERVER, SERVERS_MODEL
 from vaultgemma.privacy.lineage import Lineage
 
 _log = logging.getLogger(__name__)
 _Loaded = TypeVar("_Loaded")
-SERVER, SERVERS_MODEL = "server", "model"  # In a federation's folder.
 _MODELS = "the run.dir of a training run, a Hugging Face folder, or a hub name as OWNER/MODEL"
 
 
@@ -66,16 +66,14 @@ class RunFolder:
 
     def claim(self) -> contextlib.AbstractContextManager[None]:
         """Turn a second job away before it wastes work. The ledger is safe without this, where locks do not work."""
-        files.make_folder(self.path)
+        files.make_private(self.path)
         return files.claimed(self.path, f"Another job is training in {self.path}. Stop it, or change run.dir.")
 
     def open_ledger(self) -> ledgers.Ledger:
         """The ledger, unless the folder holds a release that it did not pay for."""
         # Releases are read first: a running job charges before it releases, so the ledger cannot seem behind.
-        released, charges = max(self._steps_released(), default=0), {}
-        for path in self.saved():
-            with contextlib.suppress(files.DamagedError):
-                charges[path] = checkpoint.read_record(path)["ledger_entry"]
+        released = max(self._steps_released(), default=0)
+        charges = {path: record["ledger_entry"] for path, record in self._records().items()}
         ledger = ledgers.Ledger.open(self.ledger)
         if released > ledger.draws_spent:
             raise ledgers.damaged(self.ledger, f"it ends at step {ledger.draws_spent}, but {released} were released")
@@ -104,12 +102,15 @@ class RunFolder:
             raise
         return content
 
+    def last_config(self) -> dict[str, Any]:
+        """The sections of the latest start's config, or none if that file is lost."""
+        with contextlib.suppress(FileNotFoundError, yaml.YAMLError, AttributeError):
+            sections = yaml.safe_load(self.config.read_bytes()).items()
+            return {name: section for name, section in sections if isinstance(section, dict)}
+        return {}
+
     def named_heldout(self) -> str | None:
-        """`data.heldout`, as the latest start gave it."""
-        try:
-            return yaml.safe_load(self.config.read_bytes())["data"]["heldout"]
-        except (OSError, yaml.YAMLError, KeyError, TypeError):
-            return None
+        return self.last_config().get("data", {}).get("heldout")
 
     def check_frozen(self, ledger: ledgers.Ledger) -> None:
         """Raises DamagedError unless the frozen weights were saved by this very run."""
@@ -123,6 +124,33 @@ class RunFolder:
     def saved(self) -> list[Path]:
         """The checkpoints, newest first."""
         return [self.checkpoints / name for name in reversed(checkpoint.finished(self.checkpoints))]
+
+    def best(self) -> Path | None:
+        """The trained checkpoint with the lowest held-out loss, among those scored as the newest one was."""
+        records = self._records()
+        ways = [(record.get("heldout_id"), record.get("heldout_sequences")) for record in records.values()]
+        losses = {
+            path: record["heldout_loss"]
+            for (path, record), way in zip(records.items(), ways, strict=True)
+            if way == ways[0] and record["step"] and record.get("heldout_loss") is not None
+        }
+        return min(losses, key=losses.__getitem__, default=None)
+
+    def at(self, step: str) -> Path:
+        """The checkpoint that RUN@STEP or RUN@best names."""
+        steps = {str(record["step"]): path for path, record in reversed(self._records().items())}
+        if found := self.best() if step == "best" else steps.get(str(int(step))):
+            return found
+        lacks = "no checkpoint with a held-out loss" if step == "best" else f"no checkpoint of step {step}"
+        raise InputError(f"{self.path} has {lacks}. After the @, put one of its steps: {', '.join(steps)}.")
+
+    def _records(self) -> dict[Path, dict[str, Any]]:
+        """Of the checkpoints whose records are whole, newest first."""
+        records = {}
+        for path in self.saved():
+            with contextlib.suppress(files.DamagedError):
+                records[path] = checkpoint.read_record(path)
+        return records
 
     def load_newest(self, load: Callable[[Path], _Loaded], *, set_aside: bool = False) -> _Loaded:
         """`load` of the newest checkpoint that is whole. With `set_aside`, newer ones get the suffix .damaged."""
@@ -145,14 +173,18 @@ class RunFolder:
 
 def read_report(path: str | Path) -> dict[str, Any]:
     """A model's guarantee, computed afresh from a run's ledger or from the lineage that an export carries."""
-    found = _find(path)
-    return importing.read_report(found) if isinstance(found, Source) else report.build(found.open_ledger())
+    if _is_federation(path := _without_step(path)[0]):
+        source = locate((folder := files.stored_path(path)) / SERVERS_MODEL)
+        lineage, rounds = federation.spent(folder, importing.read_lineage(source) if source else None)
+        return guarantee.of_lineage(lineage) | {"federation": rounds | {"has_model": source is not None}}
+    if isinstance(found := _find(path), Source):
+        return guarantee.of_lineage(importing.read_lineage(found))
+    return report.build(found.open_ledger())
 
 
 def load_model(path: str | Path, *, dtype: Literal["float32", "bfloat16"] | None = None) -> Model:
     """A model on the first device. The weights are float32, unless `dtype` is given for them and the computation."""
-    found = _find(path)
-    model = importing.read_model(found) if isinstance(found, Source) else _read_run(found, needs_ledger=False)
+    model = _read_any(path, needs_ledger=False)
     # Cast on the host, so that the device never holds the float32 weights as well.
     weights = {
         name: jax.device_put(weight.astype(jnp.dtype(dtype or "float32"), copy=False), jax.local_devices()[0])
@@ -164,14 +196,13 @@ def load_model(path: str | Path, *, dtype: Literal["float32", "bfloat16"] | None
 
 
 def read_model(path: str | Path) -> Model:
-    """A run's newest whole checkpoint, a Hugging Face folder or a hub name, as NumPy arrays in this host's memory."""
-    found = _find(path)
-    return importing.read_model(found) if isinstance(found, Source) else _read_run(found, needs_ledger=True)
+    """A run's newest whole checkpoint, RUN@STEP, a Hugging Face folder or a hub name, in this host's memory."""
+    return _read_any(path, needs_ledger=True)
 
 
 def load_tokenizer(name: str | Path) -> tokenizers.Tokenizer:
     """The word "bytes", a tokenizer file, or the tokenizer of any model, whose weights are left alone."""
-    path = files.stored_path(name)
+    path = files.stored_path(name := _without_step(name)[0])
     is_file = not files.is_remote(path) and path.exists() and not path.is_dir()  # A pipe will do.
     if name == tokenizers.BYTES or is_file or _is_absent(name):
         return tokenizers.load(name)
@@ -188,11 +219,15 @@ def _is_absent(name: str | Path) -> bool:
     return not files.is_remote(path) and not path.exists() and locate(name) is None
 
 
+def _is_federation(name: str | Path) -> bool:
+    return (files.stored_path(name) / SERVER).is_dir() and not RunFolder(name).ledger.exists()
+
+
 def _find(name: str | Path) -> RunFolder | Source:
     if _is_absent(name):
         raise InputError(f"{name} is not a run folder or a model: it does not exist. Give {_MODELS}.")
-    if (path := files.stored_path(name)).joinpath(SERVER).is_dir() and not RunFolder(name).ledger.exists():
-        if not (source := locate(path / SERVERS_MODEL)):
+    if _is_federation(name):
+        if not (source := locate(files.stored_path(name) / SERVERS_MODEL)):
             raise InputError(f"The federation in {name} has written no model yet. Let it finish, or stop it cleanly.")
         return source
     # An export has a privacy.json too, and a run folder may have been given a stray config.json.
@@ -204,7 +239,24 @@ def _find(name: str | Path) -> RunFolder | Source:
         raise InputError(f"{name} is not a run folder: it has no ledger, nor a config.json. Give {_MODELS}.") from None
 
 
-def _read_run(folder: RunFolder, *, needs_ledger: bool) -> Model:
+def _without_step(name: str | Path) -> tuple[str | Path, str | None]:
+    """RUN and STEP of RUN@STEP. Any other name stays whole, as does one that a folder really has."""
+    parts = re.fullmatch(r"(.+)@(\d{1,18}|best)", str(name))
+    if parts and not files.stored_path(name).exists() and files.stored_path(parts[1]).exists():
+        return parts[1], parts[2]
+    return name, None
+
+
+def _read_any(name: str | Path, *, needs_ledger: bool) -> Model:
+    name, step = _without_step(name)
+    if isinstance(found := _find(name), RunFolder):
+        return _read_run(found, step, needs_ledger=needs_ledger)
+    if step:
+        raise InputError(f"{name} is not a run folder, and holds one set of weights. Leave out @{step}.")
+    return importing.read_model(found)
+
+
+def _read_run(folder: RunFolder, step: str | None, *, needs_ledger: bool) -> Model:
     def read(saved: Path) -> Model:
         record = checkpoint.read_record(saved)
         config, weights = (
@@ -226,9 +278,10 @@ def _read_run(folder: RunFolder, *, needs_ledger: bool) -> Model:
         tokenizer = tokenizers.load_saved(folder.path, record["tokenizer"])
         stop_ids = tuple(ledger.plan.start.stop_ids) if ledger and ledger.plan.start else ()
         lineage = ledger.lineage() if ledger else Lineage(foreign=("a run whose ledger is lost",))
-        return Model(dataclasses.replace(config, lora_rank=0), weights, tokenizer, lineage, stop_ids=stop_ids)
+        config = dataclasses.replace(config, lora_rank=0)
+        return Model(config, weights, tokenizer, lineage, stop_ids=stop_ids, step=record["step"])
 
-    return folder.load_newest(read)
+    return read(folder.at(step)) if step else folder.load_newest(read)
 
 
 def _ledger_if_whole(folder: RunFolder) -> ledgers.Ledger | None:

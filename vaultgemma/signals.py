@@ -1,5 +1,6 @@
-"""SIGTERM and Ctrl-C as a request to stop at the next safe point."""
+"""What signals do: SIGTERM and Ctrl-C ask for a stop at the next safe point, and a fatal one dumps no core."""
 
+import resource
 import signal
 import threading
 from collections.abc import Iterator
@@ -25,3 +26,10 @@ def stop_requests(stop: threading.Event | None = None) -> Iterator[threading.Eve
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def forbid_core_dumps() -> None:
+    """A dump would hold the secret and the text. This lasts for the process, and its children inherit it."""
+    most = resource.getrlimit(resource.RLIMIT_CORE)[1]
+    # Linux ignores a limit of 0 where dumps are piped to a handler, but not one of 1.
+    resource.setrlimit(resource.RLIMIT_CORE, (int(most != 0), most))

@@ -96,6 +96,12 @@ def test_a_tokenizer_is_known_by_its_lines(tmp_path, documents, learnt, prepared
     assert stored(tmp_path / "b", documents, prepared, tokenizer=pieces, public=True).not_private
 
 
+def test_a_tokenizer_needs_a_declaration(tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(notes(0, 99)))
+    with pytest.raises(InputError, match="add --public"):
+        tokenizers.train([tmp_path / "a.txt"], tmp_path / "t.model", 310)
+
+
 def test_a_letterhead_does_not_condemn_a_tokenizer(tmp_path):
     (tmp_path / "a.txt").write_text("\n".join([LETTERHEAD, *notes(0, 99)]))
     pieces = tokenizers.train([tmp_path / "a.txt"], tmp_path / "t.model", 310, public=True)

@@ -35,7 +35,7 @@ def texts(corpus):
 def overtrained(texts, tmp_path_factory):
     folder = tmp_path_factory.mktemp("memorization")
     for name, text in texts.items():
-        prepare_text(text, folder / name, sequence_length=100)
+        prepare_text(text, folder / name, sequence_length=100, public=name == "heldout")
     run = Run(folder, folder / "run")
     run.train(*RECIPE, "privacy.enabled=false")
     return run

@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import shutil
 import stat
+import subprocess
 import types
 
 import pytest
@@ -113,3 +114,13 @@ def test_a_missing_or_other_flower_is_explained(monkeypatch, installed):
     monkeypatch.setattr(importlib.metadata, "version", lambda _: installed or real("not-installed"))
     with pytest.raises(InputError, match="--extra flower"):
         setup.import_flower()
+
+
+def test_git_takes_no_private_key(tmp_path):
+    (tmp_path / "mixed").mkdir()
+    (tmp_path / "mixed/notes.md").touch()
+    for name in ("keys", "mixed"):
+        make_keys(tmp_path / name, "ab")
+    subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
+    taken = subprocess.check_output(["git", "add", "--dry-run", "."], cwd=tmp_path, text=True)
+    assert "mixed/notes.md" in taken and "keys/" not in taken and ".key" not in taken

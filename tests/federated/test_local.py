@@ -13,9 +13,8 @@ from vaultgemma import runs
 from vaultgemma.errors import InputError
 from vaultgemma.federated import server
 from vaultgemma.federated.local import LocalLink
-from vaultgemma.federated.shared_model import SharedModel
 from vaultgemma.privacy import accounting, report
-from vaultgemma.privacy.lineage import Spending
+from vaultgemma.privacy.lineage import Lineage, Spending
 
 SHORT = ("privacy.steps=120", "federation.rounds=1")
 
@@ -52,14 +51,14 @@ def test_lora_rounds_send_only_adapters_and_compose_with_the_model_that_they_sta
 
 
 @pytest.mark.parametrize("declared", ["disjoint", "public"])
-def test_no_silos_declaration_takes_another_out_of_the_composition(tiny, declared):
+def test_no_silos_declaration_takes_another_out_of_the_composition(declared):
     own = small.mechanism(steps=5)
     mechanisms = [own, dataclasses.replace(own, unit="user")]
     silos = [
         Spending(run_id=name, mechanism=mechanism, draws=5, data_id=name, earlier_data=declared, silo=name)
         for name, mechanism in zip("ab", mechanisms, strict=True)
     ]
-    guarantee = report.of_lineage(SharedModel(tiny.server()).lineage(silos))
+    guarantee = report.of_lineage(Lineage().federated(silos))
     assert guarantee["private"] and guarantee["epsilon"] == accounting.composed([(own, 5)] * 2, own.delta)
 
 

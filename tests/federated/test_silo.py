@@ -117,7 +117,7 @@ def test_a_crash_between_the_charge_and_the_checkpoint_is_paid_for_twice(silos, 
     silos.start("c", "train.checkpoint_every=2")
     asker, saves = Asker(silos), iter([saving.save, crash])
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(saving, "save", lambda *arguments: next(saves)(*arguments))
+        patch.setattr(saving, "save", lambda *given, **notes: next(saves)(*given, **notes))
         asker.train(1)
     silos.start("c")
     assert (asker.train(1).header["stretch"], silos.charged("c")) == ([2, 4, 4], 8)

@@ -41,7 +41,8 @@ def test_a_run_exports_with_its_report_and_nothing_private(call, ask, tmp_path):
     run = shutil.copytree(STORED / "adamw", tmp_path / "ward-7")
     answer, report = ask("export ward-7 --out models/out"), ask("report ward-7")
     out = tmp_path / "models/out"
-    assert answer == {"path": str(out)} | {key: report[key] for key in ("private", "epsilon", "delta", "unit")}
+    claimed = ("private", "epsilon", "planned_epsilon", "delta", "unit")
+    assert answer == {"path": str(out), "step": 2} | {key: report[key] for key in claimed}
     assert ask("report models/out") == json.loads((out / "privacy.json").read_text()) == report
     assert call("report models/out")[1] == call("report ward-7")[1]
     assert same_weights(runs.read_model(out).weights, runs.read_model(run).weights)

@@ -20,9 +20,9 @@ def test_report_states_the_whole_guarantee(tmp_path):
     assert built["epsilon"] == accounting.epsilon(plan, 40) < built["planned_epsilon"] == accounting.epsilon(plan)
     assert (built["delta"], built["unit"], built["adjacency"]) == (1e-5, "sequence", "zero-out")
     words = report.in_words(built)
-    assert f"ε = {report.format_epsilon(built['epsilon'])}, δ = 1e-05" in words
+    assert f"ε = {report.format_epsilon(built['planned_epsilon'])}, δ = 1e-05" in words
     limits = ("deduplication", "packing", "Repeated", "Tuning", "copy of the run", "Timings", "network", "Floating")
-    assert [topic for topic in (*limits, "planned ε applies", "cap of 60", "1,000") if topic not in words] == []
+    assert [topic for topic in (*limits, "only if no stop", "cap of 60", "1,000") if topic not in words] == []
 
 
 @pytest.mark.parametrize(

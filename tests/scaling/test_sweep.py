@@ -1,13 +1,15 @@
 """A small real sweep, from its runs to a planned run that trains."""
 
 import json
+import shutil
 import threading
 
 import jax
 import pytest
 
-from tests.running import before_draw, crash, snapshot
+from tests.running import before_draw, crash, prepare_text, snapshot
 from vaultgemma import config, runs
+from vaultgemma.data import public
 from vaultgemma.errors import InputError
 from vaultgemma.scaling import planning
 from vaultgemma.scaling.law import Law
@@ -20,6 +22,13 @@ SMALL = (
     "model.layers=1 model.mlp_width=64 sweep.widths=16 sweep.ratios=0.1,0.5 sweep.learning_rates=0.02 "
     "sweep.steps=2,3,5 sweep.batch_size=8 sweep.label=null optimizer.warmup_steps=2"
 ).split()
+
+
+@pytest.fixture(scope="module")
+def corpus(corpus, tmp_path_factory):
+    folder = shutil.copytree(corpus, tmp_path_factory.mktemp("public") / "corpus")
+    public.declare(folder / "train")
+    return folder
 
 
 def swept(corpus, out, *overrides, **options):
@@ -104,3 +113,10 @@ def test_bad_settings_are_refused_before_any_run(corpus, tmp_path, override, mes
 def test_a_folder_of_other_files_is_refused(corpus):
     with pytest.raises(InputError, match="not a sweep's"):
         swept(corpus, corpus)
+
+
+def test_only_public_text_is_swept(corpus, tmp_path):
+    prepare_text("Private text. " * 50, tmp_path / "private")
+    with pytest.raises(InputError, match=r"data.train .* is not declared public"):
+        swept(corpus, tmp_path / "out", f"data.train={tmp_path}/private")
+    assert not (tmp_path / "out").exists()

@@ -162,7 +162,7 @@ def test_steps_lost_before_any_release_cost_nothing(run, monkeypatch):
 def test_steps_lost_after_their_charge_stay_spent(run, monkeypatch, keys_used):
     run.train("train.stop_after=2")
     with monkeypatch.context() as patch, pytest.raises(OSError, match="power"):
-        patch.setattr(checkpoint, "Save", crash)
+        before_draw(patch, 2, lambda: patch.setattr(checkpoint, "Save", crash))
         run.train()
     result = run.train()
     assert (result.step, result.steps_charged, result.finished) == (4, 6, True)
@@ -172,7 +172,7 @@ def test_steps_lost_after_their_charge_stay_spent(run, monkeypatch, keys_used):
 def test_a_save_that_fails_in_the_background_stops_the_run_before_another_charge(run, monkeypatch):
     run.train("train.stop_after=2")
     write_sealed = files.write_sealed
-    monkeypatch.setattr(files, "write_sealed", lambda p, r: (crash if "arrays" in r else write_sealed)(p, r))
+    monkeypatch.setattr(files, "write_sealed", lambda p, r: (crash if r.get("step") == 4 else write_sealed)(p, r))
     with pytest.raises(RunError, match="00000004 could not be saved"):
         run.train()
     assert (run.charged(), run.saved()) == (4, [0, 2])

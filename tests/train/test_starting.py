@@ -115,7 +115,7 @@ def test_the_loss_can_be_on_completions_only(base, run, tmp_path):
     for name, ending in (("train", "b"), ("heldout", "c")):
         (source := tmp_path / f"{name}.jsonl").write_text(f'{{"text": "aaaaaaaa:{ending}"}}\n' * 100)
         options = {"tokenizer": tokenizer.load("bytes"), "filters": False, "reading": ReadConfig(prompt_end=":")}
-        prepare([source], tmp_path / name, sequence_length=16, unit="document", **options)
+        prepare([source], tmp_path / name, sequence_length=16, unit="document", public=name == "heldout", **options)
     options = [base.option, f"data.train={tmp_path}/train", f"data.heldout={tmp_path}/heldout", "train.stop_after=0"]
     loss = run.train(*options, "train.earlier_data=disjoint", "train.loss_on=completions").heldout_loss
     model = runs.load_model(base.path)

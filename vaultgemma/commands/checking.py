@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from vaultgemma.commands import joining
-from vaultgemma.commands.output import Json, show
+from vaultgemma.commands.output import Json, say, show
 from vaultgemma.errors import InputError
 
 
@@ -38,7 +38,7 @@ def check(
     if answers:
         show(as_json, dataclasses.asdict(result), str(result))
     else:
-        print(result, file=sys.stderr)  # The host whose log a user follows need not be the leader.
+        say(str(result), sys.stderr)  # The host whose log a user follows need not be the leader.
     if not result.passed:
         raise typer.Exit(1)
 

@@ -15,7 +15,9 @@ class Dtype(enum.StrEnum):
 
 
 def export(
-    model: Annotated[str, typer.Argument(help="A run folder, a Hugging Face folder or a hub name.")],
+    model: Annotated[
+        str, typer.Argument(help="A run folder, RUN@STEP, RUN@best, a Hugging Face folder or a hub name.")
+    ],
     out: Annotated[str, typer.Option(help="A new or empty folder.")],
     dtype: Annotated[Dtype | None, typer.Option(help="Of the weights. By default they keep theirs.")] = None,
     as_json: Json = False,
@@ -23,15 +25,16 @@ def export(
     """Write a model as a folder that transformers loads, with its privacy report."""
     from vaultgemma import runs
     from vaultgemma.huggingface import exporting
-    from vaultgemma.privacy.report import format_epsilon
+    from vaultgemma.privacy.report import claim
 
     folder = exporting.destination(out)
-    report = exporting.export(runs.read_model(model), folder, dtype=dtype.value if dtype else None)
+    weights = runs.read_model(model)
+    report = exporting.export(weights, folder, dtype=dtype.value if dtype else None)
     verdict = "These weights are NOT PRIVATE; README.md there says why."
     if report["private"]:
-        verdict = f"ε = {format_epsilon(report['epsilon'])}, δ = {report['delta']}, for each {report['unit']}."
-    values = {"path": str(folder)} | {key: report[key] for key in ("private", "epsilon", "delta", "unit")}
-    show(as_json, values, f"Exported to {out}. {verdict}")
+        verdict = f"{claim(report)}, for each {report['unit']}."
+    values = {key: report[key] for key in ("private", "epsilon", "planned_epsilon", "delta", "unit")}
+    show(as_json, {"path": str(folder), "step": weights.step, **values}, f"Exported to {out}. {verdict}")
 
 
 COMMANDS = (export,)

@@ -1,12 +1,13 @@
 """The commands that decode text."""
 
 import itertools
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from vaultgemma.commands.output import Json, show, wrap
+from vaultgemma.commands.output import Json, say, show, wrap
 from vaultgemma.errors import InputError
 
 _Model = Annotated[str, typer.Argument(help="A run folder, a Hugging Face folder or a hub name.")]
@@ -44,7 +45,7 @@ def generate(
     if len(prompts) == 1 and not as_json:
         pieces = generation.stream(loaded, prompts[0], **options)
         for piece in itertools.chain(prompts, pieces, "\n"):
-            print(piece, end="", flush=True)
+            say(piece, sys.stdout, end="")
         return
     texts = generation.generate_batch(loaded, prompts, **options, batch_size=batch_size)
     results = [{"prompt": given, "text": text} for given, text in zip(prompts, texts, strict=True)]

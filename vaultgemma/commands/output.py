@@ -8,10 +8,11 @@ import sys
 import textwrap
 import traceback
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
+from vaultgemma import markup
 from vaultgemma.errors import InputError, LostHostError, RunError
 
 _WRONG_PATH = (errno.ENOENT, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.ENAMETOOLONG, errno.EROFS)
@@ -28,15 +29,22 @@ def wrap(text: str) -> str:
 
 
 def show(as_json: bool, values: dict[str, Any], words: str) -> None:
-    print(json.dumps(values, allow_nan=False) if as_json else words)
+    say(json.dumps(values, allow_nan=False) if as_json else words, sys.stdout)
+
+
+def say(text: str, stream: TextIO, end: str = "\n") -> None:
+    """A terminal would obey control characters in a model's text or a file's name. A pipe gets them as they are."""
+    print(markup.in_terminal(text) if stream.isatty() else text, file=stream, end=end, flush=True)
 
 
 def explain(error: BaseException) -> int:
     """Say what went wrong, and return the exit status."""
-    if isinstance(error, InputError | RunError | OSError):
-        print(f"error: {error}", file=sys.stderr, flush=True)
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        say(f"error: {error.filename}: {error.strerror}.", sys.stderr)
+    elif isinstance(error, InputError | RunError | OSError):
+        say(f"error: {error}", sys.stderr)
     else:
-        traceback.print_exception(error)
+        say("".join(traceback.format_exception(error)), sys.stderr, end="")
     if isinstance(error, LostHostError):
         return os.EX_TEMPFAIL
     return 2 if isinstance(error, InputError) or getattr(error, "errno", None) in _WRONG_PATH else 1

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from vaultgemma import sharding
-from vaultgemma.data.sequences import Sequences
+from vaultgemma.data.sequences import PADDING, Sequences
 from vaultgemma.privacy import groups, sampling
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.mechanism import Mechanism
@@ -25,10 +25,12 @@ def batches(
     mesh: Mesh,
     sequences_per_unit: int = 1,
     repeatable: bool = False,
+    steady: bool = False,
 ) -> Generator[tuple[int, Batch], None, None]:
     """Each draw from `start` to the end of the budget, with its number. A host reads only its own devices' rows.
 
     With `repeatable`, for a debug seed, the groups of banded noise are public, and the same for any copy of the text.
+    With `steady`, as much is read for padding as for a unit.
 
     Guarantee: a batch holds each sampled unit once, in one row, and padding. Microbatch size, mesh and hosts change
     only the padding. Reading ahead spends and skips nothing, because a batch depends on its draw number alone.
@@ -48,7 +50,7 @@ def batches(
 
     def load(draw: int) -> tuple[int, Batch]:
         units = draw_units(mechanism, secret, draw, shape, order, shuffle)[:, own]
-        tokens = read_units(data, units, sequences_per_unit, secret, draw)
+        tokens = read_units(data, units, sequences_per_unit, secret, draw, steady)
         return draw, Batch(on_devices(tokens), on_devices(units != sampling.NO_UNIT))
 
     draws = grain.MapDataset.range(start, mechanism.steps).map(load)
@@ -81,10 +83,19 @@ def draw_units(
     return shares[np.argsort(order)].reshape(len(order), microbatches, -1).swapaxes(0, 1).reshape(shape)
 
 
-def read_units(data: Sequences, units: np.ndarray, most: int, secret: Secret, draw: int) -> np.ndarray:
+def read_units(
+    data: Sequences, units: np.ndarray, most: int, secret: Secret, draw: int, steady: bool = False
+) -> np.ndarray:
     """Tokens of shape [*units.shape, most, sequence_length]. Guarantee: a unit's row holds no other unit's tokens."""
-    indices, real = np.full((units.size, most), -1), np.flatnonzero(units != sampling.NO_UNIT)
-    for row, owned in zip(real, data.spans(units.flat[real]), strict=True):
-        chosen = sampling.choose(owned, most, secret, draw, int(units.flat[row]))
+    flat, stand_ins = units.ravel(), np.random.default_rng()
+    indices, is_real = np.full((units.size, most), -1), flat != sampling.NO_UNIT
+    looked_up = np.where(is_real, flat, stand_ins.integers(data.units, size=len(flat)))
+    rows = np.flatnonzero(is_real | steady)
+    for row, owned in zip(rows, data.spans(looked_up[rows]), strict=True):
+        chosen = sampling.choose(owned, most, secret, draw, int(looked_up[row]))
         indices[row, : len(chosen)] = chosen
-    return data.read(indices.reshape(*units.shape, most))
+    indices[~is_real] = -1
+    if not steady:
+        return data.read(indices.reshape(*units.shape, most))
+    tokens = data.read(np.where(indices >= 0, indices, stand_ins.integers(len(data), size=indices.shape)))
+    return np.where(indices[..., None] >= 0, tokens, PADDING).reshape(*units.shape, most, -1)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vaultgemma import files
+from vaultgemma import files, signals
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.filters.settings import FilterConfig
 from vaultgemma.data.preparing import card, cleaning, deduplication, grouping, intake, mixing, writing
@@ -65,6 +65,7 @@ def prepare(
     `inputs` is a path, dicts or a data frame, or a list of those. Without a `unit`, it is the sequence, and records
     with other fields are refused unless `public` declares that the text needs no protection.
     """
+    signals.forbid_core_dumps()
     out, inputs = files.local_path(out), listed(inputs)
     reading = (reading or ReadConfig()).with_fields(text_field=text_field, user_field=user_field)
     _check(out, len(inputs), sequence_length, unit, reading.user_field, weights, workers)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vaultgemma import files
+from vaultgemma import files, signals
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.shards import ChangedError, Shards
 from vaultgemma.errors import InputError, RunError
@@ -20,6 +20,7 @@ class Sequences:
 
     def __init__(self, folder: str | Path, *, mark_prompts: bool = False) -> None:
         """With `mark_prompts`, the token t of a prompt is read as -2 - t, on which the decoder takes no loss."""
+        signals.forbid_core_dumps()
         self._mark_prompts = mark_prompts
         self.folder = files.stored_path(folder)
         try:

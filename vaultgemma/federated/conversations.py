@@ -30,7 +30,7 @@ class Conversations:
         self._max_scale = config.max_scale
 
     def greet(self, silo: str) -> Conversation:
-        self._roster.admit(silo, _expect((yield wire.pack("hello")), "hello"))
+        self._roster.admit(silo, _expect((yield wire.pack("hello", **self._roster.beside(silo))), "hello"))
 
     def prepare(self, silo: str) -> Conversation:
         """All the checks that cost the silo nothing."""
@@ -70,6 +70,7 @@ class Conversations:
             status = self._roster.admitted[silo]
             header = {"task": vars(task), "turn": status.turn + 1, "limit": self._piece}
             header |= {"charged": status.spending.draws, "most_steps": self._roster.most_steps(silo)}
+            header |= self._roster.beside(silo)
             reply = yield wire.pack("train", os.pread(weights.fileno(), self._piece, offset), offset=offset, **header)
             if _expect(reply, "more", "stale", "retired", "trained", "update", "stopping").kind == "more":
                 setbacks += reply.get("offset", int) <= offset

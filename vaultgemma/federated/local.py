@@ -8,15 +8,26 @@ import logging
 import operator
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from vaultgemma import logs, signals
+from vaultgemma import files, logs, signals
+from vaultgemma.data import public
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.errors import InputError
 from vaultgemma.federated import demo_text, server, silo
 from vaultgemma.federated.link import Reply
-from vaultgemma.federated.settings import LONGEST_SECONDS, LocalConfig, Member, ServerConfig, SiloConfig
+from vaultgemma.federated.settings import (
+    LONGEST_SECONDS,
+    LocalConfig,
+    Member,
+    ServerConfig,
+    SiloConfig,
+    rounds_for_each,
+)
 from vaultgemma.federated.shared_model import SharedModel
+from vaultgemma.privacy.federation import SERVER, last_round
+from vaultgemma.runs import RunFolder
 from vaultgemma.train import inputs
 
 _log = logging.getLogger(__name__)
@@ -47,29 +58,35 @@ def federate(
     config: LocalConfig, *, devices: Sequence[Any] | None = None, stop: threading.Event | None = None
 ) -> server.Result:
     """Train every silo in turn, on the same devices; resume if run.dir holds a federation."""
-    config = demo_text.prepared(config, server.checked_folder(config.run.dir) / "data")
+    folder = server.checked_folder(config.run.dir)
+    config = demo_text.prepared(config, folder / "data")
     quiet_silos = logs.at_level("vaultgemma.train", logging.WARNING)
     with signals.stop_requests(stop) as stop, quiet_silos, contextlib.ExitStack() as held:
         own = _server_config(config)
         model = SharedModel(own)
+        files.make_private(folder, "data")
         handlers = {}
         for name, settings in config.silos.items():
             _log.info("Starting the silo %s.", name)
             with _about(name):
-                opened = held.enter_context(silo.opened(_silo_config(config, settings), devices=devices, stop=stop))
+                own_config = _with_begun_budget(config, _silo_config(config, settings))
+                opened = held.enter_context(silo.opened(own_config, devices=devices, stop=stop))
             handlers[name] = opened.handle
         return server.serve(own, LocalLink(handlers), stop=stop, model=model)
 
 
 def _server_config(config: LocalConfig) -> ServerConfig:
     """Checks every silo's data, before any silo has a folder."""
-    data = config.data
+    data, has_begun = config.data, last_round(files.local_path(config.run.dir or "") / SERVER) is not None
     for name, settings in config.silos.items():
         with _about(name):
             if settings.silo.name != name:
                 raise InputError("silo.name is the section's name here. Remove that key.")
             _check_one_model(config, settings)
-            train, _ = inputs.open_data(dataclasses.replace(settings.data, heldout=data.heldout))
+            train, heldout = inputs.open_data(dataclasses.replace(settings.data, heldout=data.heldout))
+            if heldout is not None and public.shares_text(heldout, train):
+                inputs.refuse_shared_text(heldout, Path(config.run.dir or ""), is_known=has_begun)
+                data = dataclasses.replace(data, heldout=None)
         if not (data.heldout or data.tokenizer or config.train.init_from):
             saved = [str(path) for path in sorted(train.folder.glob("tokenizer.*"))]
             data = dataclasses.replace(data, tokenizer=saved[0] if saved else tokenizers.BYTES)
@@ -95,6 +112,18 @@ def _silo_config(config: LocalConfig, settings: SiloConfig) -> SiloConfig:
     if settings.data.heldout != config.data.heldout or settings.silo.personal:
         return settings
     return dataclasses.replace(settings, data=dataclasses.replace(settings.data, heldout=None))
+
+
+def _with_begun_budget(config: LocalConfig, settings: SiloConfig) -> SiloConfig:
+    """federation.rounds sizes a new silo's budget. A begun one keeps its own, however many rounds are asked for now."""
+    rules, folder = config.federation, RunFolder(settings.run.dir or "")
+    is_implied = settings.silo.rounds == rounds_for_each(rules.rounds, rules.participants, len(config.silos))
+    if settings.privacy.steps is not None or not is_implied or folder.is_new():
+        return settings
+    steps = folder.open_ledger().plan.mechanism.steps
+    if settings.silo.local_steps != "auto" and steps != settings.silo.local_steps * (settings.silo.rounds or 0):
+        _log.info("The silo %s keeps the budget of %d steps that it began with.", settings.silo.name, steps)
+    return dataclasses.replace(settings, privacy=dataclasses.replace(settings.privacy, steps=steps))
 
 
 @contextlib.contextmanager

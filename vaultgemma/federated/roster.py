@@ -10,7 +10,7 @@ from vaultgemma.federated import fednova
 from vaultgemma.federated.settings import MOST_LOCAL_STEPS, FederationConfig, Member
 from vaultgemma.federated.status import Status, Stretch
 from vaultgemma.federated.wire import Message, ProtocolError
-from vaultgemma.privacy.lineage import Lineage, Spending
+from vaultgemma.privacy.lineage import Lineage, Spending, related
 
 _log = logging.getLogger(__name__)
 _GONE_BACK = "its ledger has gone back, so its own ε is too low; it can return with a new run.dir"
@@ -24,17 +24,31 @@ class Roster:
         self.barred: list[str] = list(saved.get("barred", []))  # The runs whose ledgers have gone back.
         self._claims: dict[str, Status] = {}  # Admitted or not, or one that is put out would move the median.
         self._heard: dict[str, dict[str, Any]] = dict(saved.get("heard", {}))  # Each run's last task and steps.
-        runs = Lineage.from_dict({"foreign": [], "runs": saved.get("runs", [])}).runs
-        self._runs = {(run.silo, run.run_id): run for run in runs}
+        known = Lineage.from_dict({"foreign": [], "runs": []} | saved)
+        self._runs = {(run.silo, run.run_id): run for run in known.runs}
+        self.together = known.together
         self._added: dict[str, dict[str, Any]] = dict(saved.get("added", {}))
 
     def as_dict(self) -> dict[str, Any]:
         runs = [dataclasses.asdict(run) for run in self.runs()]
-        return {"runs": runs, "added": dict(self._added), "heard": dict(self._heard), "barred": list(self.barred)}
+        record = {"runs": runs, "together": list(map(list, self.together)), "barred": list(self.barred)}
+        return record | {"added": dict(self._added), "heard": dict(self._heard)}
 
     def runs(self, silo: str | None = None) -> list[Spending]:
         """Guarantee: a silo that began a new ledger keeps its old one here, and no count of draws ever falls."""
-        return [self._runs[key] for key in sorted(self._runs) if silo in (None, key[0])]
+        by_name = sorted(self._runs.values(), key=lambda run: run.silo or "")  # A silo's newest run stays its last.
+        return [run for run in by_name if silo in (None, run.silo)]
+
+    def note_founders(self) -> None:
+        """Guarantee: runs count as planned together only if the server knew them all before any had made a step."""
+        if self._runs and not any(run.draws for run in self._runs.values()):
+            self.together = (tuple(run.run_id for run in self.runs()),)
+
+    def beside(self, silo: str) -> dict[str, Any]:
+        """For a request's header: the runs that the silo's own report must count, if it could not know of them."""
+        runs, status = related(self.runs(), silo), self.admitted.get(silo)
+        others = tuple(run for run in runs if not status or run.run_id != status.spending.run_id)
+        return {"beside": dataclasses.asdict(Lineage(runs=others, together=self.together))} if others else {}
 
     def admit(self, silo: str, hello: Message) -> None:
         theirs = hello.get("identity", dict)
@@ -60,6 +74,7 @@ class Roster:
         known = self._runs.get((silo, spending.run_id), spending)
         if spending.draws < known.draws or spending.mechanism != known.mechanism:
             self._bar(silo, spending, min(status.local_steps, spending.draws) * has_trained)
+        self._runs.pop((silo, spending.run_id), None)
         self._runs[silo, spending.run_id], self._claims[silo] = spending, status
         if agreed not in (None, status.local_steps):
             raise ProtocolError(f"it makes {status.local_steps} local steps, and the server's plan has {agreed}")

@@ -36,6 +36,9 @@ class Rounds:
         unheard = self._board.busy() | (self._roster.absent.keys() & self._board.link.online())
         self._board.hang_up()
         self.greet(sorted(unheard))
+        # And tell those whose own reports count other runs how those have ended.
+        present = self._roster.admitted.keys() - self._roster.absent.keys()
+        self.greet([silo for silo in sorted(present) if self._roster.beside(silo)])
 
     def greet(self, silos: list[str]) -> None:
         seconds = max(self._config.patience_seconds, self._config.resend_seconds)

@@ -1,6 +1,7 @@
 """The server: start or resume a federation, run its rounds, and write its model. It never sees any private text."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import threading
@@ -8,10 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from vaultgemma import digests, files, signals
-from vaultgemma.errors import InputError, RunError
+from vaultgemma.errors import DivergedError, InputError
 from vaultgemma.federated import fednova
 from vaultgemma.federated.link import Link
 from vaultgemma.federated.roster import Roster
@@ -23,10 +22,10 @@ from vaultgemma.federated.switchboard import StoppedError, Switchboard
 from vaultgemma.huggingface import exporting
 from vaultgemma.pretrained import Model
 from vaultgemma.privacy import report
-from vaultgemma.runs import SERVER, SERVERS_MODEL
+from vaultgemma.privacy.federation import MODELS_ROUND, SERVER, SERVERS_MODEL, SILOS
 
 _log = logging.getLogger(__name__)
-_PARTS = {SERVER, SERVERS_MODEL, "metrics.jsonl", "silos", "data", "lost+found"}
+_PARTS = {SERVER, SERVERS_MODEL, SILOS, "metrics.jsonl", "data", "lost+found"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +35,8 @@ class Result:
     heldout_loss: float | None
     silos: dict[str, dict[str, Any]]
     private: bool
-    epsilon: float | None  # For a unit that is in every silo.
+    epsilon: float | None  # Spent, for a unit that is in every silo.
+    planned_epsilon: float | None
     delta: float | None
     weights_digest: str
     bytes_sent: int  # In this start.
@@ -49,9 +49,9 @@ class Result:
         lines = [f"The model after {self.rounds:,} rounds is in {self.model}.{ending}"]
         lines += [] if self.heldout_loss is None else [f"Held-out loss: {self.heldout_loss:.3f} nats per token."]
         for name, silo in self.silos.items():
-            lines.append(f"- {name}: {_spent(**silo)}, after {silo['steps']:,} steps in {silo['rounds']:,} rounds.")
+            lines.append(f"- {name}: {_spent(silo)}, after {silo['steps']:,} steps in {silo['rounds']:,} rounds.")
         composed = "A person in several silos bears their composed ε. For one unit in each of them"
-        return "\n".join([*lines, f"{composed}: {_spent(**vars(self))}."] if self.silos else lines)
+        return "\n".join([*lines, f"{composed}: {_spent(vars(self))}."] if self.silos else lines)
 
 
 def serve(
@@ -62,11 +62,13 @@ def serve(
     `model` is for a caller that has built it already, to find a wrong setting early.
     """
     folder, model = checked_folder(config.run.dir), model or SharedModel(config)
+    files.make_private(folder)
     files.make_folder(folder / SERVER)
     refusal = f"Another server is running in {folder}. Stop it, or change run.dir."
     with signals.stop_requests(stop) as stop, files.claimed(folder / SERVER, refusal):
         identity = model.identity | {"train.seed": config.train.seed}
-        store = Store(folder / SERVER, model.layout, identity, model.weights)
+        notes = {"start": dataclasses.asdict(model.start), "heldout_id": model.heldout_id}
+        store = Store(folder / SERVER, model.layout, identity, model.weights, **notes)
         roster = Roster(config.silos, model.identity, store.roster)
         board = Switchboard(link, config.federation, stop)
         spent = False
@@ -89,8 +91,11 @@ def checked_folder(path: str | None) -> Path:
 def _run(config: FederationConfig, model: SharedModel, store: Store, roster: Roster, rounds: Rounds) -> bool:
     """Whether the silos ran out of budget."""
     rounds.greet(list(roster.members))
+    roster.note_founders()
     roster.warn_of_imbalance(config)
     last, spent = min(config.rounds, config.rounds if config.stop_after is None else config.stop_after), False
+    if store.round < last:
+        model.note_first_loss()
     while store.round < last:
         if (outcome := rounds.next()) is None:
             _log.info("Too few silos have any budget left for another round.")
@@ -99,10 +104,12 @@ def _run(config: FederationConfig, model: SharedModel, store: Store, roster: Ros
         gradient, silos = outcome
         fednova.server_step(config, store.round, store.weights, store.velocity, gradient)
         del gradient, outcome  # Or the next round would hold two.
-        if not np.isfinite(store.weights).all():
-            raise RunError(f"Round {store.round + 1} diverged. Resume with a lower federation.learning_rate.")
+        if fault := model.fault(loss := model.evaluate()):
+            raise DivergedError(
+                f"Round {store.round + 1} diverged: {fault}. Resume with a lower federation.learning_rate."
+            )
         store.round += 1
-        store.history.append({"round": store.round, "heldout_loss": (loss := model.evaluate()), "silos": silos})
+        store.history.append({"round": store.round, "heldout_loss": loss, "silos": silos})
         store.save(roster.as_dict())
         lines = "".join(json.dumps(row) + "\n" for row in store.history)
         files.write(store.folder.with_name("metrics.jsonl"), lines.encode(), replace=True)
@@ -113,24 +120,22 @@ def _run(config: FederationConfig, model: SharedModel, store: Store, roster: Ros
 
 
 def _result(model: SharedModel, store: Store, roster: Roster, board: Switchboard, finished: bool) -> Result:
-    silos, runs, folder = {}, roster.runs(), store.folder.parent
-    for name in dict.fromkeys(run.silo or "" for run in runs):
-        own = roster.runs(name)
-        on_its_data = [run for run in runs if run.data_id in {run.data_id for run in own}]
-        guarantee = report.of_lineage(model.lineage(on_its_data))
-        silos[name] = {key: guarantee[key] for key in ("epsilon", "delta", "private")} | {
+    trained, folder = model.model(model.start.federated(roster.runs(), roster.together)), store.folder.parent
+    composed, silos = _write(trained, folder / SERVERS_MODEL, store.round), {}
+    for entry in composed.get("silos", ()):
+        own = roster.runs(name := entry["silo"])
+        silos[name] = {key: entry[key] for key in ("epsilon", "planned_epsilon", "private")} | {
+            "delta": entry["total_delta"],
             "steps": sum(run.draws for run in own),
             "rounds": roster.rounds(name),
             "retired": all(run.draws == run.mechanism.steps for run in own),
         }
-    trained = model.model(runs)
-    composed = _write(trained, folder / SERVERS_MODEL)
     return Result(
         rounds=store.round,
         finished=finished,
         heldout_loss=store.history[-1]["heldout_loss"] if store.history else model.evaluate(),
         silos=silos,
-        **{key: composed[key] for key in ("private", "epsilon", "delta")},
+        **{key: composed[key] for key in ("private", "epsilon", "planned_epsilon", "delta")},
         weights_digest=digests.sha256(trained.weights),
         bytes_sent=board.bytes_sent,
         bytes_received=board.bytes_received,
@@ -139,15 +144,17 @@ def _result(model: SharedModel, store: Store, roster: Roster, board: Switchboard
     )
 
 
-def _write(model: Model, folder: Path) -> dict[str, Any]:
+def _write(model: Model, folder: Path, number: int) -> dict[str, Any]:
     """Its report. An earlier model stays until this one is whole."""
     fresh = folder.with_name(SERVER) / f"{files.PARTIAL}model"
     files.remove(fresh)
     guarantee = exporting.export(model, fresh)
+    files.write_sealed(fresh / MODELS_ROUND, {"version": 1, "round": number})
     files.remove(folder)
     fresh.rename(folder)
     return guarantee
 
 
-def _spent(private: bool, epsilon: float | None, delta: float | None, **_: Any) -> str:
-    return f"ε = {report.format_epsilon(epsilon)}, δ = {delta}" if private else "NOT PRIVATE"
+def _spent(guarantee: dict[str, Any]) -> str:
+    spent = f" ({report.format_epsilon(guarantee['epsilon'])} spent)" if guarantee["private"] else ""
+    return report.claim(guarantee) + spent

@@ -196,18 +196,28 @@ class LocalConfig(_Federation):
 
     _more_keys = SiloConfig
 
+    def _check_layers(self, depths: dict[str, int]) -> None:
+        for name, silo in self.silos.items():
+            section = f"silos.{name}."
+            own = {key.removeprefix(section): depth for key, depth in depths.items() if key.startswith(section)}
+            silo._check_layers(depths | own)
+
     @staticmethod
     def _implied(values: dict[str, Any]) -> dict[str, Any]:
         implied, names = RunConfig._implied(values), values["silos"]
         defaults = {"silo.personal": values.get("federation.personal")}
-        # The server asks the silos in turn. A wrong number here is refused later, under its own name.
-        turns = values.get("federation.rounds", 1) * (values.get("federation.participants") or len(names))
-        defaults["silo.rounds"] = max(-(-turns // max(len(names), 1)), 1)
+        rounds, participants = values.get("federation.rounds", 1), values.get("federation.participants")
+        defaults["silo.rounds"] = rounds_for_each(rounds, participants, len(names))
         defaults |= {key: value for key, value in values.items() if not key.startswith("silos")}
         for name in names:
             own = defaults | {"silo.name": name, "run.dir": f"{values.get('run.dir')}/silos/{name}"}
             implied |= {f"silos.{name}.{key}": value for key, value in own.items()}
         return implied
+
+
+def rounds_for_each(rounds: int, participants: int | None, silos: int) -> int:
+    """The server asks the silos in turn. A wrong number here is refused elsewhere, under its own name."""
+    return max(-(-rounds * (participants or silos) // max(silos, 1)), 1)
 
 
 def _check_name(name: str) -> None:

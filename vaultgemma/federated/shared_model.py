@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import math
 
 import jax
 import numpy as np
 
-from vaultgemma import digests, sharding
+from vaultgemma import digests, files, sharding
+from vaultgemma.data import public
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
@@ -15,14 +17,16 @@ from vaultgemma.federated.settings import ServerConfig
 from vaultgemma.model import decoder, lora
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.pretrained import Model
-from vaultgemma.privacy.lineage import Lineage, Spending
-from vaultgemma.train import memory, metrics, starting
-from vaultgemma.train.heldout import heldout_loss
+from vaultgemma.privacy import federation
+from vaultgemma.privacy.lineage import Lineage
+from vaultgemma.train import health, memory, metrics, starting
+from vaultgemma.train.heldout import heldout_loss, random_loss
 
 
 class SharedModel:
     def __init__(self, config: ServerConfig) -> None:
-        self._settings, self._heldout = config.train, _open_heldout(config.data.heldout)
+        self._settings, self._heldout = config.train, _open_heldout(config)
+        self.heldout_id = None if self._heldout is None else self._heldout.id
         start = starting.read(config.train.init_from) if config.train.init_from else None
         self._tokenizer = tokenizer = _tokenizer(config, start, self._heldout)
         fixed = start.config.inherited() if start else {"vocab_size": tokenizer.vocab_size, "bos_id": tokenizer.bos_id}
@@ -37,8 +41,13 @@ class SharedModel:
         self.identity = self.layout.identity(
             model, tokenizer.identity, digests.sha256(start.weights) if start else None
         )
-        self._before, self._stop_ids = (start.lineage, start.stop_ids) if start else (Lineage(), ())
+        self.start, self._stop_ids = (start.lineage, start.stop_ids) if start else (Lineage(), ())
 
+        if any(run.data_id == self.heldout_id for run in self.start.protected()):
+            raise InputError("data.heldout is the private data of a run behind train.init_from. Name public text.")
+
+        self._mesh = sharding.make_mesh(jax.local_devices()[:1])
+        self._first_loss: float | None = None
         given, seed = start.weights if start else {}, config.train.seed
         weights = given | jax.device_get(_random_weights(model, seed, frozenset(given)))
         self.weights = self.layout.flat(weights)  # The server changes them in place, and the views below with them.
@@ -47,31 +56,30 @@ class SharedModel:
     def evaluate(self) -> float | None:
         if self._heldout is None:
             return None
-        mesh, settings = sharding.make_mesh(jax.local_devices()[:1]), self._settings
+        mesh, settings = self._mesh, self._settings
         size = memory.largest_microbatch(settings.microbatch_size, self._config.sequence_length, mesh)
         loss = heldout_loss(
             self._config, self._named, self._heldout, mesh, microbatch_size=size, limit=settings.heldout_sequences
         )
         return metrics.finite_or_none(loss)
 
-    def lineage(self, runs: list[Spending]) -> Lineage:
-        """The starting weights' runs, and then these silos' runs.
+    def note_first_loss(self) -> None:
+        self._first_loss = self._judged_loss(self.evaluate())
 
-        Guarantee: they compose. A silo's `train.earlier_data` is about the starting weights and not about other silos,
-        and it counts only if every silo says the same.
-        """
-        if len(runs) > 1:
-            first = "public" if all(run.earlier_data == "public" for run in runs) else "overlapping"
-            runs = [
-                dataclasses.replace(run, earlier_data="overlapping" if index else first)  # type: ignore[arg-type]
-                for index, run in enumerate(runs)
-            ]
-        return Lineage(foreign=self._before.foreign, runs=(*self._before.runs, *runs), side_by_side=len(runs))
+    def fault(self, heldout_loss: float | None) -> str | None:
+        """What shows that the model has diverged, if anything does."""
+        losses = self._judged_loss(heldout_loss), self._first_loss
+        return health.fault(self._named, *losses, self._config.vocab_size, is_on_text=self._heldout is not None)
 
-    def model(self, runs: list[Spending]) -> Model:
+    def _judged_loss(self, heldout_loss: float | None) -> float:
+        if self._heldout is None:
+            return random_loss(self._config, self._named, self._mesh)
+        return math.inf if heldout_loss is None else heldout_loss
+
+    def model(self, lineage: Lineage) -> Model:
         weights: dict[str, np.ndarray] = lora.merged(self._config, self._named)
         config = dataclasses.replace(self._config, lora_rank=0)
-        return Model(config, weights, self._tokenizer, self.lineage(runs), stop_ids=self._stop_ids)
+        return Model(config, weights, self._tokenizer, lineage, stop_ids=self._stop_ids)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -79,11 +87,18 @@ def _random_weights(model: ModelConfig, seed: int, given: frozenset[str]) -> dec
     return {name: weight for name, weight in decoder.init_weights(model, seed).items() if name not in given}
 
 
-def _open_heldout(folder: str | None) -> Sequences | None:
+def _open_heldout(config: ServerConfig) -> Sequences | None:
+    """Text that this federation has scored before needs no declaration. Version 1 of a round does not say which."""
+    if not config.data.heldout:
+        return None
     try:
-        return Sequences(folder) if folder else None
+        heldout = Sequences(config.data.heldout)
     except InputError as error:
         raise InputError(f"data.heldout: {error}") from None
+    last = federation.last_round(files.local_path(config.run.dir or "") / federation.SERVER)
+    if last is None or last.get("heldout_id", heldout.id) != heldout.id:
+        public.check_heldout(heldout)
+    return heldout
 
 
 def _tokenizer(config: ServerConfig, start: Model | None, heldout: Sequences | None) -> tokenizers.Tokenizer:

@@ -23,13 +23,12 @@ from vaultgemma.federated.journal import Begun, Journal, Stored
 from vaultgemma.federated.layout import Layout
 from vaultgemma.federated.masking import Masker
 from vaultgemma.federated.settings import MOST_LOCAL_STEPS, OwnConfig, SiloConfig
-from vaultgemma.federated.status import Status, Stretch
+from vaultgemma.federated.status import Status, Stretch, told_beside
 from vaultgemma.federated.trainer import Trainer
 from vaultgemma.federated.wire import Message, ProtocolError, Task
-from vaultgemma.train import loop
+from vaultgemma.train import health, loop
 
 _log = logging.getLogger(__name__)
-_LARGEST_WEIGHT = 1e6  # Beyond this the held-out loss could overflow, which would end the silo.
 
 
 @contextlib.contextmanager
@@ -76,6 +75,7 @@ class Silo:
             message = wire.unpack(request)
             if message.kind not in handlers:
                 raise ProtocolError("the request is of an unknown kind")
+            self._job.releases.note_beside(told_beside(message))
             return handlers[message.kind](message)
         except ProtocolError as error:
             _log.warning("The silo %s refused a request: %s.", self.name, error)
@@ -86,7 +86,7 @@ class Silo:
             size=self._own.size or self._job.data.units,
             local_steps=self._steps,
             optimizer=self._job.config.optimizer,
-            spending=self._job.ledger.lineage().runs[-1],
+            spending=self._job.ledger.own(),
             turn=self._journal.begun.turn,
         )
 
@@ -137,7 +137,8 @@ class Silo:
         content, self._weights = self._weights, bytearray()
         if len(content) > 4 * self._layout.size or hashlib.sha256(content).hexdigest() != task.weights:
             raise ProtocolError("the weights do not match their size or their digest")
-        if not np.abs(weights := np.frombuffer(content, "<f4")).max() < _LARGEST_WEIGHT:
+        weights = np.frombuffer(content, "<f4")
+        if not np.abs(weights).max() < health.LARGEST_WEIGHT / 2:  # Or the silo would end as diverged.
             raise ProtocolError("the weights are not finite, or far too large")
         return weights
 
@@ -168,7 +169,7 @@ class Silo:
         self._masker = Masker()
         journal.store(stored := Stored(digest, stretch, update, direction if direction.any() else direction[:0]))
         if period := self._own.round_seconds:
-            self.stop.wait(period - (time.monotonic() - began) % period)  # The time taken tells the batches' sizes.
+            self.stop.wait(period - (time.monotonic() - began) % period)
         return stored
 
     def _mask(self, request: Message) -> bytes:

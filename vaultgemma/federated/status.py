@@ -16,6 +16,9 @@ from vaultgemma.privacy.lineage import Lineage, Spending
 from vaultgemma.privacy.settings import MOST_BANDS
 from vaultgemma.train.optimizer import OptimizerConfig, learning_rate
 
+_MALFORMED = ValueError, TypeError, KeyError, AttributeError, ArithmeticError
+_MOST_BESIDE = 256
+
 
 class Stretch(NamedTuple):
     """A round's local steps."""
@@ -40,23 +43,12 @@ class Status:
         try:
             check_range("size", counts["size"], at_least=1)
             check_range("local_steps", counts["local_steps"], at_least=1, at_most=MOST_LOCAL_STEPS)
-            (spending,) = Lineage.from_dict({"foreign": [], "runs": [record["spending"]]}).runs
-            (phase,) = spending.mechanism.phases
+            (spending,) = _checked_runs({"runs": [record["spending"]]}).runs
             optimizer = OptimizerConfig(**record["optimizer"])
-            for text in (
-                spending.run_id,
-                spending.data_id,
-                spending.mechanism.unit,
-                optimizer.name,
-                *spending.not_private,
-            ):
-                checked(text, "status", str)
-            for count in (spending.draws, spending.mechanism.dataset_size, phase.batch_size, phase.steps):
-                checked(count, "status", int)
+            checked(optimizer.name, "status", str)
             learning_rate(optimizer, 0, 0, 1)
-            check_range("bands", spending.mechanism.bands, at_most=MOST_BANDS)
             check_range("the noise's variance", bands.variances(spending.mechanism.strategy)[-1], at_most=10**6)
-        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError):
+        except _MALFORMED:
             raise ProtocolError("its status is malformed") from None
         return cls(**counts, optimizer=optimizer, spending=spending)
 
@@ -107,3 +99,27 @@ class Status:
         mechanism = self.spending.mechanism
         (phase,), gain = mechanism.phases, math.sqrt(bands.variances(mechanism.strategy)[-1])
         return gain * phase.noise_multiplier * (mechanism.clip_norm or 0) / phase.batch_size
+
+
+def told_beside(request: Message) -> Lineage:
+    """The other runs on a silo's data that a request tells of."""
+    try:
+        told = _checked_runs(request.get_or("beside", {"runs": []}))
+        check_range("the number of runs", len(told.runs), at_most=_MOST_BESIDE)
+    except _MALFORMED:
+        raise ProtocolError("the runs that it tells of are malformed") from None
+    return told
+
+
+def _checked_runs(record: dict[str, Any]) -> Lineage:
+    found = Lineage.from_dict({"foreign": [], "runs": record["runs"], "together": record.get("together", ())})
+    for run in found.runs:
+        (phase,) = run.mechanism.phases
+        for text in (run.run_id, run.data_id, run.silo or "", run.mechanism.unit, *run.not_private):
+            checked(text, "status", str)
+        for count in (run.draws, run.mechanism.dataset_size, phase.batch_size, phase.steps):
+            checked(count, "status", int)
+        check_range("bands", run.mechanism.bands, at_most=MOST_BANDS)
+    for run_id in (run_id for ids in found.together for run_id in ids):
+        checked(run_id, "status", str)
+    return found

@@ -11,9 +11,9 @@ import numpy as np
 from vaultgemma import files
 from vaultgemma.errors import InputError
 from vaultgemma.federated.layout import Layout
+from vaultgemma.privacy.federation import ROUND, ROUND_VERSION
 
 _log = logging.getLogger(__name__)
-_VERSION = 1
 _KEPT = 2
 _ARRAYS = ("weights", "velocity")
 
@@ -21,8 +21,9 @@ _ARRAYS = ("weights", "velocity")
 class Store:
     """Each save is a numbered folder, which appears whole or not at all."""
 
-    def __init__(self, folder: Path, layout: Layout, identity: dict[str, Any], first: np.ndarray) -> None:
-        """Resume, or begin at the weights `first`. A resume reads into that array."""
+    def __init__(self, folder: Path, layout: Layout, identity: dict[str, Any], first: np.ndarray, **notes: Any) -> None:
+        """Resume, or begin at the weights `first`. A resume reads into that array. Each save records the `notes`."""
+        self._notes = notes
         self.folder, self.layout, self._identity = folder, layout, identity
         self.weights, self.velocity = first, np.zeros(first.shape, first.dtype)  # Takes no memory until used.
         self.id, self.round, self.digest = secrets.token_hex(16), 0, ""
@@ -47,8 +48,8 @@ class Store:
                 files.write(partial / name, getattr(self, name).data, replace=False)
         sums = {name: _sha256(getattr(self, name)) for name in files.entries(partial)}
         record = {"id": self.id, "round": self.round, "identity": self._identity, "history": self.history}
-        record |= {"attempt": self.attempt, "dropouts": self.dropouts}
-        files.write_sealed(partial / "round.json", {"version": _VERSION, **record, "roster": roster, "arrays": sums})
+        record |= {"attempt": self.attempt, "dropouts": self.dropouts, **self._notes}
+        files.write_sealed(partial / ROUND, {"version": ROUND_VERSION, **record, "roster": roster, "arrays": sums})
         self._number, self.roster, self.norm = self._number + 1, roster, float(np.linalg.norm(self.weights))
         self._path, self.digest = partial.rename(self.folder / f"{self._number:08d}"), sums["weights"]
         files.sync(self.folder)
@@ -62,7 +63,7 @@ class Store:
 
     def _load(self, path: Path) -> bool:
         try:
-            record = files.read_sealed(path / "round.json", _VERSION)
+            record = files.read_sealed(path / ROUND, ROUND_VERSION)
             if changed := [name for name, value in record["identity"].items() if self._identity.get(name) != value]:
                 raise InputError(
                     f"{', '.join(changed)} changed since this federation began. Restore the settings, or choose "

@@ -6,6 +6,7 @@ from typing import Any
 from vaultgemma.huggingface import guarantee
 from vaultgemma.huggingface.configuration import ARCHITECTURES
 from vaultgemma.huggingface.source import is_hub_name
+from vaultgemma.markup import in_markdown
 from vaultgemma.pretrained import Model
 
 _USE = """```python
@@ -34,16 +35,25 @@ def text(model: Model, report: dict[str, Any], dtype: str) -> str:
         f"in {dtype}, which reads up to {config.window:,} tokens, exported by vaultgemma."
     )
     if foreign:
-        about += f" It descends from {' and '.join(foreign)}, whose licence terms still apply."
+        about += f" It descends from {in_markdown(' and '.join(foreign))}, whose licence terms still apply."
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
         "# A language model " + ("trained with differential privacy" if is_private else "with no privacy guarantee"),
         *([] if is_private else [_WARNING]),
         about,
         "## Privacy",
-        *filter(None, guarantee.in_words(report).split("\n")),
+        *map(in_markdown, filter(None, guarantee.in_words(_on_one_line(report)).split("\n"))),
         _AFTERWARDS,
         "## Use",
         _USE,
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _on_one_line(value: Any) -> Any:
+    """Or a line break in a name would begin a paragraph of its own."""
+    if isinstance(value, dict):
+        return {key: _on_one_line(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_on_one_line(item) for item in value]
+    return value.replace("\n", " ") if isinstance(value, str) else value

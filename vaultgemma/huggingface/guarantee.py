@@ -11,7 +11,7 @@ from vaultgemma.privacy import report
 from vaultgemma.privacy.lineage import Lineage
 
 REPORT = "privacy.json"
-_VERSION = 2
+_VERSION = 3
 _UNSEEN = "No run of vaultgemma lies behind these weights, so nothing here bounds what they reveal of their text."
 _CHANGED = "The weights changed after their export, and no ledger saw how. They may reveal any text used since."
 
@@ -62,7 +62,14 @@ def of_lineage(lineage: Lineage) -> dict[str, Any]:
 
 
 def in_words(content: dict[str, Any]) -> str:
-    return report.in_words(content) if content["mechanism"] else f"This model has NO GUARANTEE. {_UNSEEN}"
+    words = report.in_words(content) if content["mechanism"] else f"This model has NO GUARANTEE. {_UNSEEN}"
+    return f"{words}\n\n{_about_rounds(**content['federation'])}" if "federation" in content else words
+
+
+def _about_rounds(rounds: int | None, model_round: int | None, has_model: bool) -> str:
+    stored = "from a round that it does not record" if model_round is None else f"from round {model_round:,}"
+    model = f"The stored model is {stored}." if has_model else "No model is stored yet."
+    return f"These figures count all that the silos are known to have spent, in {rounds or 0:,} rounds. {model}"
 
 
 def _change_mark(lineage: Lineage) -> str:

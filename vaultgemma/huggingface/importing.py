@@ -1,7 +1,6 @@
 """A Hugging Face folder or repository as a model of ours."""
 
 import dataclasses
-from typing import Any
 
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.data.tokenizer_json import JsonTokenizer
@@ -30,13 +29,12 @@ def read_model(source: Source) -> Model:
     return Model(config, arrays, tokenizer, lineage, adds_bos=bool(prefix), stop_ids=stop_ids)
 
 
-def read_report(source: Source) -> dict[str, Any]:
-    """Guarantee: from the lineage and the weights as they are now, never from privacy.json."""
+def read_lineage(source: Source) -> Lineage:
+    """Guarantee: of the weights as they are now, and never from privacy.json."""
     record = configuration.read_file(source)
     if (stamp := guarantee.read_stamp(source)) is None:
-        return guarantee.of_lineage(Lineage(foreign=(source.public_name,)))
-    arrays = weights.read(source, configuration.parse(record, source))
-    return guarantee.of_lineage(stamp.lineage_of(arrays, source.public_name))
+        return Lineage(foreign=(source.public_name,))
+    return stamp.lineage_of(weights.read(source, configuration.parse(record, source)), source.public_name)
 
 
 def _check_fit(source: Source, config: ModelConfig, tokenizer: Tokenizer, prefix: list[int]) -> None:

@@ -147,6 +147,11 @@ def _some(names: Collection[str]) -> str:
 
 def write(folder: Path, config: ModelConfig, weights: dict[str, np.ndarray], shard_bytes: int) -> None:
     """A tensor larger than `shard_bytes` gets a file of its own."""
+    if unknown := weights.keys() - {place.name for place in _places(config).values()}:
+        raise InputError(
+            f"The model has {_some(unknown)}, for which transformers has no place, so an export would be another "
+            "model. Use it from its run folder."
+        )
     shards: list[dict[str, np.ndarray]] = []
     room = -1
     for name, place in _places(config).items():

@@ -5,7 +5,7 @@ needs only T × T Gram matrices, and a microbatch's clipped sum is one matmul of
 
 The model gets a `Tapped` in place of the matrix, and uses it through `matmul`, `look_up` and `logits`. Differentiating
 with respect to its slots then gives the factors. Norm and sum read the same factors, so the clip bound does not depend
-on the model using them rightly. Only the gradient does: a slot serves one use.
+on the model using them rightly. A slot serves one use, and uses.py finds the weights that have more.
 
 Axes: B examples, T tokens, I and O a matrix's inputs and outputs, V vocabulary, D width; L layers, where stacked.
 """

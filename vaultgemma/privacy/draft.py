@@ -19,7 +19,7 @@ def uncalibrated(config: PrivacyConfig, dataset_size: int, unit: str = "sequence
         unit=unit,
         dataset_size=dataset_size,
         clip_norm=config.clip_norm if config.enabled else None,
-        delta=config.delta,
+        delta=config.delta_for(dataset_size),
         phases=phases,
     )
     if not config.enabled:

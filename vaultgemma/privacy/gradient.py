@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from vaultgemma.privacy import bands, bookkeeping, randomness
+from vaultgemma.privacy import bands, bookkeeping, randomness, uses
 from vaultgemma.privacy import curves as private_curves
 from vaultgemma.privacy.bookkeeping import Factors, Tapped
 from vaultgemma.privacy.mechanism import Curves, Mechanism
@@ -74,11 +75,13 @@ def clipped_sums(
     slots: Slots = lambda weights: weights,
     frozen: dict[str, Any] | None = None,
     curves: Curves | None = None,
+    steady: bool = False,
 ) -> tuple[Tree, RawStatistics]:
     """Sums of a batch's clipped gradients, or with no clip norm of its plain ones: one for each share of the rows.
 
     The loss also gets the `frozen` weights, for which no gradient is formed. With `curves`, the sums have one more
-    entry, and it is a row's gradient and its part of that entry together whose norm is at most clip_norm.
+    entry, and it is a row's gradient and its part of that entry together whose norm is at most clip_norm. With
+    `steady`, padding is computed like any other row, so that the time taken does not show the size of the batch.
 
     Guarantee: as `clip_and_sum`, for any slots, microbatch size and mesh. Devices that hold different rows exchange
     no gradient. An axis that splits the weights instead is left to GSPMD, so a norm is that of the whole gradient.
@@ -90,16 +93,19 @@ def clipped_sums(
         def of_all(weights: Tree, example: Any) -> Array:
             return loss(frozen | weights if frozen else weights, example)
 
+        one_example = jax.tree.map(lambda rows: rows[0, 0], batch.examples)
+        usable = uses.once_only(functools.partial(_tapped_loss, of_all, weights), weights, slots(weights), one_example)
+
         def add_microbatch(index: Array, totals: Tree) -> Tree:
             microbatch = jax.tree.map(lambda rows: rows[index], batch)
-            more = _microbatch_sum(of_all, weights, microbatch, clip_norm, slots(weights), curves)
+            more = _microbatch_sum(of_all, weights, microbatch, clip_norm, usable, curves)
             return jax.tree.map(jnp.add, totals, more)
 
         zeros = jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), weights)
         if curves:
             zeros[private_curves.NAME] = jnp.zeros(private_curves.SIZE, jnp.float32)
         # Microbatches after the last real row would add zero, so they are not computed.
-        used = jnp.max(batch.is_real.any(1) * jnp.arange(1, len(batch.is_real) + 1))
+        used = jnp.max((batch.is_real.any(1) | steady) * jnp.arange(1, len(batch.is_real) + 1))
         if manual != set(mesh.axis_names):  # The loop then holds collectives, which every device must reach.
             used = jax.lax.pmax(used, row_axes)
         with jax.named_scope(LOOP):
@@ -182,16 +188,16 @@ def _scaled_sum(grads: Array | Factors, scales: Array, finite: Array) -> Array:
     return jax.vmap(lambda row, scale, finite: jnp.where(finite, row * scale, 0))(grads, scales, finite).sum(0)
 
 
-def _per_example(loss: Loss, weights: Tree, slots: Tree, examples: Any) -> tuple[Float32[Array, " B"], Tree]:
-    """Each example's loss and gradient, which is in Factors wherever `slots` is."""
-
+def _tapped_loss(loss: Loss, weights: Tree, slots: Tree, example: Any) -> Array:
     def tap(weight: Array, variable: Array | Factors) -> Array | Tapped:
         return Tapped(weight, variable) if isinstance(variable, Factors) else variable
 
-    def example_loss(variables: Tree, example: Any) -> Array:
-        return loss(jax.tree.map(tap, weights, variables), example)
+    return loss(jax.tree.map(tap, weights, slots), example)
 
-    return jax.vmap(jax.value_and_grad(example_loss), (None, 0))(slots, examples)
+
+def _per_example(loss: Loss, weights: Tree, slots: Tree, examples: Any) -> tuple[Float32[Array, " B"], Tree]:
+    """Each example's loss and gradient, which is in Factors wherever `slots` is."""
+    return jax.vmap(jax.value_and_grad(functools.partial(_tapped_loss, loss, weights)), (None, 0))(slots, examples)
 
 
 def _unclipped_sum(loss: Loss, weights: Tree, slots: Tree, rows: Batch) -> tuple[Array, Tree]:

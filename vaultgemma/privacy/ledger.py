@@ -10,10 +10,10 @@ from typing import Any, Self
 
 from vaultgemma import files
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.privacy.lineage import EarlierData, Lineage, Spending
+from vaultgemma.privacy.lineage import EarlierData, Lineage, Spending, furthest
 from vaultgemma.privacy.mechanism import Mechanism
 
-_VERSION = 3
+_VERSION = 4
 
 
 class LostRaceError(RunError):
@@ -58,6 +58,7 @@ class Ledger:
         self.folder, self.plan = folder, plan
         self.draws_spent = 0
         self.not_private: tuple[str, ...] = ()
+        self.beside = Lineage()  # A silo's earlier runs in its federation, and other silos' on the same data.
         self.digests: list[str] = []  # Of the entries. A checkpoint names the one that paid for it.
 
     @classmethod
@@ -105,14 +106,23 @@ class Ledger:
         if _path(self.folder, len(self.digests)).exists():
             raise self._lost_race()
 
-    def lineage(self) -> Lineage:
-        """Guarantee: every run behind the starting weights, and then this one with all that it has been charged.
+    def note_beside(self, told: Lineage) -> bool:
+        """Record runs that a silo's server says have read its data too, and return whether any of that is news.
 
-        A silo's weights also descend from whatever its server sent, and the lineage says so.
+        Guarantee: nothing is ever taken back, so a server can raise the reported ε and never lower it.
         """
+        others = (run for run in told.runs if run.run_id != self.own().run_id)
+        runs = furthest(self.beside.runs, others)
+        if runs == self.beside.runs:
+            return False
+        beside = Lineage(runs=runs, together=self.beside.together or told.together[:1])
+        self._append(self.draws_spent, (), beside=dataclasses.asdict(beside))
+        return True
+
+    def own(self) -> Spending:
+        """This run, with all that it has been charged."""
         plan = self.plan
-        before = plan.start.lineage if plan.start else Lineage()
-        own = Spending(
+        return Spending(
             run_id=self.digests[0][:32],
             mechanism=plan.mechanism,
             draws=self.draws_spent,
@@ -121,8 +131,17 @@ class Ledger:
             earlier_data=plan.start.earlier_data if plan.start else "overlapping",
             silo=plan.silo,
         )
+
+    def lineage(self) -> Lineage:
+        """Guarantee: every run behind the starting weights, those beside this one on its data, and then this one.
+
+        A silo's weights also descend from whatever its server sent, and the lineage says so.
+        """
+        plan = self.plan
+        before = plan.start.lineage if plan.start else Lineage()
+        lineage = before.followed_by([*self.beside.runs, self.own()], self.beside.together)
         others = (f"the other silos of {plan.silo}'s federation",) if plan.silo else ()
-        return Lineage(foreign=(*before.foreign, *others), runs=(*before.runs, own))
+        return dataclasses.replace(lineage, foreign=(*before.foreign, *others))
 
     @property
     def head(self) -> str:
@@ -165,6 +184,8 @@ class Ledger:
     def _advance(self, entry: dict[str, Any]) -> None:
         self.draws_spent = entry["draws"]
         self.not_private += tuple(entry["not_private"])
+        if "beside" in entry:
+            self.beside = Lineage.from_dict(entry["beside"])
         self.digests.append(files.digest(entry))
 
 

@@ -2,12 +2,14 @@
 
 import collections
 import dataclasses
+import decimal
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.privacy.lineage import Lineage, Spending
+from vaultgemma.privacy.totals import total
 
 _VERSION = 1
 _PREPARATION = {
@@ -26,7 +28,11 @@ _OUTSIDE = (
     "The hosts' memory and network, which hold the text, the gradients and the secret while the run lasts.",
     "Floating-point effects: the proof is for real numbers, and the code computes with floats.",
 )
-_STOPPING = "If the choice to stop early looked at any result, the planned ε applies, not the spent one."
+_STOPPING = "That smaller figure holds only if no stop and no setting was chosen from a result, such as the loss."
+_COVERS = (
+    "This protects what each {unit} says, and not whether it is in the data: the number of {unit}s is disclosed "
+    "exactly, so whoever knows the others can tell."
+)
 _FOREIGN = (
     "The starting weights descend from {names}, whose training no ledger here saw. They may reveal the text that they "
     "were trained on, even where that text is in this run's data too."
@@ -39,7 +45,7 @@ _EARLIER = {
     "public": "The data of {runs} behind the starting weights is declared public, and nothing checks that.",
 }
 _SILO = "A person whose text is in several silos bears the composed ε of those silos, which is more than any one's."
-_REPLY_TIMES = "When a silo's replies reach the server, which varies with the realised batches; see silo.round_seconds."
+_REPLY_TIMES = "What is left of the timing of a silo's replies, once every step does the work of a full batch."
 
 
 def build(ledger: Ledger) -> dict[str, Any]:
@@ -63,7 +69,7 @@ def of_lineage(lineage: Lineage) -> dict[str, Any]:
         return _of_federation(lineage)
     *earlier, own = lineage.runs
     mechanism = own.mechanism
-    spent, planned = _epsilons(lineage.composed(), mechanism.delta)
+    spent, planned = total(lineage.composed(), mechanism.delta, lineage.together)
     reasons = [*own.not_private, *_without_guarantee(own)]
     for run in earlier:
         inherited = [*run.not_private, *(_without_guarantee(run) if run in lineage.protected() else [])]
@@ -79,16 +85,18 @@ def of_lineage(lineage: Lineage) -> dict[str, Any]:
         "not_private_because": reasons,
         "epsilon": spent,
         "planned_epsilon": planned,
-        "own_epsilon": _epsilons((own,), mechanism.delta)[0],
+        "own_epsilon": total([own], mechanism.delta).spent,
         "delta": mechanism.delta,
         "unit": mechanism.unit,
         "adjacency": "zero-out",
+        "covers": _COVERS.format(unit=mechanism.unit),
         "steps_charged": own.draws,
         "steps_planned": mechanism.steps,
         "mechanism": {"name": _name(mechanism.bands), "bands": mechanism.bands, **dataclasses.asdict(mechanism)},
         "accountant": "privacy loss distributions (dp-accounting)",
         "data_id": own.data_id,
         "earlier_runs": [_summary(run, lineage) for run in earlier],
+        "data_sets": _data_sets(lineage),
         "starting_weights": _about_start(earlier, lineage) + [_SILO] * any(run.silo for run in lineage.runs),
         "stopping": _STOPPING,
         "silo": own.silo,
@@ -106,42 +114,57 @@ def _of_federation(lineage: Lineage) -> dict[str, Any]:
     unit = " or ".join(sorted({run.mechanism.unit for run in lineage.composed()}))
     delta = max(run.mechanism.delta for run in silos)
     alike = [dataclasses.replace(run, mechanism=dataclasses.replace(run.mechanism, unit=unit)) for run in lineage.runs]
-    content = of_lineage(Lineage(lineage.foreign, tuple(alike)))
-    spent, planned = _epsilons(lineage.composed(), delta)
+    content = of_lineage(Lineage(lineage.foreign, tuple(alike), together=lineage.together))
+    spent, planned = total(lineage.composed(), delta, lineage.together)
+    by_silo = {name: _of_silo(lineage.of_silo(name)) for name in {run.silo or "" for run in silos}}
     return content | {
         "epsilon": spent,
         "planned_epsilon": planned,
-        "own_epsilon": _epsilons(silos, delta)[0],
+        "own_epsilon": total(silos, delta, lineage.together).spent,
         "delta": delta,
+        "unit": unit,
         "steps_charged": sum(run.draws for run in silos),
         "steps_planned": sum(run.mechanism.steps for run in silos),
         "mechanism": {"name": f"{' or '.join(sorted({_name(run.mechanism.bands) for run in silos}))}, in each silo"},
         "data_id": None,
         "silo": None,
-        "silos": [_summary(run, lineage) | {"mechanism": dataclasses.asdict(run.mechanism)} for run in silos],
+        "silos": [
+            _summary(run, lineage) | {"mechanism": dataclasses.asdict(run.mechanism)} | by_silo[run.silo or ""]
+            for run in silos
+        ],
         "earlier_runs": [_summary(run, lineage) for run in earlier],
+        "data_sets": _data_sets(lineage),
         "starting_weights": _about_start(earlier, lineage),
     }
+
+
+def _of_silo(lineage: Lineage) -> dict[str, Any]:
+    """What the silo's own report says. It goes into the entry of each of its runs."""
+    content = of_lineage(lineage)
+    return {key: content[key] for key in ("epsilon", "planned_epsilon", "private")} | {"total_delta": content["delta"]}
+
+
+def _data_sets(lineage: Lineage) -> list[dict[str, Any]]:
+    """Each protected data set's total, at the delta of its last run."""
+    found = []
+    for data_id, last in {run.data_id: run for run in lineage.protected()}.items():
+        runs, unit, delta = lineage.of_data(data_id), last.mechanism.unit, last.mechanism.delta
+        spent, planned = total(runs, delta, lineage.together)
+        found.append(
+            {"data_id": data_id, "unit": unit, "runs": len(runs), "delta": delta}
+            | {"epsilon": spent, "planned_epsilon": planned}
+        )
+    return found
 
 
 def _name(bands: int) -> str:
     return f"{'DP-SGD' if bands == 1 else f'BandMF in {bands} bands'} with truncated Poisson sampling"
 
 
-def _epsilons(runs: tuple[Spending, ...], delta: float) -> tuple[float | None, float | None]:
-    """Spent, and with every run's whole plan."""
-    from vaultgemma.privacy import accounting  # Late: it takes a second, and opening a model needs no ε.
-
-    planned = accounting.composed([(run.mechanism, run.mechanism.steps) for run in runs], delta)
-    if math.isinf(planned):
-        return None, None
-    return accounting.composed([(run.mechanism, run.draws) for run in runs], delta), planned
-
-
 def _without_guarantee(run: Spending) -> list[str]:
     if run.mechanism.clip_norm is None:
         return ["privacy.enabled is false: this is a baseline with neither clipping nor noise."]
-    if _epsilons((run,), run.mechanism.delta)[1] is None:
+    if total([run], run.mechanism.delta).planned is None:
         return ["The noise is absent, or too little for a finite ε."]
     return []
 
@@ -152,7 +175,7 @@ def _summary(run: Spending, lineage: Lineage) -> dict[str, Any]:
         "silo": run.silo,
         "unit": run.mechanism.unit,
         "steps": run.draws,
-        "own_epsilon": _epsilons((run,), run.mechanism.delta)[0],
+        "own_epsilon": total([run], run.mechanism.delta).spent,
         "delta": run.mechanism.delta,
         "data": "overlapping" if run in lineage.composed() else "disjoint" if run in lineage.protected() else "public",
     }
@@ -177,18 +200,35 @@ def format_epsilon(epsilon: float | None) -> str:
     return "∞" if epsilon is None or math.isinf(epsilon) else f"{accounting.round_up(epsilon, 3):.3f}"
 
 
+def format_delta(delta: float) -> str:
+    """Guarantee: the number shown is never under `delta`."""
+    return str(float(decimal.Context(3, decimal.ROUND_CEILING).create_decimal(repr(delta))))
+
+
+def claim(guarantee: dict[str, Any]) -> str:
+    """The headline of a report or of a part of one. It is the planned ε, which no choice of when to stop can undo."""
+    if not guarantee.get("private", True):
+        return "NOT PRIVATE"
+    delta = guarantee.get("total_delta", guarantee["delta"])
+    return f"ε = {format_epsilon(guarantee['planned_epsilon'])}, δ = {format_delta(delta)}"
+
+
 def in_words(report: dict[str, Any]) -> str:
     """The report for a reader, one paragraph per line."""
-    mechanism, unit, delta = report["mechanism"], report["unit"], report["delta"]
-    spent = format_epsilon(report["epsilon"])
+    mechanism, unit = report["mechanism"], report["unit"]
     steps = f"{report['steps_charged']:,} of {report['steps_planned']:,} steps are charged"
     if not report["private"]:
         reasons = [f"- {reason}" for reason in report["not_private_because"]]
-        nominal = [f"A private run with these settings would have ε = {spent}, δ = {delta}."] * (spent != "∞")
-        return "\n".join(["This run is NOT PRIVATE. It has no guarantee, because:", *reasons, f"{steps}.", *nominal])
+        lines = ["This run is NOT PRIVATE. It has no guarantee, because:", *reasons, f"{steps}."]
+        if report["planned_epsilon"] is not None:
+            lines.append(f"A private run with these settings would have {claim(report | {'private': True})}.")
+        return "\n".join(lines)
+    spent = f"{steps}."
+    if format_epsilon(report["epsilon"]) != format_epsilon(report["planned_epsilon"]):
+        spent = f"{steps}, which have spent ε = {format_epsilon(report['epsilon'])}. {_STOPPING}"
     outside = ["Outside the guarantee:", *(f"- {item}" for item in report["outside_the_guarantee"])]
     if "silos" in report:
-        return "\n".join([*_silos_in_words(report), "", *_start_in_words(report), *outside])
+        return "\n".join([*_silos_in_words(report), spent, "", *_start_in_words(report), *outside])
     phases = "; then ".join(
         f"{phase['steps']:,} steps with an expected batch of {phase['batch_size']:,}, a cap of "
         f"{phase['max_batch_size'] or mechanism['dataset_size']:,} and noise multiplier {phase['noise_multiplier']}"
@@ -198,12 +238,12 @@ def in_words(report: dict[str, Any]) -> str:
     curves = f" The training curves take {share} of the clip norm, and are covered too." if share else ""
     return "\n".join(
         [
-            f"This run is differentially private with ε = {spent}, δ = {delta}, for each {unit}.",
-            f"{steps}; the whole plan spends ε = {format_epsilon(report['planned_epsilon'])}. {report['stopping']}",
+            f"This run is differentially private with {claim(report)}, for each {unit}.",
+            spent,
             "",
             f"Had any one {unit} been blanked (zero-out adjacency), the probability of any set of checkpoints and "
             "held-out losses would be at most e^ε times what it is, plus δ, and the other way round too. "
-            f"The number of {unit}s, {mechanism['dataset_size']:,}, is disclosed.",
+            f"There are {mechanism['dataset_size']:,} {unit}s. {_COVERS.format(unit=unit)}",
             "",
             f"Mechanism: {mechanism['name']} and clip norm {mechanism['clip_norm']}; {phases}.{curves}",
             "",
@@ -214,18 +254,20 @@ def in_words(report: dict[str, Any]) -> str:
 
 
 def _silos_in_words(report: dict[str, Any]) -> list[str]:
+    by_silo = collections.defaultdict(list)
+    for run in report["silos"]:
+        by_silo[run["silo"]].append(run)
     return [
-        f"This model was trained across silos, by {report['mechanism']['name']}. Each has its own guarantee, "
-        "under zero-out adjacency, and discloses its number of units:",
+        f"This model was trained across silos, by {report['mechanism']['name']}. Each has its own guarantee, under "
+        "zero-out adjacency, which counts every run on its data:",
         *(
-            f"- {run['silo']}: ε = {format_epsilon(run['own_epsilon'])}, δ = {run['delta']} for each {run['unit']}, "
-            f"after {run['steps']:,} steps."
-            for run in report["silos"]
+            f"- {name}: {claim(runs[-1])} for each {runs[-1]['unit']}. After {sum(run['steps'] for run in runs):,} "
+            f"steps it has spent ε = {format_epsilon(runs[-1]['epsilon'])}."
+            for name, runs in by_silo.items()
         ),
         "",
-        f"{_SILO} With one {report['unit']} in every silo it is ε = {format_epsilon(report['epsilon'])}, "
-        f"δ = {report['delta']}, and the whole plans spend ε = {format_epsilon(report['planned_epsilon'])}. "
-        f"{report['stopping']}",
+        _COVERS.format(unit=report["unit"]),
+        f"{_SILO} With one {report['unit']} in every silo it is {claim(report)}.",
     ]
 
 
@@ -234,11 +276,18 @@ def _start_in_words(report: dict[str, Any]) -> list[str]:
         return []
     earlier = [
         f"- {_called(run, 'An earlier run')}, on {run['data']} data: {run['steps']:,} steps, which alone give "
-        f"ε = {format_epsilon(run['own_epsilon'])}, δ = {run['delta']} for each {run['unit']}."
+        f"ε = {format_epsilon(run['own_epsilon'])}, δ = {format_delta(run['delta'])} for each {run['unit']}."
         for run in report["earlier_runs"]
     ]
+    own = {run["data_id"] for run in report.get("silos", [report])}
+    totals = [
+        f"- The earlier data {data['data_id']} has {claim(data)} for each {data['unit']}, over every run that may have "
+        f"read it. Their steps have spent ε = {format_epsilon(data['epsilon'])}."
+        for data in report.get("data_sets", ())
+        if data["data_id"] not in own
+    ]
     alone = f"- {_called(report, 'This run')} alone has spent ε = {format_epsilon(report['own_epsilon'])}."
-    return ["Starting weights:", *(f"- {item}" for item in about), *earlier, *[alone] * bool(earlier), ""]
+    return ["Starting weights:", *(f"- {item}" for item in about), *totals, *earlier, *[alone] * bool(earlier), ""]
 
 
 def _called(run: dict[str, Any], otherwise: str) -> str:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from vaultgemma.errors import InputError, check_range
 
 MOST_BANDS = 256
+_USUAL_DELTA = 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrivacyConfig:
     batch_size: int  # Expected units per step.
     steps: int
-    delta: float
+    delta: float | None = None  # By default the smaller of 1e-5 and one over the number of units.
     epsilon: float | None = None  # The target. Beside a noise multiplier, a limit that it must keep.
     noise_multiplier: float | None = None
     max_batch_size: int | None = None
@@ -46,6 +47,9 @@ class PrivacyConfig:
     @property
     def largest_batch_size(self) -> int:
         return max((self.batch_size, *self.early_batch_sizes))
+
+    def delta_for(self, units: int) -> float:
+        return max(min(_USUAL_DELTA, 1 / units), 1e-15) if self.delta is None else self.delta
 
     def schedule(self) -> list[tuple[int, int]]:
         """Each phase's expected batch size and steps."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -29,23 +30,43 @@ def heldout_loss(
     chosen = evenly_spaced(data, limit)
     indices = np.full(sharding.batch_shape(len(chosen), microbatch_size, mesh), -1)
     indices.flat[: len(chosen)] = chosen
-    placement = NamedSharding(mesh, P(sharding.ROWS))
-    gathered = jax.device_put(decoder.for_compute(config, weights), sharding.shardings(weights, mesh, gathered=True))
-    # GSPMD cannot split a fused attention kernel among the devices.
-    config = for_mesh(dataclasses.replace(config, attention="plain"), mesh)
-
-    def totals(microbatch: np.ndarray) -> np.ndarray:
-        shape = (len(microbatch), data.sequence_length)
-        rows = jax.make_array_from_callback(shape, placement, lambda part: data.read(microbatch[part[0]]))  # type: ignore[index]
-        return np.array(jax.device_get(_nats_and_tokens(config, gathered, rows)), float)
-
-    nats, tokens = sum(map(totals, indices), np.zeros(2))
+    nats, tokens = _totals(config, weights, mesh, indices, data.read, data.sequence_length)
     if not tokens:
         raise InputError(
             f"The sequences read from {data.folder} hold nothing but prompts. Evaluate on more of them "
             "(train.heldout_sequences), or prepare the data with a larger --seq-len."
         )
     return float(nats / tokens)
+
+
+def random_loss(config: ModelConfig, weights: decoder.Weights, mesh: Mesh) -> float:
+    """Nats per token of a fixed random sequence, which shows a broken model where there is no held-out text."""
+    row = np.random.default_rng(0).integers(config.vocab_size, size=min(config.sequence_length, 64), dtype=np.int32)
+    indices = np.zeros(sharding.batch_shape(1, 1, mesh), int)
+    nats, tokens = _totals(config, weights, mesh, indices, row[None].__getitem__, len(row))
+    return float(nats / tokens)
+
+
+def _totals(
+    config: ModelConfig,
+    weights: decoder.Weights,
+    mesh: Mesh,
+    indices: np.ndarray,
+    read: Callable[[np.ndarray], np.ndarray],
+    length: int,
+) -> np.ndarray:
+    """The nats and the tokens of microbatches of sequences."""
+    placement = NamedSharding(mesh, P(sharding.ROWS))
+    gathered = jax.device_put(decoder.for_compute(config, weights), sharding.shardings(weights, mesh, gathered=True))
+    # GSPMD cannot split a fused attention kernel among the devices.
+    config = for_mesh(dataclasses.replace(config, attention="plain"), mesh)
+
+    def of_microbatch(microbatch: np.ndarray) -> np.ndarray:
+        shape = (len(microbatch), length)
+        rows = jax.make_array_from_callback(shape, placement, lambda part: read(microbatch[part[0]]))  # type: ignore[index]
+        return np.array(jax.device_get(_nats_and_tokens(config, gathered, rows)), float)
+
+    return sum(map(of_microbatch, indices), np.zeros(2))
 
 
 def evenly_spaced(data: Sequences, limit: int | None) -> np.ndarray:

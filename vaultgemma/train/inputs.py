@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from vaultgemma import checkpoint, files
@@ -18,6 +19,8 @@ from vaultgemma.runs import RunFolder
 from vaultgemma.train.settings import DataConfig, RunConfig
 
 _log = logging.getLogger(__name__)
+_TRAIN_ON = "choose another run.dir and name this one as train.init_from, so that ε counts both runs"
+_MOST_EXPOSED = 10  # The most that delta times the number of units may be.
 
 
 class Texts(NamedTuple):
@@ -62,16 +65,20 @@ def may_score(heldout: Sequences, data: Sequences, folder: RunFolder) -> bool:
     is_known = _has_scored(folder, heldout)
     if not is_known:
         public.check_heldout(heldout)
-    if not public.shares_text(heldout, data):
-        return True
+    if is_shared := public.shares_text(heldout, data):
+        refuse_shared_text(heldout, folder.path, is_known=is_known)
+    return not is_shared
+
+
+def refuse_shared_text(heldout: Sequences, folder: Path, *, is_known: bool) -> None:
+    """Raise or, for a run that must resume all the same, warn. Its caller then scores nothing."""
     finding = f"data.heldout ({heldout.folder}) shares documents or lines with data.train"
     if not is_known:
         raise InputError(
             f"{finding}. Its loss is released without noise, so it must be other, public text. Prepare some, or set "
             "data.heldout=null."
         )
-    _log.warning("%s, so it is scored no more. Keep the losses that %s holds private.", finding, folder.path)
-    return False
+    _log.warning("%s, so it is scored no more. Keep the losses that %s holds private.", finding, folder)
 
 
 def _has_scored(folder: RunFolder, heldout: Sequences) -> bool:
@@ -101,9 +108,13 @@ def make_plan(config: PrivacyConfig, data: Sequences, start: Start | None, silo:
                 f"data.train is older than banded noise, and has no key to hide the order of its {data.unit}s. "
                 "Prepare it again, or set privacy.bands=1."
             )
+        if config.delta is not None and config.delta > _MOST_EXPOSED / data.units:
+            raise InputError(
+                f"privacy.delta is {config.delta}, at which a run could publish about {config.delta * data.units:,.0f} "
+                f"of the {data.units:,} {data.unit}s and keep any ε. Set it to {_MOST_EXPOSED}/N or less, or set "
+                f"privacy.delta=null for {dataclasses.replace(config, delta=None).delta_for(data.units):.3g}."
+            )
         _log.info("Calibrating for %s %ss.", f"{data.units:,}", data.unit)
-        if config.delta * data.units > 10:
-            _log.warning("privacy.delta is far above 1/N = %.2g, which makes the guarantee weak.", 1 / data.units)
     mechanism = calibration.plan(config, data.units, data.unit)
     return Plan(mechanism=mechanism, data_id=data.id, settings=_request(config), start=start, silo=silo)
 
@@ -120,8 +131,9 @@ def check_resume(plan: Plan, config: PrivacyConfig, data: Sequences, start: Star
         )
     if (start and start.weights_digest) != (plan.start and plan.start.weights_digest):
         raise InputError("train.init_from holds other weights than the ledger names. Run the command again.")
-    check_unchanged("privacy", plan.settings, _request(config))
-    defaults = _request(PrivacyConfig(batch_size=1, steps=1, delta=0.5, enabled=False))
+    deltas = {"delta": plan.mechanism.delta}, {"delta": config.delta or plan.mechanism.delta}  # Unset, it is the run's.
+    check_unchanged("privacy", plan.settings | deltas[0], _request(config) | deltas[1], advice=_TRAIN_ON)
+    defaults = _request(PrivacyConfig(batch_size=1, steps=1, enabled=False))
     for name, value in _request(config).items():
         if name not in plan.settings and value != defaults[name]:
             _log.warning("This run is older than privacy.%s, and keeps the mechanism in its ledger.", name)
@@ -135,12 +147,25 @@ def shared_by_hosts(config: RunConfig, data: Sequences, heldout: Sequences | Non
     return settings | {"run.dir": None, "data.train": data.id, "data.heldout": None if heldout is None else heldout.id}
 
 
-def check_unchanged(section: str, recorded: dict[str, Any], requested: dict[str, Any]) -> None:
+def check_used(config: RunConfig, folder: RunFolder, *, is_finished: bool) -> None:
+    """Refuse a change to a setting that this start would pass over, since the steps that read it are made."""
+    before, now = folder.last_config(), json.loads(json.dumps(dataclasses.asdict(config)))
+    unused = {"train": ["seed"]} if folder.saved() else {}
+    if is_finished:
+        unused = {"optimizer": [*now["optimizer"]], "train": ["seed", "loss_on"], "data": ["sequences_per_unit"]}
+    for section, names in unused.items():
+        recorded = {name: value for name, value in before.get(section, {}).items() if name in names}
+        check_unchanged(section, recorded, now[section], advice=_TRAIN_ON)
+
+
+def check_unchanged(
+    section: str, recorded: dict[str, Any], requested: dict[str, Any], advice: str = "choose another run.dir"
+) -> None:
     if changed := [name for name, value in recorded.items() if requested[name] != value]:
         restore = " ".join(f"{section}.{name}={_as_override(recorded[name])}" for name in changed)
         raise InputError(
             f"{', '.join(f'{section}.{name}' for name in changed)} changed since this run began. "
-            f"Resume with {restore}, or choose another run.dir."
+            f"Resume with {restore}, or {advice}."
         )
 
 

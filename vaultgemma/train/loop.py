@@ -14,14 +14,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from vaultgemma import digests, hosts, signals
+from vaultgemma import checkpoint, digests, hosts, signals
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.model import decoder
 from vaultgemma.privacy.ledger import Ledger, Start
 from vaultgemma.runs import RunFolder
-from vaultgemma.train import inputs, layout, memory, metrics, noise_checks, saving
-from vaultgemma.train.heldout import heldout_loss
+from vaultgemma.train import health, inputs, layout, memory, metrics, noise_checks, saving
+from vaultgemma.train.heldout import heldout_loss, random_loss
 from vaultgemma.train.progress import Progress
 from vaultgemma.train.releases import Releases
 from vaultgemma.train.settings import RunConfig
@@ -38,9 +38,11 @@ class Result:
     steps_charged: int
     finished: bool  # The budget is spent.
     private: bool
-    epsilon: float | None  # None without noise.
+    epsilon: float | None  # Spent. None without noise.
+    planned_epsilon: float | None
     delta: float
     heldout_loss: float | None
+    best_step: int | None  # Of the kept checkpoint with the lowest held-out loss.
     tokens_per_second: float | None  # None if this start made no step.
     weights_digest: str
     run_dir: str
@@ -90,6 +92,8 @@ def opened(
         ledger = hosts.together(folder.open_ledger)
         hosts.check_agreement({"the ledger": ledger.head, "the checkpoints": [path.name for path in folder.saved()]})
         hosts.together(lambda: inputs.check_resume(ledger.plan, config.privacy, data, origin.start, silo))
+        is_finished = ledger.draws_spent == ledger.plan.mechanism.steps
+        hosts.together(lambda: inputs.check_used(config, folder, is_finished=is_finished))
         with memory.explaining_exhaustion(), contextlib.ExitStack() as running:
             yield Job(config, folder, ledger, origin, texts, mesh, stop, loss, running)
 
@@ -126,17 +130,22 @@ class Job:
 
         self._tokens_per_unit = math.prod(inputs.row_shape(config.data, self.data))
         if start < self._end:
-            stepper = Stepper(config, mechanism, self.data, mesh, loss, start)
+            stepper = Stepper(config, mechanism, self.data, mesh, loss, start, steady=bool(ledger.plan.silo))
             self._stepper = running.enter_context(contextlib.closing(stepper))
         self.releases = Releases(config, folder, ledger, texts)
         self.releases.begin(will_step=start < self._end)
-        self._progress = Progress(draws=start, budget=mechanism.steps, end=self._end, guarantee=self.releases.guarantee)
+        span = {"draws": start, "budget": mechanism.steps, "end": self._end, "every": config.train.checkpoint_every}
+        self._progress = Progress(**span, guarantee=self.releases.guarantee)
         if not ledger.plan.silo:  # A process may hold many silos, and a terminal only one bar.
             running.enter_context(self._progress)
         running.enter_context(self.releases)
         self.heldout_loss: float | None = None  # At the last release.
+        self._first_loss: float | None = None
         if not resumed:
             self._release(state)  # Finds a full disk before any budget is at stake.
+        elif start < self._end:
+            self.releases.try_saving(state)
+            self._first_loss = self._judged_loss(state, self.evaluate(state))
 
     def advance(self, steps: int | None = None) -> None:
         """Make so many steps or all that are left, or fewer on a request to stop. Then charge for them, and save."""
@@ -178,6 +187,7 @@ class Job:
         return heldout_loss(model, weights, self._heldout, self.mesh, microbatch_size=size, limit=limit)
 
     def result(self) -> Result:
+        self.releases.settle()
         guarantee, mechanism, loss = self.releases.guarantee, self.ledger.plan.mechanism, self.heldout_loss
         return Result(
             step=int(self.state.step),
@@ -185,6 +195,8 @@ class Job:
             finished=guarantee["steps_charged"] == mechanism.steps,
             private=guarantee["private"],
             epsilon=guarantee["epsilon"],
+            planned_epsilon=guarantee["planned_epsilon"],
+            best_step=hosts.on_leader(self._best_step),
             delta=mechanism.delta,
             heldout_loss=metrics.finite_or_none(self.evaluate(self.state) if loss is None else loss),
             tokens_per_second=self._progress.tokens_per_second,
@@ -192,11 +204,24 @@ class Job:
             run_dir=str(self.folder.path),
         )
 
+    def _best_step(self) -> int | None:
+        return checkpoint.read_record(best)["step"] if (best := self.folder.best()) else None
+
+    def _judged_loss(self, state: State, heldout_loss: float | None) -> float | None:
+        """What shows divergence. A silo leaves that to its server, which chooses the weights."""
+        if self.ledger.plan.silo:
+            return None
+        return random_loss(self.config.model, state.model, self.mesh) if heldout_loss is None else heldout_loss
+
     def _release(self, state: State) -> None:
+        began = time.perf_counter()
         loss = self.evaluate(state)  # Before the charge: a crash between the charge and the save loses paid steps.
-        self.releases.release(state, self.draws, loss)
+        judged, vocab_size = self._judged_loss(state, loss), self.config.model.vocab_size
+        self._first_loss = judged if self._first_loss is None else self._first_loss
+        fault = health.fault(state.weights, judged, self._first_loss, vocab_size, is_on_text=loss is not None)
+        self.releases.release(state, self.draws, loss := metrics.finite_or_none(loss), fault)
         self.heldout_loss = loss
-        self._progress.released(self.releases.guarantee, loss)
+        self._progress.released(self.releases.guarantee, loss, time.perf_counter() - began)
 
 
 def _fit_devices(config: RunConfig, devices: Sequence[Any] | None) -> Mesh:

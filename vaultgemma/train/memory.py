@@ -72,11 +72,19 @@ def largest_microbatch(requested: int | str, tokens_per_row: int, mesh: Mesh) ->
 
 
 def fit_run(
-    config: RunConfig, mechanism: Mechanism, row: tuple[int, int], mesh: Mesh, room: int, loss: Loss | None = None
+    config: RunConfig,
+    mechanism: Mechanism,
+    row: tuple[int, int],
+    mesh: Mesh,
+    room: int,
+    loss: Loss | None = None,
+    steady: bool = False,
 ) -> tuple[int, Any]:
     """`fit` for a run's own step. A compiled step refuses other shapes, so it is compiled once."""
     model, optimizer, raw = config.model, config.optimizer, config.debug.raw_metrics or config.debug.nan_check
-    step = make_step(model, optimizer, mechanism, mesh, method=config.train.clipping, raw_statistics=raw, loss=loss)
+    step = make_step(
+        model, optimizer, mechanism, mesh, method=config.train.clipping, raw_statistics=raw, loss=loss, steady=steady
+    )
     state, history = abstract_state(model, optimizer, mesh), abstract_history(model, mechanism, mesh)
     return fit(step, state, mechanism.max_batch_size, row, config.train.microbatch_size, mesh, room, history)
 

@@ -99,12 +99,11 @@ class MetricsLog:
         from matplotlib.figure import Figure  # Late: a run without held-out data draws nothing.
         from matplotlib.ticker import MaxNLocator
 
-        spent = f"ε = {report.format_epsilon(guarantee['epsilon'])}, δ = {guarantee['delta']}"
         figure = Figure(figsize=(7, 4))
         axes = figure.add_axes((0.11, 0.12, 0.86, 0.8))
         axes.plot(list(self.losses), list(self.losses.values()), marker="o", markersize=3)
         axes.set(xlabel="step", ylabel="held-out loss (nats per token)")
-        axes.set_title(spent if guarantee["private"] else "NOT PRIVATE")
+        axes.set_title(report.claim(guarantee))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
         picture = io.BytesIO()

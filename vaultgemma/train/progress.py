@@ -2,6 +2,7 @@
 
 import datetime
 import logging
+import statistics
 import time
 from typing import Any, Self
 
@@ -17,8 +18,9 @@ _SECONDS_BETWEEN_LINES = 30
 class Progress:
     """Shows only public numbers, timings and what has been released. Throughput counts the expected batch."""
 
-    def __init__(self, *, draws: int, budget: int, end: int, guarantee: dict[str, Any]) -> None:
+    def __init__(self, *, draws: int, budget: int, end: int, every: int, guarantee: dict[str, Any]) -> None:
         self._draws, self._budget, self._end = draws, budget, end
+        self._every, self._checkpoints = every, list[float]()  # The seconds that the last few took.
         self._guarantee = guarantee
         self._timed: list[float] = []  # Steps, tokens and seconds.
         self._warm = False
@@ -51,8 +53,10 @@ class Progress:
         if self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._line("")
 
-    def released(self, guarantee: dict[str, Any], loss: float | None) -> None:
+    def released(self, guarantee: dict[str, Any], loss: float | None, seconds: float) -> None:
         self._guarantee = guarantee
+        if self._timed:  # One before the first step compiles the evaluation.
+            self._checkpoints = [*self._checkpoints[-8:], seconds]
         self._bar.update(self._task, description=self._status())
         self._line("  saved" if loss is None else f"  held-out loss {loss:.3f}")
 
@@ -61,10 +65,13 @@ class Progress:
         self._last_line = time.monotonic()
 
     def _status(self) -> str:
-        spent = f"ε {report.format_epsilon(self._guarantee['epsilon'])} spent"
+        epsilons = (report.format_epsilon(self._guarantee[key]) for key in ("planned_epsilon", "epsilon"))
+        spent = "ε {} ({} spent)".format(*epsilons)
         parts = [f"step {self._draws}/{self._budget}", spent if self._guarantee["private"] else "NOT PRIVATE"]
         if self._warm:
             steps, tokens, seconds = self._timed
-            left = datetime.timedelta(seconds=round((self._end - self._draws) * seconds / steps))
+            to_come = -(-self._end // self._every) - self._draws // self._every if self._draws < self._end else 0
+            saving = to_come * statistics.mean(self._checkpoints or [0])
+            left = datetime.timedelta(seconds=round((self._end - self._draws) * seconds / steps + saving))
             parts += [f"{tokens / seconds:,.0f} tokens/s", f"{left} left"]
         return "  ".join(parts)

@@ -1,20 +1,17 @@
 """The one way out of a run for anything that depends on its data: charge the ledger, then write."""
 
 import logging
-import math
 from types import TracebackType
 from typing import Any, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from vaultgemma import checkpoint, files, hosts
 from vaultgemma import config as configs
 from vaultgemma.errors import DivergedError, RunError
-from vaultgemma.model import decoder
 from vaultgemma.privacy import curves, report
 from vaultgemma.privacy.ledger import Ledger
+from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.runs import RunFolder
 from vaultgemma.train import metrics, saving
 from vaultgemma.train.inputs import Texts
@@ -52,10 +49,27 @@ class Releases:
 
         self.guarantee = hosts.on_leader(record)
 
+    def try_saving(self, state: State) -> None:
+        """Save a state that is paid for once more, and delete it. A full disk then fails before any new charge."""
+        folder, trial = self._folder, self._folder.checkpoints / "trial"
+
+        def clear() -> None:
+            checkpoint.clear_unfinished(folder.checkpoints, through=folder.checkpoint(self._ledger.draws_spent).name)
+            files.remove(trial)
+
+        hosts.on_leader(clear)
+        saving.save(trial, self._ledger.head, state, self._config, self._data).wait()
+        hosts.on_leader(clear)
+
     @property
     def heldout_losses(self) -> dict[int, float]:
         """By step, of every release that the weights descend from."""
         return self._log.losses
+
+    def note_beside(self, told: Lineage) -> None:
+        """Count other runs on this data in the report. The leader alone calls it, between steps."""
+        if self._ledger.note_beside(told):
+            self.guarantee = self._folder.write_report(self._ledger)
 
     def hold(self, row: dict[str, Any]) -> None:
         """Keep a row of metrics until it is paid for."""
@@ -65,8 +79,8 @@ class Releases:
         """Keep a step's part of the training curves until it is paid for."""
         self._curves.append(noisy_sum)
 
-    def release(self, state: State, draws: int, heldout_loss: float | None) -> None:
-        """Pay for every draw before number `draws`, and save the state that they led to."""
+    def release(self, state: State, draws: int, heldout_loss: float | None, fault: str | None = None) -> None:
+        """Pay for every draw before number `draws`, and save the state that they led to, unless it has a `fault`."""
 
         def charge() -> tuple[dict[str, Any], str]:
             self._data.check_unchanged()
@@ -76,13 +90,14 @@ class Releases:
 
         self.settle()  # Or a full disk would cost the charge of a second checkpoint.
         self.guarantee, entry = hosts.on_leader(charge)  # Nothing below may be seen before it is paid for.
-        if not (_is_finite(state.weights) and math.isfinite(heldout_loss or 0)):
+        if fault:
             raise DivergedError(
-                f"Training diverged by step {int(state.step)}, and stops before it spends more. Resume from the last "
-                "checkpoint with a lower optimizer.learning_rate."
+                f"Training diverged by step {int(state.step)}: {fault}. It stops before it spends more, and has kept "
+                "its earlier checkpoints. Resume from the last with a lower optimizer.learning_rate."
             )
-        notes = {"heldout_id": self._heldout_id}
-        self._save = saving.save(self._folder.checkpoint(draws), entry, state, self._config, self._data, **notes)
+        notes = {"heldout_id": self._heldout_id, "heldout_sequences": self._config.train.heldout_sequences}
+        path = self._folder.checkpoint(draws)
+        self._save = saving.save(path, entry, state, self._config, self._data, heldout_loss=heldout_loss, **notes)
         row: dict[str, Any] = {"step": int(state.step), "steps_charged": draws, "heldout_loss": heldout_loss}
         if self._curves and (settings := self._ledger.plan.mechanism.curves):
             row |= curves.read(np.sum(self._curves, axis=0), settings)
@@ -123,9 +138,5 @@ class Releases:
         if save:
             save.wait()
             if hosts.is_leader():
-                checkpoint.prune(self._folder.checkpoints, self._config.train.keep_checkpoints)
-
-
-@jax.jit
-def _is_finite(weights: decoder.Weights) -> jax.Array:
-    return jnp.all(jnp.array([jnp.isfinite(weight).all() for weight in weights.values()]))
+                best = None if self._ledger.plan.silo else self._folder.best()
+                checkpoint.prune(self._folder.checkpoints, self._config.train.keep_checkpoints, best)

@@ -1,9 +1,11 @@
 """The config of a training run. docs/configuration.md lists every key."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from vaultgemma.errors import check_range
+from vaultgemma import files
+from vaultgemma.errors import InputError, check_range
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.lineage import EarlierData
 from vaultgemma.privacy.settings import PrivacyConfig
@@ -78,6 +80,23 @@ class RunConfig:
     train: TrainConfig = field(default_factory=TrainConfig)
     debug: DebugConfig = field(default_factory=DebugConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
+
+    def _check_layers(self, depths: dict[str, int]) -> None:
+        """Refuse an ε that is asked for on the command line, or on top of a config, for a run that cannot have one.
+
+        A run that has begun resumes as it was. debug.seed is for repeating a run at its ε, and so may have one.
+        """
+        switches = {f"debug.{name}": getattr(self.debug, name) for name in ("raw_metrics", "nan_check", "profile")}
+        on = [key for key, is_on in (switches | {"privacy.enabled": not self.privacy.enabled}).items() if is_on]
+        asked = depths.get("privacy.epsilon", math.inf)
+        if self.privacy.epsilon is None or not any(asked < max(depths.get(key, 0), 1) for key in on):
+            return
+        if not (self.run.dir and files.entries(files.stored_path(self.run.dir) / "ledger")):
+            undo = " ".join(f"{key}={str(key == 'privacy.enabled').lower()}" for key in on)
+            raise InputError(
+                f"privacy.epsilon={self.privacy.epsilon:g} is asked for, but this run would NOT be private. For that "
+                f"ε, set {undo}. For a run with no guarantee, leave privacy.epsilon out."
+            )
 
     @staticmethod
     def _implied(values: dict[str, Any]) -> dict[str, Any]:

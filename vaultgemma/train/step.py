@@ -96,6 +96,7 @@ def clipped_sums_by_lane(
     frozen: decoder.Weights | None = None,
     loss: Loss | None = None,
     curves: Curves | None = None,
+    steady: bool = False,
 ) -> tuple[decoder.Weights, gradient.RawStatistics]:
     """Each lane's sum of the decoder's clipped gradients, with the kernels and the method that suit the devices."""
     model, tokens = for_mesh(model, mesh), math.prod(batch.examples.shape[2:])
@@ -106,7 +107,7 @@ def clipped_sums_by_lane(
     )
     of_unit = functools.partial(loss or decoder.unit_loss, model)
     sums, statistics = gradient.clipped_sums(
-        of_unit, trained, batch, clip_norm, mesh, sharding.ROWS, slots, constants, curves
+        of_unit, trained, batch, clip_norm, mesh, sharding.ROWS, slots, constants, curves, steady
     )
     return decoder.stacked(sums, axis=1), jax.tree.map(jnp.sum, statistics)
 
@@ -130,6 +131,7 @@ def make_step(
     method: clipping.Method = "auto",
     raw_statistics: bool = False,
     loss: Loss | None = None,
+    steady: bool = False,
 ) -> Any:
     """A jitted `step(state, batch, noise_key, draw, history) -> Stepped`, which consumes its state and its history.
 
@@ -146,7 +148,7 @@ def make_step(
         weights = jax.lax.with_sharding_constraint(decoder.for_compute(model, state.weights), placements.weights)
         frozen = jax.lax.with_sharding_constraint(decoder.for_compute(model, state.frozen), placements.frozen)
         by_lane, statistics = clipped_sums_by_lane(
-            model, method, mesh, mechanism.clip_norm, weights, batch, frozen, loss, mechanism.curves
+            model, method, mesh, mechanism.clip_norm, weights, batch, frozen, loss, mechanism.curves, steady
         )
         total = sharding.add_lanes(by_lane, mesh)
         noisy, variance, history = gradient.noisy_mean(total, mechanism, noise_key, draw, history)

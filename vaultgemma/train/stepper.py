@@ -25,14 +25,23 @@ class Stepper:
     """Makes the draws from `start` on, in order. Guarantee: it hands out neither a key nor the noise history."""
 
     def __init__(
-        self, config: RunConfig, mechanism: Mechanism, data: Sequences, mesh: Mesh, loss: Loss | None, start: int
+        self,
+        config: RunConfig,
+        mechanism: Mechanism,
+        data: Sequences,
+        mesh: Mesh,
+        loss: Loss | None,
+        start: int,
+        *,
+        steady: bool = False,
     ) -> None:
+        """With `steady`, every step reads and computes a full batch, for a run whose times others can see."""
         secret = Secret() if config.debug.seed is None else Secret.from_debug_seed(config.debug.seed)
         secret.share(hosts.from_leader)
         row = inputs.row_shape(config.data, data)
         room = hosts.on_leader(lambda: memory.available(mesh))  # Or hosts could choose different microbatch sizes.
         _log.info("Compiling the step.")
-        size, self._step = memory.fit_run(config, mechanism, row, mesh, room, loss)
+        size, self._step = memory.fit_run(config, mechanism, row, mesh, room, loss, steady)
         _log.info("Microbatches of %d need %.3g GiB on each device.", size, memory.peak(self._step) / 2**30)
         self._secret, self._history = secret, zeros(abstract_history(config.model, mechanism, mesh))
         self._batch_shapes = memory.abstract_batch(mechanism.max_batch_size, row, size, mesh)
@@ -46,6 +55,7 @@ class Stepper:
             mesh=mesh,
             sequences_per_unit=row[0],
             repeatable=config.debug.seed is not None,
+            steady=steady,
         )
 
     def step(self, state: State, draw: int) -> Stepped:

@@ -17,7 +17,7 @@ import loky
 from rich import progress as bars
 from rich.console import Console
 
-from vaultgemma import files
+from vaultgemma import files, signals
 from vaultgemma.data.preparing.job import Job
 from vaultgemma.errors import InputError, RunError
 
@@ -132,6 +132,7 @@ def _attempt_here(task: Task, number: int, arguments: tuple[Any, ...]) -> Except
 
 
 def _attempt_on_ray(shared: list[Any], task: Task, number: int, arguments: tuple[Any, ...]) -> Exception | None:
+    signals.forbid_core_dumps()  # Ray's workers are no children of ours.
     return _attempt(_fetched(shared[0]), task, number, arguments)
 
 

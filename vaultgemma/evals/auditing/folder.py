@@ -157,7 +157,7 @@ def _default_canaries(config: AuditConfig, real: Sequences | None) -> int:
     if config.audit.kind == "text":
         return fewest
     samples = sum(size * steps for size, steps in privacy.schedule())
-    count = min(samples // 2, round(1 / privacy.delta), most)  # A run refuses a delta far above 1 / units.
+    count = min(samples // 2, round(1 / privacy.delta_for(most)), most)  # A run refuses a delta far above 1 / units.
     return max(min(count, _own_units(config, real) or count), fewest)
 
 

@@ -114,11 +114,21 @@ def _write_pair(key: ec.EllipticCurvePrivateKey, private_path: Path, public: byt
             raise InputError(f"{path} exists, and a key is never overwritten. Remove it, or give --out another folder.")
     files.check_can_create(private_path, "--out")
     files.make_folder(private_path.parent)
+    _hide_from_git(private_path)
     with os.fdopen(os.open(private_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption()))
     files.sync(private_path)
     files.write(public_path, public, replace=False)
     return public_path
+
+
+def _hide_from_git(private_path: Path) -> None:
+    """A folder of keys ignores itself. In one that holds other things, the private key alone is ignored."""
+    ignored = private_path.with_name(".gitignore")
+    lines = ignored.read_bytes().splitlines() if ignored.exists() else []
+    if b"*" not in lines:
+        line = b"/" + os.fsencode(private_path.name) if files.all_entries(private_path.parent) else b"*"
+        files.write(ignored, b"\n".join([*lines, line, b""]), replace=True)
 
 
 def _load_private(path: Path, fix: str) -> PrivateKeyTypes:
