@@ -103,7 +103,7 @@ def run(corpus, tmp_path, compiled_steps, request):
 @pytest.fixture
 def call(monkeypatch, capfd, tmp_path):
     """The entry point, in this process: a command line in; the status, output and errors out."""
-    from vaultgemma import cli
+    from vaultgemma.cli import main as cli
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)

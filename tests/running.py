@@ -10,6 +10,7 @@ import time
 import jax
 
 from vaultgemma import config, runs
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import loader
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.tokenizer import ByteTokenizer
@@ -66,7 +67,7 @@ def wait_for(condition, process):
 
 class Run:
     def __init__(self, corpus, path):
-        self.corpus, self.path, self.folder = corpus, path, runs.RunFolder(path)
+        self.corpus, self.path, self.folder = corpus, path, RunFolder(path)
         self.overrides = [f"run.dir={path}", f"data.train={corpus}/train", f"data.heldout={corpus}/heldout", *SMALL]
 
     def beside(self, name):

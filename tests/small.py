@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from vaultgemma import sharding
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.mechanism import Mechanism, Phase
+from vaultgemma.runtime import sharding
 from vaultgemma.train import step
 
 MODEL = ModelConfig(

@@ -8,9 +8,10 @@ import pytest
 from tests.cloud_storage import CloudStorage
 from tests.running import Run
 from tests.small import mechanism
-from vaultgemma import files, runs
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.privacy.ledger import Ledger, LostRaceError, Plan
+from vaultgemma.storage import files
 
 PLAN = Plan(mechanism=mechanism(cap=60), data_id="id", settings={})
 
@@ -61,7 +62,7 @@ def test_a_listing_is_never_stale(cloud):
 @pytest.mark.parametrize(("url", "message"), [("gs://other/run", "no such bucket"), ("gs://bucket", "no folder")])
 def test_a_wrong_url_is_explained(cloud, url, message):
     with pytest.raises(InputError, match=message):
-        runs.RunFolder(url)
+        RunFolder(url)
 
 
 @pytest.mark.slow

@@ -7,9 +7,10 @@ import pytest
 
 from tests import small
 from tests.running import flip_bit
-from vaultgemma import checkpoint, digests, files
+from vaultgemma.checkpoints import checkpoint
 from vaultgemma.errors import RunError
-from vaultgemma.files import DamagedError
+from vaultgemma.storage import digests, files
+from vaultgemma.storage.files import DamagedError
 
 ARRAYS = {
     "weights/a.b": jnp.asarray(np.random.default_rng(0).normal(size=(64, 64)), jnp.float32),

@@ -22,7 +22,7 @@ SETTINGS = {"PROJECT": "project", "ZONE": "us-east5-b", "TPU_TYPE": "v6e-256", "
 SETTINGS |= {"GPUS": "8", "HOSTS": "2"}
 CLUSTERS = ["xpk.sh", "queued.sh", "slurm.sh"]
 CODE = ["LICENSE", "README.md", "pyproject.toml", "tools/pins.txt", "configs/tiny.yaml"]
-CODE += ["vaultgemma/py.typed", "vaultgemma/cli.py", "vaultgemma/data/loader.py"]
+CODE += ["vaultgemma/py.typed", "vaultgemma/cli/main.py", "vaultgemma/data/loader.py"]
 PRIVATE = ["notes.jsonl", "data/train/0.array_record", "runs/a/config.yaml", "configs/run/config.yaml", ".env"]
 PRIVATE += ["vaultgemma/notes.txt", "vaultgemma/run/ledger/1.json", "launch/notes.txt", "tools/notes.txt"]
 

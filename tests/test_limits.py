@@ -12,12 +12,14 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.huggingface.folders import model as model_of
-from vaultgemma import checkpoint, files, markup
-from vaultgemma.commands import cache, output
+from vaultgemma.checkpoints import checkpoint
+from vaultgemma.cli import cache, output
 from vaultgemma.errors import InputError
 from vaultgemma.huggingface import exporting
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.privacy.lineage import Lineage
+from vaultgemma.runtime import markup
+from vaultgemma.storage import files
 
 HOSTILE = "<img src=x> [a](b) `c` *d* _e_ | &amp; ~~f~~ www.g.org\n# h"
 

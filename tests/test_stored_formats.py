@@ -8,8 +8,9 @@ import jax
 import pytest
 
 from tests.data.corpus import units_of
-from vaultgemma import config, digests, runs
+from vaultgemma import config, runs
 from vaultgemma.scaling.law import Law
+from vaultgemma.storage import digests
 from vaultgemma.train import loop
 from vaultgemma.train.settings import RunConfig
 

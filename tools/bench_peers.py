@@ -25,11 +25,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from vaultgemma import config, sharding
+from vaultgemma import config
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.randomness import Secret
+from vaultgemma.runtime import sharding
 from vaultgemma.train import memory
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import RunConfig

@@ -24,7 +24,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from vaultgemma import config, files
+from vaultgemma import config
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.federated import resident, wire
 from vaultgemma.federated.flower import keys, setup
@@ -33,6 +33,7 @@ from vaultgemma.federated.settings import ServerConfig
 from vaultgemma.federated.status import Status, Stretch
 from vaultgemma.privacy.lineage import Spending
 from vaultgemma.privacy.mechanism import Mechanism, Phase
+from vaultgemma.storage import files
 from vaultgemma.train.optimizer import OptimizerConfig
 
 MODEL = {"layers": 8, "width": 1024, "heads": 8, "head_size": 128, "mlp_width": 3328, "sequence_length": 1024}

@@ -12,13 +12,14 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from vaultgemma import config, sharding
+from vaultgemma import config
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import loader
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.privacy.randomness import Secret
-from vaultgemma.runs import RunFolder
+from vaultgemma.runtime import sharding
 from vaultgemma.train import inputs, loop, memory, stepper
 from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.step import abstract_history, init_state

@@ -1,5 +1,5 @@
 """`python -m vaultgemma`."""
 
-from vaultgemma.cli import main
+from vaultgemma.cli.main import main
 
 main()

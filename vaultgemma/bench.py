@@ -18,11 +18,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from vaultgemma import config as configs
-from vaultgemma import files, hosts, sharding
+from vaultgemma import hosts
 from vaultgemma.errors import check_range
 from vaultgemma.model import decoder
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.randomness import Secret
+from vaultgemma.runtime import sharding
+from vaultgemma.storage import files
 from vaultgemma.train import layout, memory
 from vaultgemma.train.clipping import Method
 from vaultgemma.train.settings import RunConfig

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vaultgemma import config as configs
-from vaultgemma import files, runs
+from vaultgemma import runs
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.speeches import PREFIX, folder
 from vaultgemma.errors import InputError
 from vaultgemma.generate import generate
+from vaultgemma.storage import files
 from vaultgemma.train import heldout, loop
 from vaultgemma.train.settings import RunConfig
 
@@ -30,7 +32,7 @@ def demo(out: str | Path, overrides: Sequence[str] = (), *, stop: threading.Even
     paths = [f"run.dir={run}", f"data.train={train}", f"data.heldout={held}"]
     if out.is_file() or set(files.entries(out)) - {part.name for part in parts}:
         raise InputError(f"{out} holds files that are not the demo's. Choose another --out.")
-    config = configs.load(RunConfig, configs.shipped()[_recipe(runs.RunFolder(run))], [*paths, *overrides])
+    config = configs.load(RunConfig, configs.shipped()[_recipe(RunFolder(run))], [*paths, *overrides])
 
     for part in (train, held):
         folder(PREFIX + part.name, out, config.model.vocab_size, config.model.sequence_length)
@@ -41,6 +43,6 @@ def demo(out: str | Path, overrides: Sequence[str] = (), *, stop: threading.Even
     return DemoResult(**vars(result), unigram_loss=unigram_loss, sample=sample)
 
 
-def _recipe(run: runs.RunFolder) -> str:
+def _recipe(run: RunFolder) -> str:
     """A run whose ledger is older than banded noise began with `tiny`, and resumes only with that."""
     return "demo" if run.is_new() or "bands" in run.open_ledger().plan.settings else "tiny"

@@ -15,8 +15,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from vaultgemma import files, signals
 from vaultgemma.errors import InputError, LostHostError, RunError, check_range
+from vaultgemma.runtime import signals
+from vaultgemma.storage import files
 
 _Result = TypeVar("_Result")
 _PATIENCE = 30  # Seconds. JAX ends the job when a host is silent, or is leaving alone, for this long.

@@ -11,10 +11,10 @@ import typer
 
 from tests.data.corpus import note
 from tests.data.inputs import as_bytes, as_table, save_to_disk
-from vaultgemma import cli
+from vaultgemma.cli import main as cli
 from vaultgemma.data import tokenizer as tokenizers
-from vaultgemma.data.preparing.workers import Workers
 from vaultgemma.data.sources.inputs import find
+from vaultgemma.data.stages.workers import Workers
 from vaultgemma.errors import InputError
 
 COMMAND = typer.main.get_command(cli.app).commands["prepare"]

@@ -5,8 +5,8 @@ import pytest
 
 from tests.running import flip_bit, prepare_text, snapshot
 from vaultgemma.data.prepare import prepare
-from vaultgemma.data.preparing import writing
 from vaultgemma.data.sequences import Sequences
+from vaultgemma.data.stages import writing
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
 

@@ -13,11 +13,11 @@ from tests.data.inputs import as_bytes
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.filters.settings import FilterConfig
 from vaultgemma.data.prepare import prepare
-from vaultgemma.data.preparing import intake, job, writing
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.sources.record import ReadConfig
+from vaultgemma.data.stages import intake, job, writing
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.markup import in_markdown
+from vaultgemma.runtime.markup import in_markdown
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_data_that_is_prepared_again_while_it_is_read_is_not_mixed_in(tmp_path, 
     shutil.rmtree(out)
     prepare(notes[::-1])
     with pytest.raises(RunError, match=f"replaced while it was being read.*{data.id}"):
-        data.read(np.arange(count))
+        data.read(np.array([8]))
 
 
 @pytest.mark.parametrize("unit", ["document", "user"])

@@ -11,10 +11,10 @@ import pytest
 
 from tests.data.corpus import note, prepared, shards_of, write_notes
 from tests.running import COMMAND, cli, wait_for
-from vaultgemma import files
-from vaultgemma.data.preparing import cleaning, intake, job
 from vaultgemma.data.sequences import Sequences
+from vaultgemma.data.stages import cleaning, intake, job
 from vaultgemma.errors import InputError
+from vaultgemma.storage import files
 
 
 @pytest.fixture

@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 
-from vaultgemma import files
 from vaultgemma.data import shards
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sequences import MANIFEST
 from vaultgemma.data.tokenizer import ByteTokenizer
+from vaultgemma.storage import files
 
 
 def virtual_folder(folder, count, per_shard, sequence_length):

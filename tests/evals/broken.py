@@ -8,7 +8,8 @@ import sys
 import jax
 import jax.numpy as jnp
 
-from vaultgemma.privacy import bookkeeping, gradient, randomness, sampling
+from vaultgemma.privacy import gradient, randomness, sampling
+from vaultgemma.privacy.options import bookkeeping
 
 _normals, _clip_and_sum, _sample = randomness.normals, gradient.clip_and_sum, sampling.sample
 _noise_key, _squared_norm = randomness.Secret.noise_key, gradient._squared_norm
@@ -47,7 +48,7 @@ FAULTS = {
 }
 
 if __name__ == "__main__":
-    from vaultgemma import cli
+    from vaultgemma.cli import main as cli
 
     setattr(*FAULTS[sys.argv.pop(1)])
     cli.main()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tests import small
 from vaultgemma.data.tokenizer import ByteTokenizer
-from vaultgemma.pretrained import Model
+from vaultgemma.model.pretrained import Model
 
 # A table may have more rows than its tokenizer has ids.
 CONFIG = dataclasses.replace(small.MODEL, vocab_size=264, sequence_length=16, context_length=160)

@@ -21,7 +21,8 @@ from tests import small
 from tests.evals import simulated
 from tests.evals.broken import FAULTS
 from tests.running import snapshot
-from vaultgemma import cli, config, files, runs
+from vaultgemma import config, runs
+from vaultgemma.cli import main as cli
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sequences import PADDING, Sequences
 from vaultgemma.data.tokenizer import ByteTokenizer
@@ -32,7 +33,8 @@ from vaultgemma.evals.auditing.evidence import Scores, Stretch
 from vaultgemma.evals.auditing.folder import AuditFolder
 from vaultgemma.model import decoder, lora
 from vaultgemma.privacy import accounting
-from vaultgemma.privacy.bookkeeping import Factors
+from vaultgemma.privacy.options.bookkeeping import Factors
+from vaultgemma.storage import files
 from vaultgemma.train import clipping
 from vaultgemma.train.stepper import Stepper
 

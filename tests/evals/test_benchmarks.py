@@ -29,7 +29,7 @@ def refuse_network(event, arguments):
         print("NETWORK", file=sys.stderr)
         raise OSError(event)
 sys.addaudithook(refuse_network)
-from vaultgemma.cli import main
+from vaultgemma.cli.main import main
 try:
     import torch
 except ModuleNotFoundError:

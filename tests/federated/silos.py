@@ -11,12 +11,13 @@ import jax
 import numpy as np
 
 from tests.federated.tiny import NAMES
-from vaultgemma import files, runs
+from vaultgemma import runs
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.federated import server, silo, wire
 from vaultgemma.federated.compression import Codec
 from vaultgemma.federated.layout import Layout
 from vaultgemma.federated.local import LocalLink
-from vaultgemma.runs import RunFolder
+from vaultgemma.storage import files
 
 
 class Silos(contextlib.ExitStack):
@@ -81,7 +82,7 @@ def serve(silos, *overrides, link=None, stop=None, **handlers):
 
 
 def taking_part(result):
-    lines = runs.RunFolder(result.run_dir).metrics.read_text().splitlines()
+    lines = RunFolder(result.run_dir).metrics.read_text().splitlines()
     return ["".join(json.loads(line)["silos"]) for line in lines]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.federated.silos import Silos, serve, taking_part, vector
 from tests.federated.tiny import NAMES, STEPS, Tiny
-from vaultgemma import runs
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.errors import RunError
 from vaultgemma.federated import wire
 from vaultgemma.federated.status import Status
@@ -78,7 +78,7 @@ def test_a_restored_silo_stays_out_and_every_step_that_it_sent_is_reported(tiny,
         result = serve(silos, "federation.rounds=4", c=handle)
     assert taking_part(result) == ["abc", "abc", "ab", "ab"]
     assert result.silos["c"]["steps"] == sum(sent) == steps
-    mechanism = runs.RunFolder(tiny.folder / "c").open_ledger().plan.mechanism
+    mechanism = RunFolder(tiny.folder / "c").open_ledger().plan.mechanism
     assert result.silos["c"]["epsilon"] == pytest.approx(accounting.epsilon(mechanism, steps), rel=1e-3)
 
 

@@ -11,6 +11,7 @@ from tests.federated.deployed import free_address, make_keys, short_folder, unti
 from tests.federated.tiny import NAMES, ROUNDS, STEPS, Tiny
 from tests.running import COMMAND, cli_json
 from vaultgemma import runs
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.privacy import accounting
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]
@@ -73,7 +74,7 @@ class Site:
             assert process.wait(300) == 0, self.log(title)
 
     def ledger(self, name):
-        return runs.RunFolder(self.folder / name).open_ledger()
+        return RunFolder(self.folder / name).open_ledger()
 
     def charged(self, name):
         return self.ledger(name).draws_spent if "is ready" in self.log(name) else 0

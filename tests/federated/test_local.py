@@ -10,6 +10,7 @@ from tests.federated.silos import Silos
 from tests.federated.tiny import NAMES
 from tests.running import cli_json
 from vaultgemma import runs
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.errors import InputError
 from vaultgemma.federated import server
 from vaultgemma.federated.local import LocalLink
@@ -30,7 +31,7 @@ def test_one_machine_gives_the_weights_of_a_server_with_silos_of_their_own(tiny)
 @pytest.mark.slow
 def test_a_silos_bands_carry_on_over_rounds_and_into_the_models_report(tiny):
     result = tiny.federate("silos.c.privacy.bands=3", "privacy.curve_share=0.2", "debug.seed=null")
-    mechanism = runs.RunFolder(Path(result.run_dir, "silos", "c")).open_ledger().plan.mechanism
+    mechanism = RunFolder(Path(result.run_dir, "silos", "c")).open_ledger().plan.mechanism
     assert mechanism.bands == 3 and result.silos["c"]["epsilon"] == accounting.epsilon(mechanism)
     assert runs.read_report(result.run_dir)["mechanism"]["name"].startswith("BandMF in 3 bands")
 
@@ -64,7 +65,7 @@ def test_no_silos_declaration_takes_another_out_of_the_composition(declared):
 
 def test_silos_on_one_folder_of_data_are_each_given_their_composed_epsilon(tiny):
     result = tiny.federate(*SHORT, "data.heldout=null", f"silos.a.data.train={tiny.data}/b")
-    both = [(runs.RunFolder(tiny.folder / "local/silos/a").open_ledger().plan.mechanism, steps) for steps in (1, 2)]
+    both = [(RunFolder(tiny.folder / "local/silos/a").open_ledger().plan.mechanism, steps) for steps in (1, 2)]
     assert result.silos["a"]["epsilon"] == result.silos["b"]["epsilon"] == accounting.composed(both, 1e-4)
 
 

@@ -12,6 +12,7 @@ from tests.federated.silos import Silos, serve, taking_part, vector
 from tests.federated.tiny import NAMES, STEPS, Tiny
 from tests.running import flip_bit
 from vaultgemma import runs
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.federated import wire
@@ -147,7 +148,7 @@ def test_each_epsilon_covers_all_of_a_silos_steps_and_a_spent_silo_stops(tiny):
     assert requests["c"] == 4 and [silo["retired"] for silo in result.silos.values()] == [False, True, True]
     spent = []
     for name, steps in zip(NAMES, (4, 120, 120), strict=True):
-        spent.append((runs.RunFolder(tiny.folder / name).open_ledger().plan.mechanism, steps))
+        spent.append((RunFolder(tiny.folder / name).open_ledger().plan.mechanism, steps))
         assert result.silos[name]["steps"] == steps == silos.charged(name)
         assert (
             result.silos[name]["epsilon"]

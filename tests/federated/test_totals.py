@@ -10,6 +10,7 @@ from tests import small
 from tests.federated.silos import Asker
 from tests.running import Run, crash, prepare_text
 from vaultgemma import runs
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import DivergedError, InputError
@@ -29,12 +30,12 @@ def agreed(result, name, folder):
     for place in (*entries, runs.read_report(folder), json.loads((folder / "privacy.json").read_text())):
         assert {key: place[key] for key in stated} == stated
     line = f"- {name}: {report.claim(result.silos[name])}"
-    assert line in str(result) and line in (runs.RunFolder(result.model).path / "README.md").read_text()
+    assert line in str(result) and line in (RunFolder(result.model).path / "README.md").read_text()
     return stated["epsilon"]
 
 
 def plan_of(folder):
-    return runs.RunFolder(folder).open_ledger().plan.mechanism
+    return RunFolder(folder).open_ledger().plan.mechanism
 
 
 def test_a_silo_that_the_starting_weights_were_trained_on(tiny):

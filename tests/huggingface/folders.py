@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from tests import small
 from vaultgemma.data.tokenizer import ByteTokenizer
-from vaultgemma.pretrained import Model
+from vaultgemma.model.pretrained import Model
 from vaultgemma.privacy.lineage import Lineage, Spending
 
 STORED = Path(__file__).parent.parent / "stored/version_1"

@@ -16,12 +16,13 @@ from tests.huggingface.folders import (
     model,
     tensors,
 )
-from vaultgemma import digests, files, runs
+from vaultgemma import runs
 from vaultgemma.errors import InputError
 from vaultgemma.huggingface import guarantee
 from vaultgemma.huggingface.exporting import export
 from vaultgemma.privacy import report
 from vaultgemma.privacy.lineage import Lineage
+from vaultgemma.storage import digests, files
 
 
 def card(folder):

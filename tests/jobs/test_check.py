@@ -17,11 +17,12 @@ import pytest
 from tests import small
 from tests.evals.broken import FAULTS
 from tests.running import COMMAND, SMALL, before_draw, cli
-from vaultgemma import bench, config, sharding
+from vaultgemma import bench, config
 from vaultgemma.errors import RunError
 from vaultgemma.jobs import check, check_sum, check_training
 from vaultgemma.model import attention
 from vaultgemma.privacy import gradient
+from vaultgemma.runtime import sharding
 from vaultgemma.train import loop, memory, noise_checks, saving, step
 from vaultgemma.train.settings import RunConfig
 
@@ -219,7 +220,7 @@ def test_two_hosts_make_every_check_and_learn_of_each_others_failures(corpus, tm
     """They stand in for accelerators, train on the small run's text, and on the second alone one check crashes."""
     (tmp_path / "sitecustomize.py").write_text(
         "import shutil, sys\n"
-        "from vaultgemma import sharding\n"
+        "from vaultgemma.runtime import sharding\n"
         "from vaultgemma.jobs import check, check_sum, check_training\n"
         "sharding.is_accelerator, check._SEARCH_SECONDS, check_training._STEPS = lambda _: True, 0, 12\n"
         f"check_training._prepare = lambda _, to: str(shutil.copytree({str(corpus)!r}, to, dirs_exist_ok=True))\n"

@@ -12,7 +12,8 @@ from scipy import linalg
 
 from tests import small
 from vaultgemma.errors import InputError
-from vaultgemma.privacy import accounting, bands, calibration, draft, gradient, groups, sampling
+from vaultgemma.privacy import accounting, calibration, draft, gradient, sampling
+from vaultgemma.privacy.options import bands, groups
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.privacy.settings import PrivacyConfig
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from tests.small import flat
-from vaultgemma.privacy import bookkeeping, gradient
-from vaultgemma.privacy.bookkeeping import Factors
+from vaultgemma.privacy import gradient
+from vaultgemma.privacy.options import bookkeeping
+from vaultgemma.privacy.options.bookkeeping import Factors
 
 clip_and_sum = jax.jit(gradient.clip_and_sum)
 both_precisions = pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

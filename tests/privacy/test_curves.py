@@ -11,8 +11,8 @@ from tests import small
 from tests.small import MODEL, flat
 from tests.train.stepping import take_step
 from vaultgemma.model import decoder
-from vaultgemma.privacy import curves
 from vaultgemma.privacy.mechanism import Curves
+from vaultgemma.privacy.options import curves
 
 SETTINGS = Curves(share=0.6, max_loss=10.0)
 

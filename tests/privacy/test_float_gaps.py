@@ -9,8 +9,9 @@ from scipy import stats
 
 from tests import small
 from tests.train.stepping import take_step
-from vaultgemma.privacy import bands, curves, draft, gradient, randomness
+from vaultgemma.privacy import draft, gradient, randomness
 from vaultgemma.privacy.mechanism import Curves
+from vaultgemma.privacy.options import bands, curves
 from vaultgemma.privacy.randomness import Secret
 
 KEY = Secret.from_debug_seed(0).noise_key(0)

@@ -17,7 +17,7 @@ from tests.small import MODEL, distance, flat
 from vaultgemma.model import decoder
 from vaultgemma.privacy import gradient
 from vaultgemma.privacy.randomness import Secret
-from vaultgemma.sharding import ROWS
+from vaultgemma.runtime.sharding import ROWS
 
 SECRET = Secret.from_debug_seed(0)
 

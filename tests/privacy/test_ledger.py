@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.small import mechanism
-from vaultgemma import files
 from vaultgemma.errors import InputError
 from vaultgemma.privacy.ledger import Ledger, LostRaceError, Plan
+from vaultgemma.storage import files
 
 PLAN = Plan(mechanism=mechanism(cap=60), data_id="id", settings={"epsilon": 2.0})
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests import small
 from vaultgemma.model import decoder
-from vaultgemma.privacy import uses
+from vaultgemma.privacy.options import uses
 
 
 @pytest.mark.parametrize("scan_layers", [True, False])

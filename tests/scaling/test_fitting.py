@@ -9,10 +9,10 @@ import pytest
 
 from tests.scaling import synthetic
 from tests.scaling.synthetic import ORIGIN, SIZES, true_loss, true_rate
-from vaultgemma import files
 from vaultgemma.errors import InputError
 from vaultgemma.scaling import fitting, plotting, surface
 from vaultgemma.scaling.law import Law
+from vaultgemma.storage import files
 
 # Between the sweep's points, and to twice its size and steps.
 PLACES = list(itertools.product((30_000, 100_000, 2 * SIZES[-1]), (150, 1000, 3200), (2e-4, 1e-3, 4e-3)))

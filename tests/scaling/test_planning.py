@@ -7,7 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.scaling import synthetic
-from vaultgemma import cli, config
+from vaultgemma import config
+from vaultgemma.cli import main as cli
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
 from vaultgemma.privacy import accounting, calibration

@@ -7,9 +7,9 @@ import numpy as np
 
 from tests import small
 from tests.small import MODEL
-from vaultgemma import sharding
 from vaultgemma.privacy import gradient
 from vaultgemma.privacy.randomness import Secret
+from vaultgemma.runtime import sharding
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.step import init_state, make_step
 

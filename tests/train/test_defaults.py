@@ -9,9 +9,11 @@ import pytest
 import tensorstore
 
 from tests.running import crash
-from vaultgemma import checkpoint, config, runs
+from vaultgemma import config, runs
+from vaultgemma.checkpoints import checkpoint
 from vaultgemma.errors import DivergedError, InputError, RunError
 from vaultgemma.privacy import calibration
+from vaultgemma.storage import digests
 from vaultgemma.train import loop
 from vaultgemma.train.settings import RunConfig
 
@@ -66,7 +68,7 @@ def test_the_best_checkpoint_stays_and_can_be_exported(run, monkeypatch, ask, ca
     assert run.train(*settings).best_step == 2 and run.saved() == [2, 6]
     exported = ask(f"export {run.path}@best --out best")
     assert exported["step"] == runs.load_model(f"{run.path}@2").step == 2 and exported["epsilon"] > best.epsilon
-    assert loop.digests.sha256(runs.load_model("best").weights) == best.weights_digest
+    assert digests.sha256(runs.load_model("best").weights) == best.weights_digest
     assert "one of its steps: 2, 6" in call(f"export {run.path}@3 --out other")[2]
     assert "Leave out @2" in call("export best@2 --out other")[2]
 

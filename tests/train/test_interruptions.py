@@ -9,7 +9,8 @@ import time
 import pytest
 
 from tests.running import cli, cli_json, wait_for
-from vaultgemma import files, runs
+from vaultgemma import runs
+from vaultgemma.storage import files
 
 pytestmark = pytest.mark.slow
 

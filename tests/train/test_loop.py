@@ -12,13 +12,15 @@ from tensorboardX.proto.event_pb2 import Event
 
 from tests import small
 from tests.running import before_draw, crash, damage, prepare_text, snapshot
-from vaultgemma import checkpoint, config, digests, files, runs
+from vaultgemma import config, runs
+from vaultgemma.checkpoints import checkpoint
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.model import decoder
 from vaultgemma.privacy import accounting
 from vaultgemma.privacy.ledger import Ledger, LostRaceError
 from vaultgemma.privacy.randomness import Secret
+from vaultgemma.storage import digests, files
 from vaultgemma.train.heldout import heldout_loss, unigram_loss
 from vaultgemma.train.settings import RunConfig
 

@@ -9,7 +9,7 @@ from tests import small
 from tests.small import MODEL
 from vaultgemma import config
 from vaultgemma.model import decoder
-from vaultgemma.privacy.bookkeeping import Factors
+from vaultgemma.privacy.options.bookkeeping import Factors
 from vaultgemma.train import clipping, memory
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import RunConfig

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import pytest
 
 from tests import small
-from vaultgemma import sharding
 from vaultgemma.errors import RunError
 from vaultgemma.privacy import randomness
+from vaultgemma.runtime import sharding
 from vaultgemma.train import noise_checks
 
 normals, box_muller, block = randomness.normals, randomness.box_muller, randomness.chacha20_block

@@ -10,12 +10,15 @@ import pytest
 
 from tests import small
 from tests.running import before_draw, crash, prepare_text, snapshot
-from vaultgemma import checkpoint, digests, runs
+from vaultgemma import runs
+from vaultgemma.checkpoints import checkpoint
 from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.privacy import accounting, draft, groups, report, sampling
+from vaultgemma.privacy import accounting, draft, report, sampling
+from vaultgemma.privacy.options import groups
 from vaultgemma.privacy.randomness import Secret
+from vaultgemma.storage import digests
 from vaultgemma.train import loop
 from vaultgemma.train.step import abstract_history
 from vaultgemma.train.stepper import Stepper

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tests.running import Run, damage, prepare_text, snapshot
-from vaultgemma import config, digests, runs
+from vaultgemma import config, runs
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import tokenizer
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sequences import Sequences
@@ -16,6 +17,7 @@ from vaultgemma.data.speeches import speeches
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
 from vaultgemma.privacy import accounting
+from vaultgemma.storage import digests
 from vaultgemma.train.settings import RunConfig
 
 LORA = ("model.lora_rank=2", "model.lora_targets=attention")
@@ -67,7 +69,7 @@ def test_weights_without_a_ledger_can_be_used_but_not_built_on(base, run):
 
 def test_charged_steps_that_no_checkpoint_holds_are_inherited_too(base, run):
     shutil.copytree(base.path, copy := run.path.with_name("copy"))
-    shutil.rmtree(runs.RunFolder(copy).saved()[0])
+    shutil.rmtree(RunFolder(copy).saved()[0])
     begun = run.train(f"train.init_from={copy}", "train.stop_after=0")
     assert begun.epsilon == pytest.approx(base.result.epsilon, abs=1e-5)
 

@@ -7,12 +7,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from vaultgemma import sharding
 from vaultgemma.data.sequences import PADDING, Sequences
-from vaultgemma.privacy import groups, sampling
+from vaultgemma.privacy import sampling
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.privacy.options import groups
 from vaultgemma.privacy.randomness import Secret
+from vaultgemma.runtime import sharding
 
 
 def batches(

@@ -9,18 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vaultgemma import files, signals
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.filters.settings import FilterConfig
-from vaultgemma.data.preparing import card, cleaning, deduplication, grouping, intake, mixing, writing
-from vaultgemma.data.preparing.job import Job, working
-from vaultgemma.data.preparing.workers import Workers
 from vaultgemma.data.public import declare
 from vaultgemma.data.sources.inputs import Inputs, listed
 from vaultgemma.data.sources.reading import sources_for
 from vaultgemma.data.sources.record import ReadConfig
+from vaultgemma.data.stages import card, cleaning, deduplication, grouping, intake, mixing, writing
+from vaultgemma.data.stages.job import Job, working
+from vaultgemma.data.stages.workers import Workers
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.errors import InputError, check_range
+from vaultgemma.runtime import signals
+from vaultgemma.storage import files
 
 _UNITS = ("sequence", "document", "user")
 _PRIVATE_TOKENIZER = "The tokenizer was trained on the training text, which it quotes."

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from vaultgemma import files
 from vaultgemma.data import passages
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
+from vaultgemma.storage import files
 
 _NAME = "public.json"
 _VERSION = 1

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from vaultgemma import files, signals
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.shards import ChangedError, Shards
 from vaultgemma.errors import InputError, RunError
+from vaultgemma.runtime import signals
+from vaultgemma.storage import files
 
 PADDING = -1
 VERSION = 4

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
 
-from vaultgemma import files
 from vaultgemma.errors import InputError, RunError
+from vaultgemma.storage import files
 
 _MOST_OPEN = 4096  # Each holds a file descriptor, and 8 bytes for each of its records.
 _CHECKED_AT_START = 4

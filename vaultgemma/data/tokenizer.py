@@ -14,12 +14,12 @@ from typing import Any
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
-from vaultgemma import files
 from vaultgemma.data import provenance, tokenizer_json
 from vaultgemma.data.sources.reading import documents, sources_for
 from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.data.tokenizer_json import JsonTokenizer
 from vaultgemma.errors import InputError, check_range
+from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)
 BYTES = "bytes"

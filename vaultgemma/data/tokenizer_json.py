@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vaultgemma import files
 from vaultgemma.errors import InputError
+from vaultgemma.storage import files
 
 FILE_NAME = "tokenizer.json"
 # The file does not say which of its special tokens plays which part.

@@ -14,7 +14,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from vaultgemma import sharding, signals
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import RunError
 from vaultgemma.evals.auditing import bound, canaries, directions, evidence, tradeoff
@@ -23,6 +22,7 @@ from vaultgemma.evals.auditing.folder import AuditFolder
 from vaultgemma.evals.auditing.settings import AuditConfig
 from vaultgemma.model import decoder
 from vaultgemma.privacy.report import format_epsilon
+from vaultgemma.runtime import sharding, signals
 from vaultgemma.train import loop
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import OutputConfig, RunConfig

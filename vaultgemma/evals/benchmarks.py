@@ -12,7 +12,7 @@ from typing import Any
 
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.evals import task_files as local
-from vaultgemma.pretrained import Model
+from vaultgemma.model.pretrained import Model
 
 PRESET = "vaultgemma"
 _PRESET_SHOTS = {

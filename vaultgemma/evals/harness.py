@@ -14,11 +14,12 @@ from lm_eval.api.model import LM
 from lm_eval.api.samplers import ContextSampler
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from vaultgemma import generate, logs
+from vaultgemma import generate
 from vaultgemma.errors import InputError
 from vaultgemma.evals.likelihood import log_likelihoods
 from vaultgemma.evals.task_files import LAYOUTS, Row
-from vaultgemma.pretrained import Model
+from vaultgemma.model.pretrained import Model
+from vaultgemma.runtime import logs
 
 _SEED = 1234  # The harness's own default, so that it and we choose the same examples.
 _log = logging.getLogger(__name__)

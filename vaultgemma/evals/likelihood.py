@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 
 from vaultgemma.evals import scoring
-from vaultgemma.pretrained import Model
+from vaultgemma.model.pretrained import Model
 
 _log = logging.getLogger(__name__)
 

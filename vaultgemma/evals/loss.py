@@ -8,11 +8,11 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from vaultgemma import sharding
 from vaultgemma.data.sequences import PADDING, Sequences
 from vaultgemma.errors import InputError, RunError, check_range
 from vaultgemma.evals.token_bytes import TokenBytes
-from vaultgemma.pretrained import Model
+from vaultgemma.model.pretrained import Model
+from vaultgemma.runtime import sharding
 from vaultgemma.train.heldout import evenly_spaced, heldout_loss
 
 _log = logging.getLogger(__name__)

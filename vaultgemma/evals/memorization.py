@@ -13,13 +13,13 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 from scipy import stats
 
-from vaultgemma import runs
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError, check_range
 from vaultgemma.evals import excerpts
 from vaultgemma.generate import decoding
 from vaultgemma.generate.settings import Settings
-from vaultgemma.pretrained import Model
+from vaultgemma.model.pretrained import Model
 
 _log = logging.getLogger(__name__)
 _PUBLISHED_LENGTH = 50  # Of the prompt and of the continuation, each.
@@ -129,7 +129,7 @@ def _own_heldout(run: str | Path | None) -> str | None:
     if run is None:
         return None
     try:
-        return runs.RunFolder.find(run).named_heldout()
+        return RunFolder.find(run).named_heldout()
     except InputError:  # It is not a run.
         return None
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vaultgemma import files
 from vaultgemma.data.filters import textfile
 from vaultgemma.errors import InputError
+from vaultgemma.storage import files
 
 Row = dict[str, Any]
 _SETTING = "--task-files"

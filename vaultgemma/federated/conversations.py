@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Generator
 from typing import BinaryIO, NamedTuple
 
-from vaultgemma import files
 from vaultgemma.federated import masking, wire
 from vaultgemma.federated.roster import Roster
 from vaultgemma.federated.settings import FederationConfig
@@ -13,6 +12,7 @@ from vaultgemma.federated.status import Stretch
 from vaultgemma.federated.store import Store
 from vaultgemma.federated.switchboard import Conversation
 from vaultgemma.federated.wire import Message, ProtocolError, Task
+from vaultgemma.storage import files
 
 _SETBACKS = 4  # Of one conversation: a restart of the silo, or a turn that the server had not heard of.
 

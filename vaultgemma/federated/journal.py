@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vaultgemma import files
 from vaultgemma.errors import InputError
 from vaultgemma.federated import wire
 from vaultgemma.federated.status import Stretch
+from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from vaultgemma import files
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder, lora
 from vaultgemma.model.settings import ModelConfig
+from vaultgemma.storage import files
 
 
 class Layout:

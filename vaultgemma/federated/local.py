@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vaultgemma import files, logs, signals
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import public
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.errors import InputError
@@ -27,7 +27,8 @@ from vaultgemma.federated.settings import (
 )
 from vaultgemma.federated.shared_model import SharedModel
 from vaultgemma.privacy.federation import SERVER, last_round
-from vaultgemma.runs import RunFolder
+from vaultgemma.runtime import logs, signals
+from vaultgemma.storage import files
 from vaultgemma.train import inputs
 
 _log = logging.getLogger(__name__)

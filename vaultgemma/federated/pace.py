@@ -12,11 +12,12 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from vaultgemma import hosts, sharding
+from vaultgemma import hosts
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.federated.settings import MOST_LOCAL_STEPS, SiloConfig
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.randomness import Secret
-from vaultgemma.runs import RunFolder
+from vaultgemma.runtime import sharding
 from vaultgemma.train import inputs, layout, memory
 from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.starting import Origin

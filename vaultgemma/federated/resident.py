@@ -14,8 +14,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from vaultgemma import files
 from vaultgemma.errors import InputError
+from vaultgemma.storage import files
 
 MAX_FRAME = 2**28
 _GREETING = b"vaultgemma silo, version 1"

@@ -6,7 +6,6 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from vaultgemma import files
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.federated import compression, fednova, masking
 from vaultgemma.federated.conversations import Conversations, Trained
@@ -15,6 +14,7 @@ from vaultgemma.federated.settings import FederationConfig
 from vaultgemma.federated.store import Store
 from vaultgemma.federated.switchboard import Conversation, Switchboard
 from vaultgemma.federated.wire import ProtocolError, Task
+from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vaultgemma import digests, files, signals
 from vaultgemma.errors import DivergedError, InputError
 from vaultgemma.federated import fednova
 from vaultgemma.federated.link import Link
@@ -20,9 +19,11 @@ from vaultgemma.federated.shared_model import SharedModel
 from vaultgemma.federated.store import Store
 from vaultgemma.federated.switchboard import StoppedError, Switchboard
 from vaultgemma.huggingface import exporting
-from vaultgemma.pretrained import Model
+from vaultgemma.model.pretrained import Model
 from vaultgemma.privacy import report
 from vaultgemma.privacy.federation import MODELS_ROUND, SERVER, SERVERS_MODEL, SILOS
+from vaultgemma.runtime import signals
+from vaultgemma.storage import digests, files
 
 _log = logging.getLogger(__name__)
 _PARTS = {SERVER, SERVERS_MODEL, SILOS, "metrics.jsonl", "data", "lost+found"}

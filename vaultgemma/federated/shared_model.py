@@ -7,7 +7,6 @@ import math
 import jax
 import numpy as np
 
-from vaultgemma import digests, files, sharding
 from vaultgemma.data import public
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.sequences import Sequences
@@ -15,10 +14,12 @@ from vaultgemma.errors import InputError
 from vaultgemma.federated.layout import Layout
 from vaultgemma.federated.settings import ServerConfig
 from vaultgemma.model import decoder, lora
+from vaultgemma.model.pretrained import Model
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.pretrained import Model
 from vaultgemma.privacy import federation
 from vaultgemma.privacy.lineage import Lineage
+from vaultgemma.runtime import sharding
+from vaultgemma.storage import digests, files
 from vaultgemma.train import health, memory, metrics, starting
 from vaultgemma.train.heldout import heldout_loss, random_loss
 

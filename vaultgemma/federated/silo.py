@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from vaultgemma import files, hosts, signals
+from vaultgemma import hosts
 from vaultgemma.errors import InputError
 from vaultgemma.federated import pace, wire
 from vaultgemma.federated.compression import Codec
@@ -26,6 +26,8 @@ from vaultgemma.federated.settings import MOST_LOCAL_STEPS, OwnConfig, SiloConfi
 from vaultgemma.federated.status import Status, Stretch, told_beside
 from vaultgemma.federated.trainer import Trainer
 from vaultgemma.federated.wire import Message, ProtocolError, Task
+from vaultgemma.runtime import signals
+from vaultgemma.storage import files
 from vaultgemma.train import health, loop
 
 _log = logging.getLogger(__name__)

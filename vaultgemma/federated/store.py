@@ -8,10 +8,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from vaultgemma import files
 from vaultgemma.errors import InputError
 from vaultgemma.federated.layout import Layout
 from vaultgemma.privacy.federation import ROUND, ROUND_VERSION
+from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)
 _KEPT = 2

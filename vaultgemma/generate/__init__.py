@@ -6,7 +6,7 @@ from vaultgemma.errors import InputError
 from vaultgemma.generate import decoding
 from vaultgemma.generate.continuation import Continuation
 from vaultgemma.generate.settings import BATCH_SIZE, Settings
-from vaultgemma.pretrained import Model
+from vaultgemma.model.pretrained import Model
 
 
 def generate(

@@ -21,8 +21,8 @@ from vaultgemma.generate.sampling import Sampler
 from vaultgemma.generate.settings import Settings
 from vaultgemma.model import decoder
 from vaultgemma.model.layers import Cache
+from vaultgemma.model.pretrained import Model
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.pretrained import Model
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int

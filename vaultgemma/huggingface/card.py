@@ -6,8 +6,8 @@ from typing import Any
 from vaultgemma.huggingface import guarantee
 from vaultgemma.huggingface.configuration import ARCHITECTURES
 from vaultgemma.huggingface.source import is_hub_name
-from vaultgemma.markup import in_markdown
-from vaultgemma.pretrained import Model
+from vaultgemma.model.pretrained import Model
+from vaultgemma.runtime.markup import in_markdown
 
 _USE = """```python
 from transformers import AutoModelForCausalLM, AutoTokenizer

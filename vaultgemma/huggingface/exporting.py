@@ -7,11 +7,11 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from vaultgemma import files
 from vaultgemma.errors import InputError
 from vaultgemma.huggingface import card, configuration, guarantee, tokenizing, weights
 from vaultgemma.huggingface.source import CONFIG, GENERATION_CONFIG, write_json
-from vaultgemma.pretrained import Model
+from vaultgemma.model.pretrained import Model
+from vaultgemma.storage import files
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vaultgemma import digests, files
 from vaultgemma.huggingface.source import CONFIG, OUR_KEY, Source
 from vaultgemma.privacy import report
 from vaultgemma.privacy.lineage import Lineage
+from vaultgemma.storage import digests, files
 
 REPORT = "privacy.json"
 _VERSION = 3

@@ -7,8 +7,8 @@ from vaultgemma.data.tokenizer_json import JsonTokenizer
 from vaultgemma.errors import InputError
 from vaultgemma.huggingface import configuration, guarantee, tokenizing, weights
 from vaultgemma.huggingface.source import CONFIG, GENERATION_CONFIG, Source
+from vaultgemma.model.pretrained import Model
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.pretrained import Model
 from vaultgemma.privacy.lineage import Lineage
 
 

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vaultgemma import files
 from vaultgemma.errors import InputError
+from vaultgemma.storage import files
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"

@@ -5,7 +5,6 @@ import json
 import logging
 from pathlib import Path
 
-from vaultgemma import files
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data import tokenizer_json
 from vaultgemma.data.tokenizer import ByteTokenizer, PieceTokenizer, Tokenizer
@@ -13,7 +12,8 @@ from vaultgemma.data.tokenizer_json import JsonTokenizer
 from vaultgemma.errors import InputError
 from vaultgemma.huggingface import conversion
 from vaultgemma.huggingface.source import OUR_KEY, Source, write_json
-from vaultgemma.pretrained import Model
+from vaultgemma.model.pretrained import Model
+from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)
 _VERSION = 1

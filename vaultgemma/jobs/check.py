@@ -16,9 +16,11 @@ from pathlib import Path
 import jax
 from jax.sharding import Mesh
 
-from vaultgemma import bench, files, hosts, sharding, signals
+from vaultgemma import bench, hosts
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.jobs.check_sum import SumCheck
+from vaultgemma.runtime import sharding, signals
+from vaultgemma.storage import files
 from vaultgemma.train import layout, memory, noise_checks
 from vaultgemma.train.settings import RunConfig
 

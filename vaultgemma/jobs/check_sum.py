@@ -13,11 +13,12 @@ import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from vaultgemma import hosts, sharding
+from vaultgemma import hosts
 from vaultgemma.errors import RunError
 from vaultgemma.model import decoder, lora
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.gradient import Batch
+from vaultgemma.runtime import sharding
 from vaultgemma.train import step
 from vaultgemma.train.clipping import Method
 

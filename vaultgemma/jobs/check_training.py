@@ -8,11 +8,12 @@ from pathlib import Path
 from jax.sharding import Mesh
 
 from vaultgemma import config as configs
-from vaultgemma import files, hosts
+from vaultgemma import hosts
 from vaultgemma.data import speeches
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import RunError
 from vaultgemma.privacy import report
+from vaultgemma.storage import files
 from vaultgemma.train import heldout, loop
 from vaultgemma.train.settings import RunConfig
 

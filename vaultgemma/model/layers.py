@@ -15,7 +15,7 @@ from flax import nnx
 
 from vaultgemma.model import attention
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.privacy import bookkeeping
+from vaultgemma.privacy.options import bookkeeping
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray

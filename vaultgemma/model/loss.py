@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vaultgemma.privacy import bookkeeping
+from vaultgemma.privacy.options import bookkeeping
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Float32, Int

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import jax
 from jax.sharding import Mesh
 
-from vaultgemma import sharding
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.pod import collectives, topology
 from vaultgemma.privacy import calibration
 from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.runtime import sharding
 from vaultgemma.train import inputs, layout, memory, starting
 from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.step import abstract_history, for_mesh, stand_in_for

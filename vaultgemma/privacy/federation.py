@@ -4,9 +4,9 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from vaultgemma import files
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.privacy.lineage import Lineage, furthest
+from vaultgemma.storage import files
 
 SERVER, SERVERS_MODEL, SILOS = "server", "model", "silos"  # In a federation's folder.
 ROUND, ROUND_VERSION = "round.json", 2  # In each of the server's saves.

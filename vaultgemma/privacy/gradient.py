@@ -13,10 +13,11 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from vaultgemma.privacy import bands, bookkeeping, randomness, uses
-from vaultgemma.privacy import curves as private_curves
-from vaultgemma.privacy.bookkeeping import Factors, Tapped
+from vaultgemma.privacy import randomness
 from vaultgemma.privacy.mechanism import Curves, Mechanism
+from vaultgemma.privacy.options import bands, bookkeeping, uses
+from vaultgemma.privacy.options import curves as private_curves
+from vaultgemma.privacy.options.bookkeeping import Factors, Tapped
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float32, Int, UInt32

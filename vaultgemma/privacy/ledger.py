@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from vaultgemma import files
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.privacy.lineage import EarlierData, Lineage, Spending, furthest
 from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.storage import files
 
 _VERSION = 4
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from vaultgemma import files
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.scaling.family import Family
 from vaultgemma.scaling.surface import Grid, Surface
+from vaultgemma.storage import files
 from vaultgemma.train.optimizer import OptimizerConfig
 
 _VERSION = 1

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vaultgemma import config as configs
-from vaultgemma import files
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.pod import topology
 from vaultgemma.privacy import accounting, calibration
 from vaultgemma.scaling import search
 from vaultgemma.scaling.law import Law
 from vaultgemma.scaling.search import Budget
+from vaultgemma.storage import files
 from vaultgemma.train.settings import DataConfig, OutputConfig, RunConfig, TrainConfig
 
 FAR = 4  # Times the sweep's range, in size, steps or ratio.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.settings import MOST_BANDS
-from vaultgemma.sharding import MeshConfig
+from vaultgemma.runtime.sharding import MeshConfig
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import DataConfig, OutputConfig, TrainConfig
 

@@ -13,14 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vaultgemma import files, signals
 from vaultgemma.data import public, speeches
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import DivergedError, InputError
 from vaultgemma.model import decoder
 from vaultgemma.privacy.settings import PrivacyConfig
+from vaultgemma.runtime import signals
 from vaultgemma.scaling.family import Family
 from vaultgemma.scaling.settings import SweepConfig
+from vaultgemma.storage import files
 from vaultgemma.train import inputs, loop
 from vaultgemma.train.settings import DebugConfig, OutputConfig, RunConfig
 from vaultgemma.train.step import stand_in_mechanism

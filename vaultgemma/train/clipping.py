@@ -5,7 +5,7 @@ from typing import Any, Literal
 import jax
 
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.privacy import bookkeeping
+from vaultgemma.privacy.options import bookkeeping
 
 Method = Literal["auto", "vmap", "bookkeeping"]
 

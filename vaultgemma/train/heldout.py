@@ -9,11 +9,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from vaultgemma import sharding
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
+from vaultgemma.runtime import sharding
 from vaultgemma.train.step import for_mesh
 
 

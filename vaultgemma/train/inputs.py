@@ -7,7 +7,8 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vaultgemma import checkpoint, files
+from vaultgemma.checkpoints import checkpoint
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import public
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
@@ -15,7 +16,7 @@ from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy import calibration
 from vaultgemma.privacy.ledger import Plan, Start
 from vaultgemma.privacy.settings import PrivacyConfig
-from vaultgemma.runs import RunFolder
+from vaultgemma.storage import files
 from vaultgemma.train.settings import DataConfig, RunConfig
 
 _log = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from vaultgemma import sharding
 from vaultgemma.errors import InputError
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.sharding import MeshConfig
+from vaultgemma.runtime import sharding
+from vaultgemma.runtime.sharding import MeshConfig
 
 Shape = tuple[int, int, int]  # Data, FSDP and model.
 

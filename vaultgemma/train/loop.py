@@ -14,12 +14,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from vaultgemma import checkpoint, digests, hosts, signals
+from vaultgemma import hosts
+from vaultgemma.checkpoints import checkpoint
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.model import decoder
 from vaultgemma.privacy.ledger import Ledger, Start
-from vaultgemma.runs import RunFolder
+from vaultgemma.runtime import signals
+from vaultgemma.storage import digests
 from vaultgemma.train import health, inputs, layout, memory, metrics, noise_checks, saving
 from vaultgemma.train.heldout import heldout_loss, random_loss
 from vaultgemma.train.progress import Progress

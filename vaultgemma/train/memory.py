@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
-from vaultgemma import sharding
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.privacy.bands import History
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.privacy.options.bands import History
+from vaultgemma.runtime import sharding
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.step import Loss, State, abstract_history, abstract_state, make_step

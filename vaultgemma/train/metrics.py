@@ -10,9 +10,9 @@ from typing import Any
 
 from tensorboardX import SummaryWriter
 
-from vaultgemma import files
 from vaultgemma.privacy import report
 from vaultgemma.privacy.gradient import RawStatistics
+from vaultgemma.storage import files
 
 _PLOT_EVERY = 10  # Seconds, at least. Drawing takes longer than a small model's checkpoint.
 

@@ -12,10 +12,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from vaultgemma import sharding
 from vaultgemma.errors import RunError
 from vaultgemma.privacy import gradient, randomness
 from vaultgemma.privacy.mechanism import Mechanism, Phase
+from vaultgemma.runtime import sharding
 
 # RFC 8439, section 2.3.2 and the first vector of appendix A.1: a key, a counter and a nonce, and their block.
 _KNOWN_BLOCKS = (

@@ -6,13 +6,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from vaultgemma import checkpoint, files, hosts
 from vaultgemma import config as configs
+from vaultgemma import hosts
+from vaultgemma.checkpoints import checkpoint
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.errors import DivergedError, RunError
-from vaultgemma.privacy import curves, report
+from vaultgemma.privacy import report
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.privacy.lineage import Lineage
-from vaultgemma.runs import RunFolder
+from vaultgemma.privacy.options import curves
+from vaultgemma.storage import files
 from vaultgemma.train import metrics, saving
 from vaultgemma.train.inputs import Texts
 from vaultgemma.train.settings import RunConfig

@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from vaultgemma import checkpoint, files, hosts
+from vaultgemma import hosts
+from vaultgemma.checkpoints import checkpoint
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.model import decoder, lora
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.ledger import Ledger
-from vaultgemma.runs import RunFolder
+from vaultgemma.storage import files
 from vaultgemma.train import inputs
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import RunConfig

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from vaultgemma import files
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.lineage import EarlierData
 from vaultgemma.privacy.settings import PrivacyConfig
-from vaultgemma.sharding import MeshConfig
+from vaultgemma.runtime.sharding import MeshConfig
+from vaultgemma.storage import files
 from vaultgemma.train.clipping import Method
 from vaultgemma.train.optimizer import OptimizerConfig
 

@@ -7,14 +7,17 @@ import logging
 import numpy as np
 from jax.sharding import Mesh
 
-from vaultgemma import digests, hosts, runs, sharding
+from vaultgemma import hosts, runs
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
+from vaultgemma.model.pretrained import Model
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.pretrained import Model
 from vaultgemma.privacy.ledger import Start
 from vaultgemma.privacy.lineage import Lineage
+from vaultgemma.runtime import sharding
+from vaultgemma.storage import digests
 from vaultgemma.train import inputs
 from vaultgemma.train.settings import RunConfig, TrainConfig
 
@@ -24,7 +27,7 @@ _log = logging.getLogger(__name__)
 class Origin:
     """A run's starting point. A resume has it from the ledger, and reads the weights only if it has lost its own."""
 
-    def __init__(self, config: RunConfig, folder: runs.RunFolder, data: Sequences, heldout: Sequences | None) -> None:
+    def __init__(self, config: RunConfig, folder: RunFolder, data: Sequences, heldout: Sequences | None) -> None:
         self._settings = settings = config.train
         self._model: Model | None = None
         self.start: Start | None = None

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from vaultgemma import sharding
 from vaultgemma.errors import InputError
 from vaultgemma.model import attention, decoder, lora
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.privacy import bands, curves, draft, gradient
+from vaultgemma.privacy import draft, gradient
 from vaultgemma.privacy.mechanism import Curves, Mechanism, Phase
+from vaultgemma.privacy.options import bands, curves
 from vaultgemma.privacy.settings import PrivacyConfig
+from vaultgemma.runtime import sharding
 from vaultgemma.train import clipping
 from vaultgemma.train.optimizer import OptimizerConfig, averaged, learning_rate, make_optimizer
 

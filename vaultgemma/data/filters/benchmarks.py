@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vaultgemma import files
 from vaultgemma.data.filters import textfile
 from vaultgemma.errors import InputError
+from vaultgemma.storage import files
 
 _SETTING = "--decontaminate"
 _QUESTION = re.compile(

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from vaultgemma import files
 from vaultgemma.data.filters.characters import UNSPACED
 from vaultgemma.data.filters.spans import Span
 from vaultgemma.errors import InputError
+from vaultgemma.storage import files
 
 _PERSON = re.compile("PER|PERSON|PATIENT|DOCTOR|STAFF|(?:FIRST|LAST|GIVEN|SUR)?_?NAME", re.IGNORECASE)
 _SURROGATE = re.compile("[\ud800-\udfff]")

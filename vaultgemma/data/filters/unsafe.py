@@ -5,10 +5,10 @@ import math
 import pkgutil
 import re
 
-from vaultgemma import files
 from vaultgemma.data.filters import textfile, words
 from vaultgemma.data.filters.characters import UNSPACED
 from vaultgemma.errors import InputError, RunError
+from vaultgemma.storage import files
 
 _IN_WORD = rf"[^\W{UNSPACED}]"
 _JOINERS = re.compile(r"(?<=\w)[-'’](?=\w)")

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vaultgemma import files
 from vaultgemma.data.sources import splits, streams, tfds
 from vaultgemma.errors import InputError
+from vaultgemma.storage import files
 
 _TFDS = "tfds:"
 _SUFFIXES = {

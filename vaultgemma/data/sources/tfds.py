@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vaultgemma import files
 from vaultgemma.data.sources import fields
 from vaultgemma.data.sources.record import Cells, ReadConfig
 from vaultgemma.errors import InputError
+from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)
 

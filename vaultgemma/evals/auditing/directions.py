@@ -10,7 +10,7 @@ import numpy as np
 
 from vaultgemma.model import decoder, lora
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.privacy import bookkeeping
+from vaultgemma.privacy.options import bookkeeping
 
 Shapes = dict[str, tuple[int, ...]]  # Each ends in a matrix's two sizes, behind any axis of layers.
 

@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from vaultgemma import checkpoint, files
+from vaultgemma.checkpoints import checkpoint
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
 from vaultgemma.evals.auditing import canaries, writing
 from vaultgemma.evals.auditing.evidence import Stretch
 from vaultgemma.evals.auditing.settings import AuditConfig
-from vaultgemma.runs import RunFolder
+from vaultgemma.storage import files
 from vaultgemma.train import starting
 
 _log = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vaultgemma import files
 from vaultgemma.data import sequences, shards
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.tokenizer import Tokenizer
+from vaultgemma.storage import files
 
 _DTYPE = "<i4"
 _RECORDS_PER_SHARD = 2**18

@@ -17,8 +17,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes, PublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from vaultgemma import files
 from vaultgemma.errors import InputError, check_range
+from vaultgemma.storage import files
 
 _Loaded = TypeVar("_Loaded")
 _CERTIFICATE, _SERVER_KEY = "server.crt", "server.pem"  # No silo's files end like these, whatever its name.

@@ -1,0 +1,158 @@
+"""The run folder: where its parts lie, and how to open them. docs/formats.md describes it."""
+
+import contextlib
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import yaml
+
+from vaultgemma.checkpoints import checkpoint
+from vaultgemma.errors import InputError
+from vaultgemma.privacy import ledger as ledgers
+from vaultgemma.privacy import report
+from vaultgemma.storage import files
+
+_log = logging.getLogger(__name__)
+_Loaded = TypeVar("_Loaded")
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = files.stored_path(path)
+        self.ledger = self.path / "ledger"
+        self.report = self.path / "privacy.json"
+        self.config = self.path / "config.yaml"
+        self.checkpoints = self.path / "checkpoints"
+        self.metrics = self.path / "metrics.jsonl"
+        self.frozen = self.path / "frozen"  # The weights that LoRA does not train, saved once.
+
+    @classmethod
+    def find(cls, path: str | Path) -> Self:
+        """An existing run: the folder itself or, as in the demo's output, its subfolder `run`."""
+        for folder in (cls(path), cls(f"{path}/run")):
+            if folder._has_begun():
+                return folder
+        raise InputError(f"{path} is not a run folder: it has no ledger. Give the run.dir of a training run.")
+
+    def is_new(self) -> bool:
+        """Whether a run may begin here. Refuses a folder that holds something other than a run."""
+        if self._has_begun():
+            return False
+        # An empty ledger folder is what a kill during the very first write leaves.
+        if self.path.is_file() or set(files.entries(self.path)) - {self.ledger.name, "lost+found"}:
+            raise InputError(f"{self.path} holds files but no ledger, so it is not a run. Choose another run.dir.")
+        files.check_can_create(self.ledger, "run.dir")
+        return True
+
+    def _has_begun(self) -> bool:
+        return bool(files.entries(self.ledger)) or self.report.exists() or self.checkpoints.exists()
+
+    def claim(self) -> contextlib.AbstractContextManager[None]:
+        """Turn a second job away before it wastes work. The ledger is safe without this, where locks do not work."""
+        files.make_private(self.path)
+        return files.claimed(self.path, f"Another job is training in {self.path}. Stop it, or change run.dir.")
+
+    def open_ledger(self) -> ledgers.Ledger:
+        """The ledger, unless the folder holds a release that it did not pay for."""
+        # Releases are read first: a running job charges before it releases, so the ledger cannot seem behind.
+        released = max(self._steps_released(), default=0)
+        charges = {path: record["ledger_entry"] for path, record in self._records().items()}
+        ledger = ledgers.Ledger.open(self.ledger)
+        if released > ledger.draws_spent:
+            raise ledgers.damaged(self.ledger, f"it ends at step {ledger.draws_spent}, but {released} were released")
+        if foreign := [path for path, entry in charges.items() if entry not in ledger.digests]:
+            raise InputError(
+                f"The checkpoint {foreign[0]} was not charged to the ledger in {self.ledger}, so this run's guarantee "
+                "does not cover it. Move it back to the run that it came from."
+            )
+        return ledger
+
+    def _steps_released(self) -> Iterator[int]:
+        names = (name.removesuffix(checkpoint.DAMAGED) for name in files.entries(self.checkpoints))
+        yield from (int(name) for name in names if name.isdecimal())
+        for path in (self.report, self.metrics):
+            if path.is_file():
+                yield from map(int, re.findall(rb'"steps_charged": (\d+)', path.read_bytes()))
+
+    def write_report(self, ledger: ledgers.Ledger) -> dict[str, Any]:
+        """Guarantee: raises, and leaves the newer report, if another job has charged since `ledger` was read."""
+        content = report.build(ledger)
+        files.write(self.report, (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(), replace=True)
+        try:
+            ledger.check_current()
+        except ledgers.LostRaceError:
+            self.write_report(ledgers.Ledger.open(self.ledger))
+            raise
+        return content
+
+    def last_config(self) -> dict[str, Any]:
+        """The sections of the latest start's config, or none if that file is lost."""
+        with contextlib.suppress(FileNotFoundError, yaml.YAMLError, AttributeError):
+            sections = yaml.safe_load(self.config.read_bytes()).items()
+            return {name: section for name, section in sections if isinstance(section, dict)}
+        return {}
+
+    def named_heldout(self) -> str | None:
+        return self.last_config().get("data", {}).get("heldout")
+
+    def check_frozen(self, ledger: ledgers.Ledger) -> None:
+        """Raises DamagedError unless the frozen weights were saved by this very run."""
+        if checkpoint.read_record(self.frozen).get("ledger_entry") != ledger.digests[0]:
+            raise files.DamagedError("they belong to another run")
+
+    def checkpoint(self, draws: int) -> Path:
+        """Checkpoints are named by the draws behind them, which unlike the step never repeat after a rollback."""
+        return self.checkpoints / f"{draws:08d}"
+
+    def saved(self) -> list[Path]:
+        """The checkpoints, newest first."""
+        return [self.checkpoints / name for name in reversed(checkpoint.finished(self.checkpoints))]
+
+    def best(self) -> Path | None:
+        """The trained checkpoint with the lowest held-out loss, among those scored as the newest one was."""
+        records = self._records()
+        ways = [(record.get("heldout_id"), record.get("heldout_sequences")) for record in records.values()]
+        losses = {
+            path: record["heldout_loss"]
+            for (path, record), way in zip(records.items(), ways, strict=True)
+            if way == ways[0] and record["step"] and record.get("heldout_loss") is not None
+        }
+        return min(losses, key=losses.__getitem__, default=None)
+
+    def at(self, step: str) -> Path:
+        """The checkpoint that RUN@STEP or RUN@best names."""
+        steps = {str(record["step"]): path for path, record in reversed(self._records().items())}
+        if found := self.best() if step == "best" else steps.get(str(int(step))):
+            return found
+        lacks = "no checkpoint with a held-out loss" if step == "best" else f"no checkpoint of step {step}"
+        raise InputError(f"{self.path} has {lacks}. After the @, put one of its steps: {', '.join(steps)}.")
+
+    def _records(self) -> dict[Path, dict[str, Any]]:
+        """Of the checkpoints whose records are whole, newest first."""
+        records = {}
+        for path in self.saved():
+            with contextlib.suppress(files.DamagedError):
+                records[path] = checkpoint.read_record(path)
+        return records
+
+    def load_newest(self, load: Callable[[Path], _Loaded], *, set_aside: bool = False) -> _Loaded:
+        """`load` of the newest checkpoint that is whole. With `set_aside`, newer ones get the suffix .damaged."""
+        damaged: list[Path] = []
+        for path in self.saved():
+            try:
+                loaded = load(path)
+            except files.DamagedError as error:
+                _log.warning("The checkpoint %s is damaged: %s. Trying the one before it.", path, error)
+                damaged.append(path)
+                continue
+            for newer in damaged if set_aside else ():
+                checkpoint.set_aside(newer)
+            return loaded
+        raise InputError(
+            f"{self.checkpoints} holds no usable checkpoint. Restore one from a backup, or move that folder away and "
+            "train from the initial weights with the budget that is left."
+        )

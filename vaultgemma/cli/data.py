@@ -1,0 +1,184 @@
+"""The commands that turn text into training data."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vaultgemma.cli.output import Json, show
+from vaultgemma.data.sources.record import ReadConfig
+from vaultgemma.errors import InputError
+
+
+def _reading(*names: str, **options: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Reading", **options)
+
+
+_Public = Annotated[bool, typer.Option("--public", help="Declare that nothing in the inputs needs protection.")]
+_TextField = Annotated[str, _reading(help="The field of each record that holds its text.")]
+_Encoding = Annotated[str | None, _reading(help="Of files without a byte-order mark, if not UTF-8.")]
+_SkipBroken = Annotated[bool, _reading("--skip-broken", help="Skip and count broken records instead of stopping.")]
+_Delimiter = Annotated[str | None, _reading(help="Of a table, if its header does not show it: a character, or tab.")]
+_HeaderLine = Annotated[int | None, _reading(help="The line of a table's header, if it cannot be found.")]
+_NoQuotes = Annotated[bool, _reading("--no-quotes", help="In a table, quotes are ordinary characters.")]
+_Split = Annotated[
+    str | None, _reading(help="Of a data set (by default train), or of files that are named for theirs.")
+]
+_MaxRecordChars = Annotated[int, _reading(help="Longer records and text files are refused.")]
+
+
+def tokenizer(
+    public_inputs: Annotated[list[str], typer.Argument(help="Files or folders of text that you declare public.")],
+    vocab_size: Annotated[int, typer.Option(help="Pieces, with 256 bytes and 4 special ones.")],
+    out: Annotated[Path, typer.Option(help="The model file to create.")],
+    public: _Public = False,
+    text_field: _TextField = "text",
+    encoding: _Encoding = None,
+    skip_broken: _SkipBroken = False,
+    delimiter: _Delimiter = None,
+    header_line: _HeaderLine = None,
+    no_quotes: _NoQuotes = False,
+    split: _Split = None,
+    max_record_chars: _MaxRecordChars = ReadConfig.max_record_chars,
+    as_json: Json = False,
+) -> None:
+    """Train a lossless SentencePiece tokenizer. Its pieces quote the inputs, so never give it private text."""
+    from vaultgemma.data import tokenizer as tokenizers
+
+    reading = _read_config(encoding, skip_broken, delimiter, header_line, no_quotes, split, max_record_chars)
+    size = tokenizers.train(public_inputs, out, vocab_size, text_field, public=public, reading=reading).vocab_size
+    show(as_json, {"vocab_size": size, "path": str(out)}, f"Wrote a tokenizer of {size:,} pieces to {out}.")
+
+
+def prepare(
+    inputs: Annotated[list[str], typer.Argument(help="Text, JSON, CSV, Parquet or Arrow, folders, or tfds:NAME.")],
+    out: Annotated[str, typer.Option(help="The folder to create.")],
+    seq_len: Annotated[int, typer.Option(help="Tokens in a sequence.")],
+    tokenizer: Annotated[
+        str, typer.Option(metavar="FILE|MODEL|bytes", help="A .model, a tokenizer.json, a model's, or plain bytes.")
+    ],
+    unit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="sequence|document|user", help="The unit of privacy. Needed if the records have other fields."
+        ),
+    ] = None,
+    user_field: Annotated[str | None, typer.Option(help="With --unit user: the field that holds a user's id.")] = None,
+    public: _Public = False,
+    prompt_field: Annotated[
+        list[str] | None, typer.Option(help="A field that holds a prompt, or a part of one.")
+    ] = None,
+    prompt_end: Annotated[
+        str | None,
+        typer.Option(help=r"What ends a prompt, such as \n: put after --prompt-field, or sought in the text."),
+    ] = None,
+    filter: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Change a filter's setting.")] = None,
+    no_filters: Annotated[bool, typer.Option("--no-filters", help="Keep every document as it is.")] = False,
+    decontaminate: Annotated[list[Path] | None, typer.Option(help="Drop text from this benchmark file.")] = None,
+    weight: Annotated[list[float] | None, typer.Option(help="Once for each input: its share of the mix.")] = None,
+    allow_private_tokenizer: Annotated[
+        bool, typer.Option("--allow-private-tokenizer", help="Accept one that was trained on the inputs. NOT PRIVATE.")
+    ] = False,
+    workers: Annotated[int | None, typer.Option(help="Processes to use. By default, one for each core.")] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS|auto", help="Run on this Ray cluster instead.")] = None,
+    text_field: _TextField = "text",
+    encoding: _Encoding = None,
+    skip_broken: _SkipBroken = False,
+    delimiter: _Delimiter = None,
+    header_line: _HeaderLine = None,
+    no_quotes: _NoQuotes = False,
+    split: _Split = None,
+    max_record_chars: _MaxRecordChars = ReadConfig.max_record_chars,
+    as_json: Json = False,
+) -> None:
+    """Filter, redact and tokenize text, and pack it into the units that `train` samples."""
+    from vaultgemma.data import prepare as preparation
+    from vaultgemma.data.stages import card
+
+    reading = _read_config(encoding, skip_broken, delimiter, header_line, no_quotes, split, max_record_chars)
+    prompt_end = prompt_end and prompt_end.replace(r"\n", "\n").replace(r"\t", "\t")
+    prepared = preparation.prepare(
+        inputs,
+        out,
+        sequence_length=seq_len,
+        tokenizer=_load_tokenizer(tokenizer),
+        text_field=text_field,
+        filters=_filter_config(no_filters, filter or []),
+        unit=unit,
+        user_field=user_field,
+        reading=dataclasses.replace(reading, prompt_field=prompt_field or None, prompt_end=prompt_end),
+        decontaminate=decontaminate or (),
+        weights=weight or None,
+        allow_private_tokenizer=allow_private_tokenizer,
+        public=public,
+        workers=workers,
+        ray_address=ray,
+    )
+    owners = "" if unit == "sequence" else f" of {prepared.units:,} {unit}s"
+    lines = [
+        f"Wrote {prepared.sequences:,} sequences ({prepared.tokens:,} tokens){owners} to {out}, from "
+        f"{prepared.documents_kept:,} of {prepared.documents_read:,} documents.",
+        *(
+            f"{title}: {', '.join(f'{name} {count:,}' for name, count in counts.items())}."
+            for title, counts in (("Dropped", prepared.dropped), ("Redacted", prepared.redactions))
+            if counts
+        ),
+        f"The data card is {Path(out, card.NAME)}.",
+    ]
+    show(as_json, dataclasses.asdict(prepared), "\n".join(lines))
+
+
+def declare_public(
+    folder: Annotated[str, typer.Argument(help="A prepared folder in which nothing needs protection.")],
+    as_json: Json = False,
+) -> None:
+    """Declare prepared data public where it lies, as `prepare --public` would have."""
+    from vaultgemma.data import public
+
+    public.declare(folder)
+    words = f"{folder} is declared public. It can be held-out data, or the text of a sweep."
+    show(as_json, {"path": folder, "public": True}, words)
+
+
+def _load_tokenizer(name: str) -> Any:
+    from vaultgemma.data import tokenizer as tokenizers
+
+    if name == tokenizers.BYTES or Path(name).is_file():
+        return tokenizers.load(name)
+    from vaultgemma import runs  # Only here, because it takes seconds to import JAX.
+
+    return runs.load_tokenizer(name)
+
+
+def _filter_config(no_filters: bool, changes: list[str]) -> Any:
+    from vaultgemma import config as configs
+    from vaultgemma.data.filters.settings import FilterConfig
+
+    keys = [change.partition("=")[0].strip() for change in set(changes)]
+    if repeated := sorted(key for key in keys if keys.count(key) > 1):
+        raise InputError(f"--filter gives {repeated[0]} more than one value. Give it once.")
+    return configs.changed(FilterConfig.none() if no_filters else FilterConfig(), changes)
+
+
+def _read_config(
+    encoding: str | None,
+    skip: bool,
+    delimiter: str | None,
+    header: int | None,
+    no_quotes: bool,
+    split: str | None,
+    limit: int,
+) -> ReadConfig:
+    return ReadConfig(
+        encoding=encoding,
+        skip_broken=skip,
+        delimiter=delimiter,
+        header_line=header,
+        quotes=not no_quotes,
+        split=split,
+        max_record_chars=limit,
+    )
+
+
+COMMANDS = (tokenizer, prepare, declare_public)

@@ -1,0 +1,64 @@
+"""A command's answer, as JSON or in words, or its error."""
+
+import contextlib
+import errno
+import json
+import os
+import sys
+import textwrap
+import traceback
+from collections.abc import Iterator
+from typing import Annotated, Any, TextIO
+
+import typer
+
+from vaultgemma.errors import InputError, LostHostError, RunError
+from vaultgemma.runtime import markup
+
+_WRONG_PATH = (errno.ENOENT, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.ENAMETOOLONG, errno.EROFS)
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object. Progress goes to standard error.")]
+
+
+def wrap(text: str) -> str:
+    return "\n".join(
+        textwrap.fill(
+            line, 100, subsequent_indent="  " * line.startswith("- "), break_long_words=False, break_on_hyphens=False
+        )
+        for line in text.split("\n")
+    )
+
+
+def show(as_json: bool, values: dict[str, Any], words: str) -> None:
+    say(json.dumps(values, allow_nan=False) if as_json else words, sys.stdout)
+
+
+def say(text: str, stream: TextIO, end: str = "\n") -> None:
+    """A terminal would obey control characters in a model's text or a file's name. A pipe gets them as they are."""
+    print(markup.in_terminal(text) if stream.isatty() else text, file=stream, end=end, flush=True)
+
+
+def explain(error: BaseException) -> int:
+    """Say what went wrong, and return the exit status."""
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        say(f"error: {error.filename}: {error.strerror}.", sys.stderr)
+    elif isinstance(error, InputError | RunError | OSError):
+        say(f"error: {error}", sys.stderr)
+    else:
+        say("".join(traceback.format_exception(error)), sys.stderr, end="")
+    if isinstance(error, LostHostError):
+        return os.EX_TEMPFAIL
+    return 2 if isinstance(error, InputError) or getattr(error, "errno", None) in _WRONG_PATH else 1
+
+
+@contextlib.contextmanager
+def libraries_to_standard_error() -> Iterator[None]:
+    """Native libraries greet on standard output, which must hold nothing but the answer."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)

@@ -1,0 +1,54 @@
+"""The commands that state a guarantee."""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from vaultgemma.cli.output import Json, show, wrap
+
+
+def epsilon(
+    dataset_size: Annotated[int, typer.Option(help="Units in the data set.")],
+    batch_size: Annotated[int, typer.Option(help="Expected units in a step.")],
+    steps: Annotated[int, typer.Option(help="Steps in the run.")],
+    delta: Annotated[float, typer.Option(help="Usually about 1 / dataset size, or less.")],
+    max_batch_size: Annotated[int | None, typer.Option(help="The cap at which a batch is truncated.")] = None,
+    noise_multiplier: Annotated[float | None, typer.Option(help="Compute the ε of this noise.")] = None,
+    epsilon: Annotated[float | None, typer.Option(help="Calibrate the noise and the cap to this ε.")] = None,
+    bands: Annotated[int, typer.Option(help="Of correlated noise, as privacy.bands.")] = 1,
+    as_json: Json = False,
+) -> None:
+    """Compute ε for a noise multiplier, or the noise multiplier for an ε."""
+    from vaultgemma.privacy import calibration
+    from vaultgemma.privacy.report import format_epsilon
+
+    answer = calibration.solve(
+        dataset_size=dataset_size,
+        batch_size=batch_size,
+        steps=steps,
+        delta=delta,
+        max_batch_size=max_batch_size,
+        noise_multiplier=noise_multiplier,
+        epsilon=epsilon,
+        bands=bands,
+    )
+    cap = f"batches capped at {answer.max_batch_size:,}" if answer.max_batch_size else "plain Poisson sampling"
+    words = f"ε = {format_epsilon(answer.epsilon)} at δ = {delta}, with noise multiplier {answer.noise_multiplier}"
+    words += f" in {answer.bands} bands" * (answer.bands > 1)
+    show(as_json, {**dataclasses.asdict(answer), "delta": delta}, f"{words} and {cap}.")
+
+
+def report(
+    run: Annotated[str, typer.Argument(help="A run folder, or an export as a folder or a hub name.")],
+    as_json: Json = False,
+) -> None:
+    """State a model's guarantee, computed afresh from its ledger or, for an export, its lineage."""
+    from vaultgemma import runs
+    from vaultgemma.huggingface.guarantee import in_words
+
+    guarantee = runs.read_report(run)
+    show(as_json, guarantee, wrap(in_words(guarantee)))
+
+
+COMMANDS = (epsilon, report)

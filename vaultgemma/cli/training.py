@@ -1,0 +1,115 @@
+"""The commands that train, and that measure the training step."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vaultgemma.cli import joining
+from vaultgemma.cli.output import Json, show, wrap
+from vaultgemma.runtime import signals
+
+if TYPE_CHECKING:
+    from vaultgemma.train.loop import Result
+
+_Config = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped config such as tiny.")]
+_Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")]
+
+
+def demo(
+    overrides: _Overrides = None,
+    out: Annotated[Path, typer.Option(help="Where the data and the run go.")] = Path("runs/demo"),
+    as_json: Json = False,
+) -> None:
+    """Pretrain a small private model on State of the Union speeches, in a few minutes."""
+    with signals.stop_requests() as stop:
+        from vaultgemma import demo as demos
+
+        result = demos.demo(out, overrides or [], stop=stop)
+    baseline = f"A unigram model fitted on the held-out text scores {result.unigram_loss:.3f}."
+    show(as_json, dataclasses.asdict(result), _outcome(result, baseline, f"\nSample: {result.sample}"))
+
+
+def train(
+    config: _Config,
+    overrides: _Overrides = None,
+    distributed: joining.Distributed = False,
+    coordinator: joining.Coordinator = None,
+    hosts: joining.Hosts = None,
+    host_index: joining.HostIndex = None,
+    stopped_status: Annotated[
+        int, typer.Option(min=0, max=255, help="The exit status when a signal has stopped the run before its end.")
+    ] = 0,
+    as_json: Json = False,
+) -> None:
+    """Train with DP-SGD, or resume the run in run.dir. SIGTERM and Ctrl-C save and exit."""
+    with_peers = joining.as_asked(distributed, coordinator, hosts, host_index)
+    with signals.stop_requests() as stop:
+        from vaultgemma import config as configs
+        from vaultgemma import hosts as job
+        from vaultgemma.train.settings import RunConfig
+
+        with with_peers:
+            settings = job.together(lambda: configs.load(RunConfig, config, overrides or []))
+            from vaultgemma.train import loop
+
+            result = loop.train(settings, stop=stop)
+    if job.is_leader():
+        show(as_json, dataclasses.asdict(result), "" if as_json else _outcome(result))
+    if not result.finished and (settings.train.stop_after is None or result.step < settings.train.stop_after):
+        raise typer.Exit(stopped_status)
+
+
+def compile(
+    config: _Config,
+    overrides: _Overrides = None,
+    topology: Annotated[str, typer.Option(help="One slice: v6e-1, v6e-4, v6e-8 and so on to v6e-256.")] = "v6e-8",
+    slices: Annotated[int, typer.Option(help="How many such slices.")] = 1,
+    as_json: Json = False,
+) -> None:
+    """Compile the training step for TPUs that are not attached: memory, collectives and an estimate of its time."""
+    os.environ["JAX_PLATFORMS"] = "cpu"  # On a TPU host, JAX would otherwise take the chips.
+    from vaultgemma import config as configs
+    from vaultgemma.pod import compilation
+    from vaultgemma.train.settings import RunConfig
+
+    compiled = compilation.compile_for(configs.load(RunConfig, config, overrides or []), topology, slices)
+    show(as_json, dataclasses.asdict(compiled), str(compiled))
+
+
+def bench(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CONFIG]... [KEY=VALUE]...", help="By default short, long and tiny."),
+    ] = None,
+    batch_size: Annotated[int, typer.Option(help="Expected sequences in a step.")] = 64,
+    pairs: Annotated[int, typer.Option(help="Private and non-private steps to time, in turn.")] = 5,
+    profile: Annotated[Path | None, typer.Option(help="Trace one more private step into this folder.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure what privacy costs in time and memory, on random tokens."""
+    from vaultgemma import bench as benchmarks
+
+    names = [argument for argument in arguments or [] if "=" not in argument]
+    overrides = [argument for argument in arguments or [] if "=" in argument]
+    cases = benchmarks.bench(names, overrides, batch_size=batch_size, pairs=pairs, profile=profile)
+    show(as_json, {"cases": [dataclasses.asdict(case) for case in cases]}, "\n".join(map(str, cases)))
+
+
+def _outcome(result: Result, *more: str) -> str:
+    from vaultgemma import runs
+    from vaultgemma.privacy.report import in_words
+
+    ending = "The budget is spent." if result.finished else "Run `train` or `demo` on it again to resume."
+    loss = [] if result.heldout_loss is None else [f"Held-out loss: {result.heldout_loss:.3f} nats per token."]
+    if result.best_step not in (None, result.step):
+        loss.append(f"It was lower at step {result.best_step:,}. To use that model, name it as {result.run_dir}@best.")
+    lines = [f"\nStep {result.step:,} is saved in {result.run_dir}. {ending}", *loss, *more]
+    return wrap("\n".join([*lines, "", in_words(runs.read_report(result.run_dir))]))
+
+
+COMMANDS = (demo, train, bench, compile)

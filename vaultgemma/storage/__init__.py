@@ -1,0 +1,1 @@
+"""Bytes at rest, on a disk or in a bucket. Read `files` first: its writes are whole and durable, or absent."""
