@@ -141,6 +141,7 @@ class Job:
         running.enter_context(self.releases)
         self.heldout_loss: float | None = None  # At the last release.
         self._first_loss: float | None = None
+        self._trains_decoder = loss in (None, decoder.unit_loss)  # Another loss ruins the decoder's by design.
         if not resumed:
             self._release(state)  # Finds a full disk before any budget is at stake.
         elif start < self._end:
@@ -209,7 +210,7 @@ class Job:
 
     def _judged_loss(self, state: State, heldout_loss: float | None) -> float | None:
         """What shows divergence. A silo leaves that to its server, which chooses the weights."""
-        if self.ledger.plan.silo:
+        if self.ledger.plan.silo or not self._trains_decoder:
             return None
         return random_loss(self.config.model, state.model, self.mesh) if heldout_loss is None else heldout_loss
 
