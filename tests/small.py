@@ -59,7 +59,8 @@ def batch(tokens, width, capacity=None):
 
 def clipped_sum(model, method, mesh, *arguments, **options):
     """The real one, as the step computes it."""
-    return sharding.add_lanes(step.clipped_sums_by_lane(model, method, mesh, *arguments, **options)[0], mesh)
+    by_lane, _ = step.clipped_sums_by_lane(model, method, mesh, *arguments, **options)
+    return sharding.add_lanes(by_lane, decoder.declarations(model), mesh)
 
 
 def as_it_is(noisy, _cell):

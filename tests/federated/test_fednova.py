@@ -7,8 +7,11 @@ import pytest
 
 from vaultgemma.federated import fednova
 from vaultgemma.federated.settings import FederationConfig
+from vaultgemma.runtime.declarations import Declaration
 from vaultgemma.train import optimizer
 from vaultgemma.train.optimizer import OptimizerConfig
+
+DECLARED = {"w": Declaration("scale", ("width",))}
 
 # Quadratics solved in float64: the weights after one round, after three, and at the fixed point.
 SOLVED = json.loads(Path(__file__).with_name("solved.json").read_text())
@@ -70,10 +73,10 @@ def test_the_servers_rate_warms_up():
 
 def test_the_closed_form_is_what_the_trainers_sgd_does_in_a_new_round():
     config = OptimizerConfig(name="sgd", momentum=0.8, proximal=0.7, learning_rate=0.2, warmup_steps=3)
-    transformation, rates = optimizer.make_optimizer(config), [0.1, 0.2, 0.15, 0.05]
+    transformation, rates = optimizer.make_optimizer(config, DECLARED), [0.1, 0.2, 0.15, 0.05]
     used = jax.tree.map(lambda array: array + 5, transformation.init({"w": np.zeros(4, np.float32)}))
     weights = {"w": np.ones(4, np.float32)}
-    state = optimizer.for_new_round(config, used, weights)
+    state = optimizer.for_new_round(config, DECLARED, used, weights)
     for rate, gradient in zip(rates, np.eye(4, dtype=np.float32), strict=True):
         updates, state = transformation.update({"w": gradient}, state, weights)
         weights = {"w": weights["w"] + rate * updates["w"]}
@@ -82,6 +85,8 @@ def test_the_closed_form_is_what_the_trainers_sgd_does_in_a_new_round():
 
 def test_adams_averages_outlast_a_round_and_its_anchor_does_not():
     config = OptimizerConfig(proximal=0.5)
-    used = jax.tree.map(lambda array: array + 5, optimizer.make_optimizer(config).init({"w": np.zeros(1, np.float32)}))
-    state = optimizer.for_new_round(config, used, {"w": np.ones(1, np.float32)})
+    used = jax.tree.map(
+        lambda array: array + 5, optimizer.make_optimizer(config, DECLARED).init({"w": np.zeros(1, np.float32)})
+    )
+    state = optimizer.for_new_round(config, DECLARED, used, {"w": np.ones(1, np.float32)})
     assert (state[0].mu["w"], state[2].anchor["w"]) == (5, 1)

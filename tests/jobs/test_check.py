@@ -70,7 +70,7 @@ def test_the_sum_is_computed_with_the_runs_attention_kernel(half_precision, monk
 def test_the_sum_is_computed_on_the_runs_mesh_and_with_its_adapters(monkeypatch):
     sums = check_sum.SumCheck(dataclasses.replace(ONE_LAYER, lora_rank=2, lora_targets="attention"), small.mesh(2))
     assert "limit of 0.0001" in sums.compare("vmap")
-    monkeypatch.setattr(sharding, "add_lanes", lambda sums, _: {name: lanes[0] for name, lanes in sums.items()})
+    monkeypatch.setattr(sharding, "add_lanes", lambda sums, *_: {name: lanes[0] for name, lanes in sums.items()})
     with pytest.raises(RunError, match="The sum is off by"):
         sums.compare("vmap")
 

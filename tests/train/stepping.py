@@ -7,6 +7,7 @@ import numpy as np
 
 from tests import small
 from tests.small import MODEL
+from vaultgemma.model import decoder
 from vaultgemma.privacy import gradient
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.runtime import sharding
@@ -21,7 +22,11 @@ SECRET = Secret.from_debug_seed(0)
 def step_and_start(plan, devices, optimizer, model, _rounding):
     mesh = small.mesh(devices)
     state = init_state(model, optimizer, mesh, 0)._replace(weights=small.weights(model))
-    return make_step(model, optimizer, plan, mesh), jax.device_get(state), sharding.shardings(state, mesh)
+    return (
+        make_step(model, optimizer, plan, mesh),
+        jax.device_get(state),
+        sharding.shardings(state, decoder.declarations(model), mesh),
+    )
 
 
 def take_step(plan, batch, devices=1, optimizer=PLAIN, model=MODEL, draw=0):

@@ -4,7 +4,10 @@ import optax
 import pytest
 
 from tests import small
+from vaultgemma.model import decoder
 from vaultgemma.train.optimizer import OptimizerConfig, averaged, learning_rate, make_optimizer
+
+DECLARED = decoder.declarations(small.MODEL)
 
 
 def first_update(transformation):
@@ -30,11 +33,11 @@ def test_lost_steps_shorten_the_decay_and_not_the_warm_up():
 def test_adamw_is_optaxs_with_no_decay_of_norm_scales():
     mask = {name: "norm" not in name for name in small.weights()}
     _, expected = first_update(optax.adamw(1, weight_decay=0.1, mask=mask))
-    assert small.distance(first_update(make_optimizer(OptimizerConfig(weight_decay=0.1)))[1], expected) < 1e-5
+    assert small.distance(first_update(make_optimizer(OptimizerConfig(weight_decay=0.1), DECLARED))[1], expected) < 1e-5
 
 
 def test_muon_orthogonalises_each_layer_and_descends():
-    grads, updates = first_update(make_optimizer(OptimizerConfig(name="muon")))
+    grads, updates = first_update(make_optimizer(OptimizerConfig(name="muon"), DECLARED))
     assert all(np.vdot(grads[name], updates[name]) < 0 for name in grads)
     singular = np.linalg.svd(updates["blocks.mlp.up.kernel"], compute_uv=False) / (0.2 * np.sqrt(48))
     assert singular.min() > 0.6 and singular.max() < 1.25
@@ -44,10 +47,10 @@ def test_muon_orthogonalises_each_layer_and_descends():
 @pytest.mark.parametrize("name", ["adamw", "muon"])
 def test_with_the_noise_subtracted_adam_takes_the_step_that_it_would_without_noise(name):
     rng, shape = np.random.default_rng(0), (2000,)
-    weights = {"embedding.table": np.zeros(shape, np.float32), "up.kernel": np.zeros((1, 4, 4), np.float32)}
+    weights = {"embedding.table": np.zeros(shape, np.float32), "blocks.mlp.up.kernel": np.zeros((1, 4, 4), np.float32)}
 
     def mean_step(signal, **settings):
-        transformation = make_optimizer(OptimizerConfig(name=name, **settings))
+        transformation = make_optimizer(OptimizerConfig(name=name, **settings), DECLARED)
         state, update = transformation.init(weights), jax.jit(transformation.update)
         for variance in np.repeat(np.float32([4, 1]), 400):  # As in two phases.
             grads = weights | {"embedding.table": np.float32(signal + np.sqrt(variance) * rng.normal(size=shape))}

@@ -196,7 +196,9 @@ def _losses(kind: str, loss: Loss, job: loop.Job, rows: np.ndarray) -> np.ndarra
     # In float32, like the master weights. GSPMD cannot split a fused attention kernel among the devices.
     model = for_mesh(dataclasses.replace(job.config.model, dtype="float32", attention="plain"), job.mesh)
     weights = job.state.frozen | job.state.weights
-    gathered = jax.device_put(weights, sharding.shardings(weights, job.mesh, gathered=True))
+    gathered = jax.device_put(
+        weights, sharding.shardings(weights, decoder.declarations(model), job.mesh, gathered=True)
+    )
     at_a_time = directions.at_a_time(model) if kind == "gradient" else None
     losses = np.asarray(canaries.losses(loss, model, gathered, rows, at_a_time))
     if not np.isfinite(losses).all():

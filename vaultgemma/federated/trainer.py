@@ -1,5 +1,6 @@
 """A round's local steps on the one training loop. The leader's calls take the silo's other hosts along."""
 
+import functools
 import threading
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from jax.experimental import multihost_utils
 
 from vaultgemma import hosts
 from vaultgemma.federated.layout import Layout
+from vaultgemma.model import decoder
 from vaultgemma.train import optimizer
 from vaultgemma.train.loop import Job
 
@@ -19,9 +21,10 @@ class Trainer:
     def __init__(self, job: Job, layout: Layout, stop: threading.Event) -> None:
         self._job, self._layout, self._stop = job, layout, stop
         placements = jax.tree.map(lambda array: array.sharding, job.state.optimizer)
-        self._for_new_round = jax.jit(
-            optimizer.for_new_round, static_argnums=0, donate_argnums=1, out_shardings=placements
+        restart = functools.partial(
+            optimizer.for_new_round, job.config.optimizer, decoder.declarations(job.config.model)
         )
+        self._for_new_round = jax.jit(restart, donate_argnums=0, out_shardings=placements)
         self._lock, self._ended = threading.Lock(), threading.Event()
         self._ticker = threading.Thread(target=self._tick, daemon=True)
 
@@ -71,7 +74,7 @@ class Trainer:
         if start is not None:
             state, given = job.state, self._layout.named(start)
             weights = state.weights | {name: _like(state.weights[name], part) for name, part in given.items()}
-            restarted = self._for_new_round(job.config.optimizer, state.optimizer, weights)
+            restarted = self._for_new_round(state.optimizer, weights)
             job.state = state._replace(weights=weights, optimizer=restarted)
         job.advance(steps)
         job.releases.settle()

@@ -105,10 +105,10 @@ class SumCheck:
         def total(trained: decoder.Weights, frozen: decoder.Weights, batch: Batch) -> tuple[Any, jax.Array]:
             trained, frozen = decoder.for_compute(model, trained), decoder.for_compute(model, frozen)
             by_lane, _ = step.clipped_sums_by_lane(model, method, mesh, clip_norm, trained, batch, frozen)
-            return sharding.add_lanes(by_lane, mesh), jax.vmap(optax.tree.norm)(by_lane)
+            return sharding.add_lanes(by_lane, decoder.declarations(model), mesh), jax.vmap(optax.tree.norm)(by_lane)
 
         weights = (self._trained, self._frozen)
-        weights = jax.tree.map(sharding.placed, weights, sharding.shardings(weights, mesh))
+        weights = jax.tree.map(sharding.placed, weights, sharding.shardings(weights, decoder.declarations(model), mesh))
 
         def on_the_devices(tokens: np.ndarray, is_real: np.ndarray) -> tuple[Arrays, np.ndarray]:
             batch = Batch(*(sharding.placed(part, NamedSharding(mesh, sharding.BATCH)) for part in (tokens, is_real)))
@@ -121,7 +121,7 @@ def _random_weights(model: ModelConfig) -> Arrays:
     """Exact in the model's dtype. Norm scales and adapters begin a run at zero, which would hide mistakes."""
     rng, weights = np.random.default_rng(0), {}
     for name, shape in decoder.weight_shapes(model).items():
-        inputs = shape.shape[-2] if name.endswith(".kernel") else model.width
+        inputs = shape.shape[-2] if decoder.declarations(model)[name].role == "matrix" else model.width
         values = rng.standard_normal(shape.shape, np.float32) * inputs**-0.5
         weights[name] = values.astype(jnp.dtype(model.dtype)).astype(np.float32)
     return weights

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from vaultgemma.model import lora
 from vaultgemma.model.layers import Attention, Cache, Embedding, GatedMLP, RMSNorm
 from vaultgemma.model.loss import cross_entropy
 from vaultgemma.model.settings import ModelConfig
+from vaultgemma.runtime.declarations import Declarations
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray
@@ -103,6 +105,18 @@ def weight_shapes(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
     return jax.eval_shape(lambda: init_weights(config, 0))
 
 
+@functools.cache
+def declarations(config: ModelConfig) -> Declarations:
+    """The role and the axes of each weight, as the layer that makes it declares them."""
+    declared = {}
+    for path, weight in nnx.to_flat_state(nnx.state(_without_values(config))):
+        declaration = weight.get_metadata()["declaration"]
+        if path[0] == "blocks":
+            declaration = dataclasses.replace(declaration, axes=("layers", *declaration.axes))
+        declared[".".join(map(str, path))] = declaration
+    return declared
+
+
 def count_parameters(config: ModelConfig) -> int:
     return sum(weight.size for weight in weight_shapes(config).values())
 
@@ -168,4 +182,9 @@ def _is_list(node: Any) -> bool:
 
 @functools.cache
 def _structure(config: ModelConfig) -> Any:
-    return nnx.graphdef(jax.eval_shape(lambda: Decoder(config, jax.random.key(0))))
+    return nnx.graphdef(_without_values(config))
+
+
+@functools.cache
+def _without_values(config: ModelConfig) -> Decoder:
+    return jax.eval_shape(lambda: Decoder(config, jax.random.key(0)))

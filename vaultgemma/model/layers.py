@@ -16,6 +16,7 @@ from flax import nnx
 from vaultgemma.model import attention
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.options import bookkeeping
+from vaultgemma.runtime.declarations import Axis, Declaration, Role
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray
@@ -41,9 +42,17 @@ class Cache(NamedTuple):
         return attended.astype(queries.dtype), Cache(stored[0], stored[1])
 
 
+def declare(value: Array, role: Role, *axes: Axis, is_adapter: bool = False) -> nnx.Param:
+    """A weight that starts at `value`, with its role and the meaning of each of its axes."""
+    return nnx.Param(value, declaration=Declaration(role, axes, is_adapter))
+
+
 class Linear(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, key: PRNGKeyArray, deviation: float = 1) -> None:
-        self.kernel = nnx.Param(jax.random.normal(key, (inputs, outputs)) * (deviation * inputs**-0.5))
+    def __init__(
+        self, shape: tuple[int, int], axes: tuple[Axis, Axis], key: PRNGKeyArray, deviation: float = 1
+    ) -> None:
+        kernel = jax.random.normal(key, shape) * (deviation * shape[0] ** -0.5)
+        self.kernel = declare(kernel, "matrix", *axes, is_adapter="rank" in axes)
 
     def __call__(self, x: Float[Array, "T inputs"]) -> Float[Array, "T outputs"]:
         return bookkeeping.matmul(x, self.kernel.get_value())
@@ -52,12 +61,19 @@ class Linear(nnx.Module):
 class Projection(Linear):
     """A block's matrix, and beside it a LoRA adapter if the config asks for one. A new adapter changes nothing."""
 
-    def __init__(self, config: ModelConfig, inputs: int, outputs: int, key: PRNGKeyArray, adapted: bool = True) -> None:
-        super().__init__(inputs, outputs, key)
+    def __init__(
+        self,
+        config: ModelConfig,
+        shape: tuple[int, int],
+        axes: tuple[Axis, Axis],
+        key: PRNGKeyArray,
+        adapted: bool = True,
+    ) -> None:
+        super().__init__(shape, axes, key)
         self.lora_scale = config.lora_alpha / config.lora_rank if adapted and config.lora_rank else 0.0
         if self.lora_scale:
-            self.lora_a = Linear(inputs, config.lora_rank, jax.random.fold_in(key, 1))
-            self.lora_b = Linear(config.lora_rank, outputs, key, deviation=0)
+            self.lora_a = Linear((shape[0], config.lora_rank), (axes[0], "rank"), jax.random.fold_in(key, 1))
+            self.lora_b = Linear((config.lora_rank, shape[1]), ("rank", axes[1]), key, deviation=0)
 
     def __call__(self, x: Float[Array, "T inputs"]) -> Float[Array, "T outputs"]:
         y = super().__call__(x)
@@ -69,7 +85,8 @@ class Embedding(nnx.Module):
 
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
         self.is_scaled = config.family == "gemma"
-        self.table = nnx.Param(jax.random.normal(key, (config.vocab_size, config.width)) * config.width**-0.5)
+        table = jax.random.normal(key, (config.vocab_size, config.width)) * config.width**-0.5
+        self.table = declare(table, "table", "vocabulary", "width")
 
     def look_up(self, tokens: Int[Array, " T"]) -> Float[Array, "T D"]:
         rows = bookkeeping.look_up(tokens, self.table.get_value())
@@ -82,7 +99,7 @@ class Embedding(nnx.Module):
 class RMSNorm(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
         self.epsilon, self.offset = config.norm_epsilon, int(config.family == "gemma")
-        self.scale = nnx.Param(jnp.zeros(config.width) + (1 - self.offset))
+        self.scale = declare(jnp.zeros(config.width) + (1 - self.offset), "scale", "width")
 
     def __call__(self, x: Float[Array, "T D"]) -> Float[Array, "T D"]:
         wide = x.astype(jnp.float32)
@@ -106,10 +123,10 @@ class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
         self.config = config
         keys = jax.random.split(key, 4)
-        self.query = Projection(config, config.width, config.heads * config.head_size, keys[0])
-        self.key = Projection(config, config.width, config.kv_heads * config.head_size, keys[1])
-        self.value = Projection(config, config.width, config.kv_heads * config.head_size, keys[2])
-        self.output = Projection(config, config.heads * config.head_size, config.width, keys[3])
+        self.query = Projection(config, (config.width, config.heads * config.head_size), ("width", "heads"), keys[0])
+        self.key = Projection(config, (config.width, config.kv_heads * config.head_size), ("width", "heads"), keys[1])
+        self.value = Projection(config, (config.width, config.kv_heads * config.head_size), ("width", "heads"), keys[2])
+        self.output = Projection(config, (config.heads * config.head_size, config.width), ("heads", "width"), keys[3])
 
     def __call__(
         self, x: Float[Array, "T D"], cache: Cache | None, positions: Int[Array, "U T"]
@@ -133,9 +150,9 @@ class GatedMLP(nnx.Module):
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
         self.family = config.family
         keys, adapted = jax.random.split(key, 3), config.lora_targets == "all"
-        self.gate = Projection(config, config.width, config.mlp_width, keys[0], adapted)
-        self.up = Projection(config, config.width, config.mlp_width, keys[1], adapted)
-        self.down = Projection(config, config.mlp_width, config.width, keys[2], adapted)
+        self.gate = Projection(config, (config.width, config.mlp_width), ("width", "mlp"), keys[0], adapted)
+        self.up = Projection(config, (config.width, config.mlp_width), ("width", "mlp"), keys[1], adapted)
+        self.down = Projection(config, (config.mlp_width, config.width), ("mlp", "width"), keys[2], adapted)
 
     def __call__(self, x: Float[Array, "T D"]) -> Float[Array, "T D"]:
         gate = jax.nn.gelu(self.gate(x), approximate=True) if self.family == "gemma" else jax.nn.silu(self.gate(x))

@@ -1,4 +1,4 @@
-"""The mesh, its axis names, and the one table of partition specs."""
+"""The mesh, its axis names, and where each weight lies on it."""
 
 import collections
 import math
@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from vaultgemma.errors import check_range
+from vaultgemma.runtime.declarations import Declaration, Declarations
 
 DATA = "data"  # Copies of the whole train state. Only this axis needs to cross slices.
 FSDP = "fsdp"  # Splits the master weights, the noise and the optimizer's state. The step gathers the weights over it.
@@ -22,19 +23,8 @@ ROWS = (DATA, FSDP)
 # A batch is [microbatches, rows, ...]: each device takes its own rows of every microbatch.
 BATCH = P(None, ROWS)
 
-# Anything that is not listed is replicated. Block weights lead with a layer axis, which stays whole. FSDP leaves the
-# last axis whole too, because noise fills it from blocks of eight.
-_WEIGHTS: dict[str, tuple[tuple[str, ...], ...]] = {
-    "embedding.table": ((MODEL, FSDP), ()),
-    "head.table": ((MODEL, FSDP), ()),
-    "blocks.attention.query.kernel": ((), (FSDP,), (MODEL,)),
-    "blocks.attention.key.kernel": ((), (FSDP,), (MODEL,)),
-    "blocks.attention.value.kernel": ((), (FSDP,), (MODEL,)),
-    "blocks.attention.output.kernel": ((), (MODEL, FSDP), ()),
-    "blocks.mlp.gate.kernel": ((), (FSDP,), (MODEL,)),
-    "blocks.mlp.up.kernel": ((), (FSDP,), (MODEL,)),
-    "blocks.mlp.down.kernel": ((), (MODEL, FSDP), ()),
-}
+# MODEL splits these axes. A block's matrices come in pairs with one of them in between, so a pair needs only one sum.
+_SPLIT_BY_MODEL = ("vocabulary", "heads", "mlp")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,31 +77,36 @@ def lanes(mesh: Mesh) -> int:
     return mesh.shape[DATA] * mesh.shape[FSDP]
 
 
-def shardings(tree: Any, mesh: Mesh, *, gathered: bool = False) -> Any:
+def shardings(tree: Any, declared: Declarations, mesh: Mesh, *, gathered: bool = False) -> Any:
     """Where each array of a tree lives, or with `gathered` where the step needs it.
 
-    An array that is keyed by a weight's name is laid out like that weight.
+    An array whose key is among the `declared` weights is laid out like that weight, as Adam's moments are. Every device
+    has a copy of any other.
     """
 
     def place(path: tuple[Any, ...], array: Any) -> NamedSharding:
-        return NamedSharding(mesh, P(*_split_by(getattr(path[-1], "key", ""), array.shape, mesh, gathered)))
+        declaration = declared.get(getattr(path[-1], "key", ""))
+        return NamedSharding(mesh, _spec(declaration, array.shape, mesh, gathered=gathered))
 
     return jax.tree.map_with_path(place, tree)
 
 
-def add_lanes(sums: dict[str, jax.Array], mesh: Mesh) -> dict[str, jax.Array]:
+def add_lanes(sums: dict[str, jax.Array], declared: Declarations, mesh: Mesh) -> dict[str, jax.Array]:
     """Add up gradients that lead with an axis of lanes, into the layout of the master weights."""
 
-    def add(name: str, by_lane: jax.Array) -> jax.Array:
-        def placed(array: jax.Array, *leading: str, gathered: bool = False) -> jax.Array:
-            spec = P(*leading, *_split_by(name, by_lane.shape[1:], mesh, gathered))
-            return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
+    def laid_out(array: jax.Array, *spec: Any) -> jax.Array:
+        return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, P(*spec)))
 
+    totals = {}
+    for name, by_lane in sums.items():
+        shape = by_lane.shape[1:]
+        gathered = _spec(declared.get(name), shape, mesh, gathered=True)
+        master = _spec(declared.get(name), shape, mesh, gathered=False)
+        grid = laid_out(by_lane.reshape(mesh.shape[DATA], -1, *shape), DATA, FSDP, *gathered)
         # FSDP first, so that only a device's shard of the sum crosses the slow network between slices.
-        grid = placed(by_lane.reshape(mesh.shape[DATA], -1, *by_lane.shape[1:]), DATA, FSDP, gathered=True)
-        return placed(placed(grid.sum(1), DATA).sum(0))
-
-    return {name: add(name, by_lane) for name, by_lane in sums.items()}
+        by_copy = laid_out(grid.sum(1), DATA, *master)
+        totals[name] = laid_out(by_copy.sum(0), *master)
+    return totals
 
 
 def batch_shape(units: int, microbatch_size: int, mesh: Mesh) -> tuple[int, int]:
@@ -125,11 +120,20 @@ def lanes_by_host(mesh: Mesh) -> np.ndarray:
     return np.argsort([device.process_index for device in mesh.devices[:, :, 0].flat], kind="stable")
 
 
-def _split_by(name: str, shape: tuple[int, ...], mesh: Mesh, gathered: bool) -> list[tuple[str, ...] | None]:
-    def fitting(size: int, axes: tuple[str, ...]) -> tuple[str, ...] | None:
-        axes = tuple(axis for axis in axes if not (gathered and axis == FSDP))
-        while size % math.prod(mesh.shape[axis] for axis in axes):
-            axes = axes[:-1]
-        return axes or None
+def _spec(declaration: Declaration | None, shape: tuple[int, ...], mesh: Mesh, *, gathered: bool) -> P:
+    """The mesh axes that split each axis of a weight. Adapters are small, and stay whole."""
+    if declaration is None or declaration.is_adapter:
+        return P()
+    wanted = [[MODEL] if axis in _SPLIT_BY_MODEL else [] for axis in declaration.axes]
+    if declaration.is_vector and not any(wanted):
+        return P()
+    if not declaration.is_vector and not gathered:
+        # The rows, because noise fills the last axis from blocks of eight.
+        wanted[-2].append(FSDP)
 
-    return [fitting(size, axes) for size, axes in zip(shape, _WEIGHTS.get(name, ()), strict=False)]
+    spec = []
+    for size, mesh_axes in zip(shape, wanted, strict=True):
+        while size % math.prod(mesh.shape[axis] for axis in mesh_axes):
+            mesh_axes.pop()
+        spec.append(tuple(mesh_axes) or None)
+    return P(*spec)

@@ -57,7 +57,8 @@ def _totals(
 ) -> np.ndarray:
     """The nats and the tokens of microbatches of sequences."""
     placement = NamedSharding(mesh, P(sharding.ROWS))
-    gathered = jax.device_put(decoder.for_compute(config, weights), sharding.shardings(weights, mesh, gathered=True))
+    placements = sharding.shardings(weights, decoder.declarations(config), mesh, gathered=True)
+    gathered = jax.device_put(decoder.for_compute(config, weights), placements)
     # GSPMD cannot split a fused attention kernel among the devices.
     config = for_mesh(dataclasses.replace(config, attention="plain"), mesh)
 

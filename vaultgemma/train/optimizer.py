@@ -1,5 +1,6 @@
 """The optimizers and their schedule. They see only the noisy gradient, so no setting here affects privacy."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from vaultgemma.errors import check_range
+from vaultgemma.runtime.declarations import Declarations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +58,7 @@ def learning_rate(config: OptimizerConfig, step: jax.Array | int, draw: jax.Arra
     return config.learning_rate * warmup * (config.final_fraction + (1 - config.final_fraction) * left)
 
 
-def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformationExtraArgs:
+def make_optimizer(config: OptimizerConfig, declared: Declarations) -> optax.GradientTransformationExtraArgs:
     """Updates for a learning rate of 1, which the step multiplies by `learning_rate`. They take `noise_variance`."""
     if config.name == "adamw":
         direction = optax.scale_by_adam(b1=config.momentum, b2=config.beta2, eps=config.epsilon)
@@ -71,12 +73,12 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformationExtra
             consistent_rms=0.2,  # Lets the matrices share a learning rate with what Adam trains.
             adam_b1=config.momentum,
             adam_b2=config.beta2,
-            muon_weight_dimension_numbers=_muon_axes,
+            muon_weight_dimension_numbers=functools.partial(_muon_axes, declared),
         )
     if config.subtract_noise and config.name != "sgd":
         direction = _without_noise(direction, config)
     decay = optax.add_decayed_weights(
-        config.weight_decay, mask=lambda weights: {name: not name.endswith(".scale") for name in weights}
+        config.weight_decay, mask=lambda weights: {name: not declared[name].is_vector for name in weights}
     )
     return optax.chain(direction, decay, *[_pull(config.proximal)] * bool(config.proximal), optax.scale(-1))
 
@@ -87,13 +89,13 @@ def averaged(config: OptimizerConfig, average: Any, weights: Any, step: jax.Arra
     return jax.tree.map(lambda old, new: new + kept * (old - new), average, weights)
 
 
-def for_new_round(config: OptimizerConfig, state: Any, weights: dict[str, jax.Array]) -> Any:
+def for_new_round(config: OptimizerConfig, declared: Declarations, state: Any, weights: dict[str, jax.Array]) -> Any:
     """The state for local steps that begin at `weights`.
 
     SGD's momentum starts at zero, as FedNova's closed form assumes. Adam's and Muon's averages carry on: after a
     reset their first steps would follow the sign of the noise.
     """
-    fresh = make_optimizer(config).init(weights)
+    fresh = make_optimizer(config, declared).init(weights)
     return fresh if config.name == "sgd" else (state[0], *fresh[1:])
 
 
@@ -127,7 +129,7 @@ def _pull(strength: float) -> optax.GradientTransformation:
     return optax.GradientTransformation(lambda weights: _Anchored(jax.tree.map(jnp.copy, weights)), update)
 
 
-def _muon_axes(weights: dict[str, Any]) -> dict[str, Any]:
+def _muon_axes(declared: Declarations, weights: dict[str, Any]) -> dict[str, Any]:
     """Each layer's matrix is orthogonalised by itself. The embedding and the norm scales go to Adam."""
     matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
-    return {name: matrix if name.endswith(".kernel") else None for name in weights}
+    return {name: matrix if declared[name].role == "matrix" else None for name in weights}

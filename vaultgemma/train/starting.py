@@ -54,10 +54,10 @@ class Origin:
         """On the devices. Guarantee: they are the very weights whose lineage the ledger holds."""
         if self.start is None:
             return {}
-        weights = hosts.together(lambda: self._model or self._read_again()).weights
+        model = hosts.together(lambda: self._model or self._read_again())
         self._model = None
-        placements = sharding.shardings(weights, mesh)
-        return {name: sharding.placed(np.asarray(weight), placements[name]) for name, weight in weights.items()}
+        placements = sharding.shardings(model.weights, decoder.declarations(model.config), mesh)
+        return {name: sharding.placed(np.asarray(weight), placements[name]) for name, weight in model.weights.items()}
 
     def _check_same(self) -> None:
         """The weights may have moved, or gained a hub revision in their name."""

@@ -53,7 +53,7 @@ def abstract_state(model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh) -
     return jax.tree.map(
         lambda array, placement: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=placement),
         shapes,
-        sharding.shardings(shapes, mesh),
+        sharding.shardings(shapes, decoder.declarations(model), mesh),
     )
 
 
@@ -70,7 +70,9 @@ def abstract_history(model: ModelConfig, mechanism: Mechanism, mesh: Mesh) -> ba
         return jax.ShapeDtypeStruct((mechanism.bands - 1, *array.shape), jnp.float32, sharding=behind_steps)
 
     age: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=NamedSharding(mesh, P()))
-    return bands.History(jax.tree.map(stacked, shapes, sharding.shardings(shapes, mesh)), age)
+    return bands.History(
+        jax.tree.map(stacked, shapes, sharding.shardings(shapes, decoder.declarations(model), mesh)), age
+    )
 
 
 def zeros(shapes: Any) -> Any:
@@ -82,7 +84,7 @@ def init_state(
     model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh, seed: int, given: decoder.Weights | None = None
 ) -> State:
     """The state before the first step. Weights that are not `given` are random. It consumes those that are."""
-    placements = sharding.shardings(abstract_state(model, optimizer, mesh), mesh)
+    placements = sharding.shardings(abstract_state(model, optimizer, mesh), decoder.declarations(model), mesh)
     initial = jax.jit(_initial, static_argnums=(0, 1, 2), donate_argnums=3, out_shardings=placements)
     return initial(model, optimizer, seed, given or {})
 
@@ -102,8 +104,9 @@ def clipped_sums_by_lane(
     """Each lane's sum of the decoder's clipped gradients, with the kernels and the method that suit the devices."""
     model, tokens = for_mesh(model, mesh), math.prod(batch.examples.shape[2:])
     slots = functools.partial(clipping.slots, model, method, sharding.platform(mesh), clip_norm is not None, tokens)
+    gathered = functools.partial(sharding.shardings, declared=decoder.declarations(model), mesh=mesh, gathered=True)
     trained, constants = (
-        decoder.by_layer(model, jax.lax.with_sharding_constraint(part, sharding.shardings(part, mesh, gathered=True)))
+        decoder.by_layer(model, jax.lax.with_sharding_constraint(part, gathered(part)))
         for part in (weights, frozen or {})
     )
     of_unit = functools.partial(loss or decoder.unit_loss, model)
@@ -139,8 +142,8 @@ def make_step(
     Guarantee: the new state and the curves depend on the batch only through `gradient.noisy_mean`. The statistics are
     None unless `raw_statistics` asks for them, and then they are not private.
     """
-    transformation = make_optimizer(optimizer)
-    placements = sharding.shardings(abstract_state(model, optimizer, mesh), mesh)
+    transformation = make_optimizer(optimizer, decoder.declarations(model))
+    placements = sharding.shardings(abstract_state(model, optimizer, mesh), decoder.declarations(model), mesh)
 
     def step(
         state: State, batch: gradient.Batch, noise_key: jax.Array, draw: jax.Array, history: bands.History | None = None
@@ -151,7 +154,7 @@ def make_step(
         by_lane, statistics = clipped_sums_by_lane(
             model, method, mesh, mechanism.clip_norm, weights, batch, frozen, loss, mechanism.curves, steady
         )
-        total = sharding.add_lanes(by_lane, mesh)
+        total = sharding.add_lanes(by_lane, decoder.declarations(model), mesh)
         noisy, variance, history = gradient.noisy_mean(total, mechanism, noise_key, draw, history)
 
         noisy_curves = noisy.pop(curves.NAME, None)
@@ -184,4 +187,10 @@ def stand_in_for(config: PrivacyConfig, units: int | None) -> Mechanism:
 def _initial(model: ModelConfig, optimizer: OptimizerConfig, seed: int, given: decoder.Weights) -> State:
     weights, frozen = lora.split(model, decoder.init_weights(model, seed) | given)
     average = jax.tree.map(jnp.copy, weights) if optimizer.average else {}
-    return State(jnp.zeros((), jnp.int32), weights, make_optimizer(optimizer).init(weights), frozen, average)
+    return State(
+        jnp.zeros((), jnp.int32),
+        weights,
+        make_optimizer(optimizer, decoder.declarations(model)).init(weights),
+        frozen,
+        average,
+    )
