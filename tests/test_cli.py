@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import vaultgemma
 from tests import running
 from tests.running import SMALL
 from vaultgemma.data.sequences import Sequences
@@ -33,6 +34,10 @@ def test_from_text_to_a_sample(call, ask):
     assert text and call("generate run --prompt The --max-tokens 20 --seed 0")[1] == f"The{text}\n"
     for words in (call("report run")[1], call(*train)[1]):
         assert "This run is differentially private with ε" in words
+
+
+def test_the_version_is_the_packages(call):
+    assert call("--version")[:2] == (0, f"vaultgemma {vaultgemma.__version__}\n")
 
 
 def test_epsilon_in_both_directions(ask):

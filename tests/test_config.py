@@ -1,6 +1,7 @@
 import dataclasses
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -126,3 +127,37 @@ def test_aliases_that_stand_for_billions_are_refused(tmp_path, item):
     lines = (f"a{n}: &a{n} {{{', '.join(item.format(k=k, m=n - 1, n=n) for k in range(10))}}}" for n in range(1, 9))
     with pytest.raises(InputError, match="aliases"):
         load_text(tmp_path, "\n".join(["a0: &a0 {k: 1}", *lines]))
+
+
+def test_a_dict_of_plain_values_equals_the_strings(tmp_path):
+    strings = [f"run.dir={tmp_path}", "privacy.delta=1e-7", "privacy.steps=50", "model.remat=true", "data.train=null"]
+    values = {
+        "run.dir": tmp_path,
+        "privacy": {"delta": 1e-7, "steps": np.int64(50)},
+        "model.remat": True,
+        "data": {"train": None},
+        "debug": {},
+    }
+    assert config.load(RunConfig, "tiny", values) == config.load(RunConfig, "tiny", strings) != TINY
+    assert config.load(RunConfig, "tiny", ["run.dir=a", {"run.dir": "null"}]).run.dir == "null"
+    assert config.load(SweepConfig, "sweep", {"sweep.widths": [32, 64]}).sweep.widths == (32, 64)
+    assert config.described({"a": {"b": None, "c": (1, 2)}}) == ["a.b=null", "a.c=[1,2]"]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"privacy": {"epsilo": 1}}, "Did you mean privacy.epsilon"),
+        ({"privacy.steps": 1, "privacy": {"steps": 2}}, "set twice"),
+        ({"privacy.steps": 1.5}, "a whole number"),
+        ({"privacy.steps": True}, "a whole number"),
+        ({"privacy.steps": None}, "is empty"),
+        ({"privacy.steps": [1]}, "is a list"),
+        ({"privacy.epsilon": float("nan")}, "a finite number"),
+        ({"run.dir": object()}, "of the type object"),
+        ([7], "of the type int"),
+    ],
+)
+def test_a_wrong_dict_is_refused(values, message):
+    with pytest.raises(InputError, match=message):
+        config.load(RunConfig, "tiny", values)

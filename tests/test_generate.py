@@ -147,7 +147,7 @@ def test_wrong_settings_are_refused_before_anything_is_streamed(wrong):
 def test_a_batch_needs_a_list_and_a_size():
     with pytest.raises(InputError, match="list of prompts"):
         generate_batch(MODEL, "AB")
-    with pytest.raises(InputError, match="--batch-size"):
+    with pytest.raises(InputError, match="`batch_size`"):
         generate_batch(MODEL, ["A"], batch_size=0)
 
 

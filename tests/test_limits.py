@@ -13,7 +13,8 @@ from markdown_it import MarkdownIt
 
 from tests.huggingface.folders import model as model_of
 from vaultgemma.checkpoints import checkpoint
-from vaultgemma.cli import cache, output
+from vaultgemma.cli import compilation_cache as cache
+from vaultgemma.cli import output
 from vaultgemma.errors import InputError
 from vaultgemma.huggingface import exporting
 from vaultgemma.privacy.ledger import Ledger

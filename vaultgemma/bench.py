@@ -86,7 +86,7 @@ class _Contender(NamedTuple):
 
 def bench(
     names: Sequence[str] = (),
-    overrides: Sequence[str] = (),
+    overrides: configs.Overrides = (),
     *,
     batch_size: int = 64,
     pairs: int = 5,
@@ -126,7 +126,7 @@ def measure(
         return _measure(name, _Track(config, batch_size, mesh), pairs, profile, search_seconds)
 
 
-def load(name: str, overrides: Sequence[str]) -> RunConfig:
+def load(name: str, overrides: configs.Overrides) -> RunConfig:
     """A config whose model has the shape that a run would train."""
     config = configs.load(RunConfig, name, overrides)
     if not config.train.init_from:

@@ -1,7 +1,8 @@
-"""YAML and dotted overrides into frozen dataclasses: defaults, then `base:`, then the file, then `a.b=value`.
+"""Settings into frozen dataclasses: the defaults, then the file's `base:`, then the YAML file, then the overrides.
 
+Every value is first written as text under a dotted key, wherever it came from, and is then parsed by its field's type.
 A top-level field of type `dict[str, Section]` holds sections that the user names, as in `silos.NAME.size`.
-A field of type `tuple[kind, ...]` takes a YAML list, or values with commas between.
+A field of type `tuple[kind, ...]` takes a list, or values with commas between.
 """
 
 import contextlib
@@ -9,16 +10,23 @@ import dataclasses
 import difflib
 import itertools
 import math
+import numbers
+import os
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import numpy as np
 import yaml
 
 from vaultgemma.errors import InputError
+
+# Strings such as "privacy.steps=10", a dict such as {"privacy.steps": 10} or {"privacy": {"steps": 10}}, or a list of
+# those, in which later ones win.
+Overrides = str | Mapping[str, Any] | Sequence["Overrides"]
 
 _Config = TypeVar("_Config")
 _PACKAGE = Path(__file__).parent
@@ -26,15 +34,16 @@ _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("null", "Null", "NULL", "~")
 _EMPTY = "{}"
+_OVERRIDES = "overrides"
 _MAX_DEPTH = 8
 _MOST_VALUES = 50_000  # Aliases let a few lines stand for billions.
 
 
 class _Setting(NamedTuple):
     text: str | None  # Kept as written: YAML's own guess makes 1e-5 a string, 010 an 8 and `no` a boolean.
-    origin: str
-    is_list: bool = False
-    depth: int = 0  # 0 on the command line, 1 in the file, 2 in its base and so on.
+    origin: str  # Where it was set, for messages.
+    items: tuple[str, ...] | None = None  # Set if it was given as a list.
+    depth: int = 0  # 0 in the overrides, 1 in the file, 2 in its base and so on.
 
 
 def shipped() -> dict[str, Path]:
@@ -42,18 +51,29 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_SHIPPED.glob("*.yaml"))}
 
 
-def load(cls: type[_Config], path: str | Path, overrides: Sequence[str] = ()) -> _Config:
-    """Read a YAML file, or a shipped config by name, and apply `key=value` overrides."""
-    settings = _read(_find(Path(path), Path()), ()) | dict(_parse_override(override) for override in overrides)
+def load(cls: type[_Config], path: str | Path, overrides: Overrides = ()) -> _Config:
+    """Build the config class `cls` from a YAML file, or from the shipped config of that name.
+
+    `overrides` change what the file says. They are a dict of plain Python values, with dotted keys or nested dicts,
+    or `key=value` strings as on the command line. None, or `key=null`, unsets a key.
+    """
+    settings = _read(_find(Path(path), Path()), ()) | _read_overrides(overrides)
     config = _assemble(cls, _values(cls, settings))
     if check := getattr(config, "_check_layers", None):  # For conflicts between what is asked and what is inherited.
         check({key: setting.depth for key, setting in settings.items()})
     return config
 
 
-def changed(config: _Config, overrides: Sequence[str]) -> _Config:
-    """A config that has no sections, with `key=value` overrides."""
-    return _build(type(config), "", vars(config) | _values(type(config), dict(map(_parse_override, overrides))))
+def changed(config: _Config, overrides: Overrides) -> _Config:
+    """A copy of a config that has no sections, with these overrides."""
+    cls = type(config)
+    return _build(cls, "", vars(config) | _values(cls, _read_overrides(overrides)))
+
+
+def described(overrides: Overrides) -> list[str]:
+    """Each override as `key=value`, in whichever form it was given."""
+    settings = _read_overrides(overrides)
+    return [f"{key}={'null' if setting.text is None else setting.text}" for key, setting in settings.items()]
 
 
 def dump(config: Any) -> str:
@@ -62,6 +82,7 @@ def dump(config: Any) -> str:
 
 
 def _values(cls: type, settings: dict[str, _Setting]) -> dict[str, Any]:
+    """Each setting as a value of its field's type, by its dotted key. An unknown key is refused."""
     kinds, values = dict(_keys(cls, "")), {}
     for field, section in _named_sections(cls).items():
         values[field] = list(dict.fromkeys(key.split(".")[1] for key in settings if key.startswith(f"{field}.")))
@@ -91,6 +112,7 @@ def _find(path: Path, relative_to: Path) -> Path:
 
 
 def _read(path: Path, importers: tuple[Path, ...]) -> dict[str, _Setting]:
+    """A file's settings on top of its base's. `importers` are the files whose `base:` led here."""
     if path.resolve() in importers:
         raise InputError(f"{path} is its own base. Remove one `base:` line from the cycle.")
     try:
@@ -109,7 +131,7 @@ def _read(path: Path, importers: tuple[Path, ...]) -> dict[str, _Setting]:
     base = settings.pop("base", None)
     if base is None or base.text is None:
         return settings
-    if base.is_list:
+    if base.items is not None:
         raise InputError(f"{base.origin}: base is a list. Give it a single value.")
     return _read(_find(Path(base.text), path.parent), (*importers, path.resolve())) | settings
 
@@ -117,6 +139,7 @@ def _read(path: Path, importers: tuple[Path, ...]) -> dict[str, _Setting]:
 def _flatten(
     mapping: yaml.MappingNode, prefix: str, path: Path, visits: Iterator[int], merging: int = 0
 ) -> Iterator[tuple[str, _Setting]]:
+    """The settings of a YAML section. `visits` counts the values met, and `merging` the `<<` keys that led here."""
     seen = set()
     merged: list[tuple[str, yaml.Node]] = []
     for name, node in mapping.value:
@@ -140,24 +163,69 @@ def _flatten(
         elif isinstance(node, yaml.ScalarNode):
             yield key, _Setting(None if node.tag.endswith(":null") else node.value, origin)
         elif all(isinstance(item, yaml.ScalarNode) for item in node.value):
-            yield key, _Setting(f"[{','.join(item.value for item in node.value)}]", origin, is_list=True)
+            yield key, _list_setting([item.value for item in node.value], origin)
         else:
             raise InputError(f"{origin}: {key} is a list of lists or sections. Give it plain values.")
     for origin, node in merged:  # A section's own keys win, and then those of the first that is merged.
         if not isinstance(node, yaml.MappingNode):
             raise InputError(f"{origin}: << merges sections, and this is none. Give it an alias such as *budget.")
-        found = list(_flatten(node, prefix, path, visits, merging + 1))
-        tops = [prefix + key.removeprefix(prefix).partition(".")[0] for key, _ in found]
-        yield from (pair for pair, top in zip(found, tops, strict=True) if not {top, pair[0]} & seen)
-        seen.update(tops)
+        added = set()
+        for key, setting in _flatten(node, prefix, path, visits, merging + 1):
+            outermost = prefix + key.removeprefix(prefix).partition(".")[0]
+            if outermost not in seen and key not in seen:
+                yield key, setting
+            added.add(outermost)
+        seen |= added
 
 
-def _parse_override(override: str) -> tuple[str, _Setting]:
-    key, _, text = override.partition("=")
-    # An empty value is usually an unset shell variable, and must not lift a limit such as privacy.epsilon.
-    if not key or not text:
-        raise InputError(f"The override {override!r} is incomplete. Write key=value, or key=null to unset a key.")
-    return key.strip(), _Setting(None if text in _NULLS else text, "command line")
+def _list_setting(items: list[str], origin: str) -> _Setting:
+    return _Setting(f"[{','.join(items)}]", origin, items=tuple(items))
+
+
+def _read_overrides(overrides: Overrides) -> dict[str, _Setting]:
+    settings: dict[str, _Setting] = {}
+    if isinstance(overrides, str):
+        key, _, text = overrides.partition("=")
+        # An empty value is usually an unset shell variable, and must not lift a limit such as privacy.epsilon.
+        if not key or not text:
+            raise InputError(f"The override {overrides!r} is incomplete. Write key=value, or key=null to unset a key.")
+        settings[key.strip()] = _Setting(None if text in _NULLS else text, _OVERRIDES)
+    elif isinstance(overrides, Mapping):
+        for key, setting in _flatten_dict(overrides, ""):
+            if key in settings:
+                raise InputError(f"{_OVERRIDES}: {key} is set twice. Remove one of them.")
+            settings[key] = setting
+    elif isinstance(overrides, Iterable):
+        for override in overrides:
+            settings |= _read_overrides(override)
+    else:
+        raise InputError(f"An override is of the type {type(overrides).__name__}. Give a dict, or key=value strings.")
+    return settings
+
+
+def _flatten_dict(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, _Setting]]:
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if value is None:
+            yield key, _Setting(None, _OVERRIDES)
+        elif isinstance(value, Mapping) and not value:
+            yield key, _Setting(_EMPTY, _OVERRIDES)
+        elif isinstance(value, Mapping) and prefix.count(".") <= _MAX_DEPTH:
+            yield from _flatten_dict(value, f"{key}.")
+        elif isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim == 1):
+            yield key, _list_setting([_as_text(f"an item of {key}", item) for item in value], _OVERRIDES)
+        else:
+            yield key, _Setting(_as_text(key, value), _OVERRIDES)
+
+
+def _as_text(key: str, value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, str | numbers.Number | np.bool_):
+        return str(value)
+    raise InputError(
+        f"{_OVERRIDES}: {key} is of the type {type(value).__name__}. Give text, a path, a number, a bool or None."
+    )
 
 
 def _keys(cls: type, prefix: str) -> Iterator[tuple[str, Any]]:
@@ -180,18 +248,21 @@ def _nearest(key: str, known: list[str]) -> str:
 
 def _coerce(key: str, setting: _Setting, kind: Any) -> Any:
     if typing.get_origin(kind) is tuple:
-        items = (setting.text or "").strip().removeprefix("[").removesuffix("]")
-        each = (_Setting(item.strip(), setting.origin) for item in items.split(",") if items.strip())
+        items: Sequence[str] | None = setting.items
+        if items is None:
+            items = (setting.text or "").strip().removeprefix("[").removesuffix("]").split(",")
+        each = [_Setting(item.strip(), setting.origin) for item in items if item.strip()]
         return tuple(_coerce(f"an item of {key}", item, typing.get_args(kind)[0]) for item in each)
-    if setting.is_list:
+    if setting.items is not None:
         raise InputError(f"{setting.origin}: {key} is a list. Give it a single value.")
     options = typing.get_args(kind) if typing.get_origin(kind) in (UnionType, typing.Union) else (kind,)
     if setting.text is None and NoneType in options:
         return None
     parsers = [_parser(option) for option in options if option is not NoneType]
-    for parse, _ in parsers if setting.text is not None else ():
-        with contextlib.suppress(ValueError, KeyError, ArithmeticError):
-            return parse(setting.text)
+    if setting.text is not None:
+        for parse, _ in parsers:
+            with contextlib.suppress(ValueError, KeyError, ArithmeticError):
+                return parse(setting.text)
     found = "empty" if setting.text is None else repr(setting.text)
     raise InputError(f"{setting.origin}: {key} is {found}; set it to {' or '.join(words for _, words in parsers)}.")
 

@@ -1,14 +1,84 @@
-"""The errors that the command line reports without a traceback."""
+"""The errors that the command line reports without a traceback.
 
+A message is written once, with the command line's flags, as in "Pass --unit user". A Python caller reads it with
+arguments in their place: Pass `unit="user"`. What stands between backticks is left as it is.
+"""
+
+import contextlib
+import re
 import sys
+from collections.abc import Iterator
+
+# A flag's argument has the flag's name, with _ for -, unless it is listed here.
+ARGUMENTS = {
+    "--allow-private-tokenizer": "allow_private_tokenizer=True",
+    "--delimiter": "reading.delimiter",
+    "--distributed": "join()",
+    "--encoding": "reading.encoding",
+    "--filter": "filters",
+    "--header-line": "reading.header_line",
+    "--host-index": "index",
+    "--hosts": "count",
+    "--loss-on": "completions_only",
+    "--max-record-chars": "reading.max_record_chars",
+    "--no-quotes": "reading.quotes=False",
+    "--prompt-end": "reading.prompt_end",
+    "--prompt-field": "reading.prompt_field",
+    "--public": "public=True",
+    "--ray": "ray_address",
+    "--seq-len": "sequence_length",
+    "--skip-broken": "reading.skip_broken=True",
+    "--split": "reading.split",
+    "--topology": "topology_name",
+    "--weight": "weights",
+}
+_WORDS_AS_VALUES = "sequence|document|user|bytes|NAME|windows-1252|utf-16-le"
+_FLAG = re.compile(
+    rf"`[^`]*`|(?<![^\s(])(?P<flag>--[a-z][a-z-]*)(?: (?:(?P<number>\d+)|(?P<word>{_WORDS_AS_VALUES}))\b)?"
+)
+_on_command_line = False
+
+
+@contextlib.contextmanager
+def naming_flags() -> Iterator[None]:
+    """While the command line runs, messages keep their flags."""
+    global _on_command_line
+    before, _on_command_line = _on_command_line, True
+    try:
+        yield
+    finally:
+        _on_command_line = before
+
+
+def for_caller(message: str) -> str:
+    """The message with flags on the command line, and with arguments in Python. Errors do this by themselves."""
+    return message if _on_command_line else _FLAG.sub(_as_argument, message)
+
+
+def _as_argument(match: re.Match[str]) -> str:
+    flag = match["flag"]
+    if flag is None:
+        return match[0]
+    argument = ARGUMENTS.get(flag, flag.removeprefix("--").replace("-", "_"))
+    if match["number"]:
+        return f"`{argument}={match['number']}`"
+    if match["word"]:
+        return f'`{argument}="{match["word"]}"`'
+    return f"`{argument}`"
 
 
 class InputError(ValueError):
     """A wrong key, value, path or file. The message names it, the cause and the fix. Exit status 2."""
 
+    def __str__(self) -> str:
+        return for_caller(super().__str__())
+
 
 class RunError(RuntimeError):
     """Work that began on good input and cannot go on. Exit status 1."""
+
+    def __str__(self) -> str:
+        return for_caller(super().__str__())
 
 
 class DivergedError(RunError):

@@ -15,7 +15,7 @@ from vaultgemma.cli import main as cli
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.sources.inputs import find
 from vaultgemma.data.stages.workers import Workers
-from vaultgemma.errors import InputError
+from vaultgemma.errors import InputError, naming_flags
 
 COMMAND = typer.main.get_command(cli.app).commands["prepare"]
 TABLES = {".csv", ".tsv", "table.txt"}
@@ -134,7 +134,8 @@ def outcome(tmp_path, monkeypatch, capsys):
         stored = {str(path): path.suffix == ".array_record" and path.read_bytes() for path in Path().rglob("*")}
         return capsys.readouterr().out, stored, counts[-1]
 
-    return outcome
+    with naming_flags():
+        yield outcome
 
 
 def test_every_flag_has_a_case():

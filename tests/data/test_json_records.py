@@ -42,7 +42,7 @@ def test_an_array_is_the_same_wherever_the_chunks_end(tmp_path, monkeypatch, chu
         (b'{"text": "SECRET",}', "syntax", "comma"),
         (b"[" * 100_000, "too_deep", "nested deeper"),
         (b'"SECRET"', "not_an_object", "not an object"),
-        (b'{"SECRET": "SECRET"}', "no_text_field", "--text-field"),
+        (b'{"SECRET": "SECRET"}', "no_text_field", "`text_field`"),
         (b'{"text": ["SECRET"]}', "not_a_string", "not a string"),
         (b'{"text": null}', "not_a_string", "not a string"),
         (b'{"text": "SECRET\\ud800"}', "encoding", "not valid Unicode"),
@@ -52,7 +52,7 @@ def test_an_array_is_the_same_wherever_the_chunks_end(tmp_path, monkeypatch, chu
 )
 def test_a_broken_line_stops_the_job_or_is_skipped(tmp_path, line, reason, message):
     content = b'{"text": "a"}\n\n' + line + b'\n{"text": "b"}'
-    refused(tmp_path / "a.jsonl", content, f"line 3: .*{message}.*--skip-broken")
+    refused(tmp_path / "a.jsonl", content, f"line 3: .*{message}.*`reading.skip_broken=True`")
     assert read(tmp_path / "a.jsonl", content, skip_broken=True) == [Record("a"), Broken(reason), Record("b")]
 
 

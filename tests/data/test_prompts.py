@@ -60,7 +60,7 @@ def test_a_text_without_the_marker_is_counted_and_none_with_it_is_refused(tmp_pa
     rows = [{"text": "Why? A: So."}, {"text": "No marker."}]
     result = prepared(rows, tmp_path / "a", "document", reading=ReadConfig(prompt_end="A:"))
     assert (result.units, result.dropped) == (2, {"no_prompt_end": 1})
-    with pytest.raises(InputError, match=r"holds the --prompt-end\. Dropped: 2 as no_prompt_end"):
+    with pytest.raises(InputError, match=r"holds the `reading.prompt_end`\. Dropped: 2 as no_prompt_end"):
         prepared(rows, tmp_path / "b", reading=ReadConfig(prompt_end="Response:"))
 
 
@@ -84,10 +84,14 @@ def test_redaction_sees_prompt_and_completion_together_and_keeps_the_boundary(tm
 @pytest.mark.parametrize(
     ("row", "reading", "message"),
     [
-        ({"text": "a"}, {"prompt_field": "ask"}, "no field 'ask'. Name the right one with --prompt-field"),
-        ({"text": "a", "ask": 3}, {"prompt_field": "ask"}, "'ask' is not a string. Correct it or --prompt-field"),
-        ({"text": "a"}, {"prompt_field": "text"}, "same as --text-field"),
-        ({"text": "a"}, {"prompt_end": ""}, "--prompt-end is empty"),
+        ({"text": "a"}, {"prompt_field": "ask"}, "no field 'ask'. Name the right one with `reading.prompt_field`"),
+        (
+            {"text": "a", "ask": 3},
+            {"prompt_field": "ask"},
+            "not a string. Correct it or `reading.prompt_field`",
+        ),
+        ({"text": "a"}, {"prompt_field": "text"}, "same as `text_field`"),
+        ({"text": "a"}, {"prompt_end": ""}, "`reading.prompt_end` is empty"),
     ],
 )
 def test_bad_prompts_are_refused(tmp_path, row, reading, message):

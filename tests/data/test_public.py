@@ -34,7 +34,7 @@ def stored(folder, documents, suffix=".jsonl", **options):
 def test_held_out_data_must_be_declared_public_and_can_be_where_it_lies(run, tmp_path, ask):
     stored(folder := tmp_path / "other", notes(0, 3))
     shutil.copy(run.corpus / "heldout/public.json", folder)
-    with pytest.raises(InputError, match=f"--public, or run: vaultgemma declare-public {folder}"):
+    with pytest.raises(InputError, match=f"`public=True`, or run: vaultgemma declare-public {folder}"):
         run.train(f"data.heldout={folder}")
     assert not run.path.exists()
     assert ask("declare-public", folder)["public"]
@@ -98,7 +98,7 @@ def test_a_tokenizer_is_known_by_its_lines(tmp_path, documents, learnt, prepared
 
 def test_a_tokenizer_needs_a_declaration(tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(notes(0, 99)))
-    with pytest.raises(InputError, match="add --public"):
+    with pytest.raises(InputError, match="add `public=True`"):
         tokenizers.train([tmp_path / "a.txt"], tmp_path / "t.model", 310)
 
 

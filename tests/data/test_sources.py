@@ -56,9 +56,9 @@ def test_encodings_and_line_ends_change_nothing(tmp_path, mark, encoding, option
 def test_an_unmarked_encoding_is_named_and_not_guessed(tmp_path, suffix):
     path, text = tmp_path / f"a{suffix}", as_text(suffix.replace("txt", "csv"), [{"text": "SECRET"}, {"text": "µ"}])
     line = text.count("\n", 0, text.index("µ")) + 1
-    refused(path, text.encode("cp1252"), f"line {line}: this is not UTF-8.*--encoding windows-1252")
-    refused(path, text.encode("utf-16-le"), "line 1: .*--encoding utf-16-le")
-    refused(path, text.encode("utf-16-be"), "line 1: .*--encoding utf-16-le")
+    refused(path, text.encode("cp1252"), f"line {line}: this is not UTF-8.*`reading.encoding=.windows-1252.`")
+    refused(path, text.encode("utf-16-le"), "line 1: .*`reading.encoding=.utf-16-le.`")
+    refused(path, text.encode("utf-16-be"), "line 1: .*`reading.encoding=.utf-16-le.`")
     refused(path, text.encode("utf-16-le"), "byte order", encoding="utf-16")
     refused(path, text.encode("utf-16")[:-1], "not UTF-8|not valid JSON")
 
@@ -69,8 +69,8 @@ def test_field_names_match_in_any_case_and_spacing(tmp_path, suffix):
     assert read(path, as_bytes(suffix, [{"Patient ID": 1, "NOTE_TEXT ": "a"}]), **options) == [Record("a", "1")]
     assert texts(path, as_bytes(suffix, [{"Text": "a", "text": "b"}])) == ["b"]
     refused(path, as_bytes(suffix, [{"Text": "SECRET", "TEXT": "SECRET"}]), "several fields")
-    refused(path, as_bytes(suffix, [{"SECRET": "SECRET"}]), "--text-field")
-    refused(path, as_bytes(suffix, [{"SECRET": 1, "text": "SECRET"}]), "--user-field", user_field="user")
+    refused(path, as_bytes(suffix, [{"SECRET": "SECRET"}]), "`text_field`")
+    refused(path, as_bytes(suffix, [{"SECRET": 1, "text": "SECRET"}]), "`user_field`", user_field="user")
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet", ".arrow"])
@@ -159,7 +159,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, suffix):
 
 
 def test_plain_text_has_no_user(tmp_path):
-    refused(tmp_path / "a.txt", "SECRET", "plain text.*--user-field", user_field="user", skip_broken=True)
+    refused(tmp_path / "a.txt", "SECRET", "plain text.*`user_field`", user_field="user", skip_broken=True)
     assert read(tmp_path / "_SUCCESS", "", user_field="user") == []
 
 
@@ -187,8 +187,8 @@ def test_a_source_travels_to_a_worker_and_its_stamp_follows_the_file(tmp_path, m
     ("name", "value"),
     [("encoding", "ansii"), ("encoding", "hex"), ("delimiter", ",,"), ("header_line", 0), ("user_field", "")],
 )
-def test_a_wrong_setting_names_its_flag(name, value):
-    with pytest.raises(InputError, match="--" + name.replace("_", "-")):
+def test_a_wrong_setting_names_its_argument(name, value):
+    with pytest.raises(InputError, match=f"{name}`"):
         ReadConfig(**{name: value})
 
 

@@ -40,11 +40,11 @@ def test_cells_are_kept_as_they_are(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message", "fix"),
     [
-        ("SECRET,SECRET\nid,text\n1,a", "line 2.*--header-line 2", {"header_line": 2}),
-        ("SECRET\n" * 60 + "id,text\n1,a", "--header-line", {"header_line": 61}),
-        ("id:text\nSECRET:a", "--delimiter", {"delimiter": ":"}),
-        ('id\ttext\n"SECRET" one\ta', "line 2.*--no-quotes", {"quotes": False}),
-        ("id,kind,body\nSECRET,text,a", "--text-field", {"text_field": "body"}),
+        ("SECRET,SECRET\nid,text\n1,a", "line 2.*`reading.header_line=2`", {"header_line": 2}),
+        ("SECRET\n" * 60 + "id,text\n1,a", "`reading.header_line`", {"header_line": 61}),
+        ("id:text\nSECRET:a", "`reading.delimiter`", {"delimiter": ":"}),
+        ('id\ttext\n"SECRET" one\ta', "line 2.*`reading.quotes=False`", {"quotes": False}),
+        ("id,kind,body\nSECRET,text,a", "`text_field`", {"text_field": "body"}),
     ],
     ids=short,
 )
@@ -77,7 +77,7 @@ def test_a_missing_or_repeated_header_is_refused(tmp_path):
 )
 def test_a_broken_row_stops_the_job_or_is_skipped(tmp_path, row, reason):
     content = b'Title\nid,text,note\n1,"a\nb",x\n' + row + b"\n3,c,x\n"
-    refused(tmp_path / "a.csv", content, "line 5: .*--skip-broken")
+    refused(tmp_path / "a.csv", content, "line 5: .*`reading.skip_broken=True`")
     assert read(tmp_path / "a.csv", content, skip_broken=True) == [Record("a\nb"), Broken(reason), Record("c")]
 
 

@@ -62,9 +62,9 @@ def test_a_data_set_is_built_once_and_read_by_name_or_folder(tmp_path, capsys):
     assert list(documents(find([source.path]), "body", ReadConfig(split="test"))) == ["c"]
     with pytest.raises(InputError, match="named twice"):
         find(["tfds:clinic_notes", source.path])
-    with pytest.raises(InputError, match="--split"):
+    with pytest.raises(InputError, match=r"`reading\.split`"):
         list(documents([source], "body", ReadConfig(split="dev")))
-    with pytest.raises(InputError, match=r"record 1: .*--text-field"):
+    with pytest.raises(InputError, match=r"record 1: .*`text_field`"):
         list(documents([source]))
     for shard in source.path.glob("*train.array_record*"):
         shard.write_bytes(shard.read_bytes()[:100])

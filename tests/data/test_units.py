@@ -94,7 +94,7 @@ def test_two_notes_from_one_template_both_stay(tmp_path, unit):
 def test_records_with_other_fields_need_a_unit(tmp_path, suffix):
     rows = [{"patient": 17, "q": "Who?", "text": "Zelda", "Visit date": "Zelda"}]
     (source := tmp_path / f"a{suffix}").write_bytes(as_bytes(suffix, rows))
-    with pytest.raises(InputError, match=r"other fields \('patient', 'Visit date'\).*--unit user") as caught:
+    with pytest.raises(InputError, match=r"other fields \('patient', 'Visit date'\).*`unit=.user.`") as caught:
         prepared([source], tmp_path / "out", None, reading=ReadConfig(prompt_field="q"))
     assert "Zelda" not in str(caught.value) and list(tmp_path.iterdir()) == [source]
     assert prepared([source], tmp_path / "public", None, public=True) == prepared([source], tmp_path / "chosen")
@@ -125,7 +125,7 @@ def test_python_gives_records_and_fields_in_either_place(tmp_path):
     rows = [{"pid": pid, "text": "raw", "deid": text} for pid, text in ((1, "a"), (2, "b"), ("01", "c"))]
     options = {"sequence_length": 8, "tokenizer": "bytes", "workers": 1}
     options["reading"] = ReadConfig(text_field="deid", user_field="pid")
-    with pytest.raises(InputError, match="Pass --unit user"):
+    with pytest.raises(InputError, match='Pass `unit="user"`'):
         prepare(rows, tmp_path / "out", **options)
     prepare(iter(rows), tmp_path / "out", unit="user", **options)
     assert sorted(units_of(tmp_path / "out")) == [["a", "c"], ["b"]]
@@ -230,14 +230,14 @@ def test_a_tokenizer_that_was_trained_on_the_inputs_is_refused_or_ends_the_guara
     [
         ({"unit": "user"}, "line 2: the user id"),
         ({"weights": [1, 2]}, "1 inputs and 2 weights"),
-        ({"weights": [0]}, "--weight is 0"),
+        ({"weights": [0]}, "`weights` is 0"),
         ({"weights": [3]}, "only one input"),
-        ({"unit": "document", "filters": FilterConfig(exact_duplicates=True)}, "does not apply to --unit document"),
+        ({"unit": "document", "filters": FilterConfig(exact_duplicates=True)}, "does not apply to `unit=.document.`"),
         ({"filters": FilterConfig(quality=False, max_symbols=0.5)}, "max_symbols has no effect without quality"),
-        ({"filters": FilterConfig(benchmark_ngram=9)}, "no effect without --decontaminate"),
+        ({"filters": FilterConfig(benchmark_ngram=9)}, "no effect without `decontaminate`"),
         ({"unit": "user", "filters": FilterConfig(near_similarity=0.8)}, "no effect without near_duplicates"),
         ({"text_field": "a", "reading": ReadConfig(text_field="b")}, "Give only one"),
-        ({"workers": 2, "ray_address": "local"}, "--workers does not apply with --ray"),
+        ({"workers": 2, "ray_address": "local"}, "`workers` does not apply with `ray_address`"),
         ({"decontaminate": ["nowhere"]}, "nowhere"),
         ({"filters": FilterConfig(min_characters=99)}, "2 as too_short"),
     ],

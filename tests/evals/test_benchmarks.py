@@ -77,7 +77,7 @@ def test_examples_never_hold_the_scored_question(folder):
         (text.count(row["question"]), text.count("Answer ")) for row, text in zip(rows, oracle.prompts, strict=True)
     ]
     assert counts == [(1, 15)] * 18
-    with pytest.raises(InputError, match=r"too few different questions.*--shots 15"):
+    with pytest.raises(InputError, match=r"too few different questions.*`shots=15`"):
         Benchmarks(["triviaqa"], task_files=folder, shots=16)
 
 
@@ -117,7 +117,7 @@ def test_a_failed_download_names_the_way_without_one(monkeypatch):
         raise ConnectionError("no route")
 
     monkeypatch.setattr(harness.datasets, "load_dataset", unreachable)
-    with pytest.raises(InputError, match=r"piqa.*no route.*--task-files"):
+    with pytest.raises(InputError, match=r"piqa.*no route.*`task_files`"):
         Benchmarks(["piqa"])
 
 

@@ -113,7 +113,7 @@ def test_training_data_of_any_run_behind_the_model_is_marked(folder, caplog):
 def test_what_cannot_be_scored_is_refused(folder, tmp_path):
     with pytest.raises(InputError, match="another tokenizer"):
         loss.evaluate_loss(MODEL, STORED / "heldout")
-    with pytest.raises(InputError, match=r"161 tokens.*--seq-len 160"):
+    with pytest.raises(InputError, match=r"161 tokens.*`sequence_length=160`"):
         loss.evaluate_loss(MODEL, prepared(tmp_path / "long", [{"text": "a"}], 161))
     with pytest.raises(InputError, match="has no prompts"):
         loss.evaluate_loss(MODEL, prepared(tmp_path / "plain", [{"text": "a"}]), completions_only=True)

@@ -150,7 +150,7 @@ def test_wrong_input_is_refused(model, overtrained, corpus):
     ]:
         with pytest.raises(InputError, match=words):
             measure(*arguments)
-    with pytest.raises(InputError, match="--samples"):
+    with pytest.raises(InputError, match="`samples`"):
         MemorizationConfig(samples=0)
 
 

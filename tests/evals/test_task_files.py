@@ -64,7 +64,7 @@ def test_a_bad_row_is_refused_by_line_and_field(folder, task, change, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("piqa.jsonl", None, "has no piqa.jsonl.*--tasks boolq"),
+        ("piqa.jsonl", None, "has no piqa.jsonl.*`tasks` boolq"),
         ("piqa.jsonl", "\n", "is empty"),
         ("boolq.jsonl", '\n{"question": "cut sho', "line 2: this is not a JSON object"),
         ("piqa-labels.lst", None, "'label' is missing.*-labels.lst"),

@@ -40,7 +40,7 @@ def test_a_key_is_never_overwritten_nor_made_for_a_wrong_name(folder):
         (lambda: keys.make_server_key(["example.org"], folder, 1), "never overwritten"),
         (lambda: keys.make_silo_key("../c", folder), "not a silo's name"),
         (lambda: keys.make_server_key(["example.org:9092"], folder / "new", 1), "Leave out any"),
-        (lambda: keys.make_server_key(["example.org"], folder / "new", 0), "--days"),
+        (lambda: keys.make_server_key(["example.org"], folder / "new", 0), "`days`"),
     ]:
         with pytest.raises(InputError, match=words):
             make()

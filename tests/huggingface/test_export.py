@@ -95,7 +95,7 @@ def test_what_would_not_load_is_not_exported(tmp_path):
     huge = model().weights | {"final_norm.scale": np.full(24, 1e6, np.float32)}
     for unfit, dtype, words in (
         (model(weights=huge), "float16", "final_norm.scale holds NaN or infinity in float16"),
-        (model(), "int8", "--dtype is int8"),
+        (model(), "int8", "`dtype` is int8"),
         (dataclasses.replace(model(), config=dataclasses.replace(GEMMA, heads=10)), None, "multiple of model.heads"),
     ):
         with pytest.raises(InputError, match=words):

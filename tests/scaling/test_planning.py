@@ -83,5 +83,5 @@ def test_bad_input_is_refused(budget, fixed, message):
 
 @pytest.mark.parametrize("given", [{}, {"chips": 8}, {"flops": 1e15, "hours": 1}])
 def test_compute_is_given_in_exactly_one_way(given):
-    with pytest.raises(InputError, match="either as --flops"):
+    with pytest.raises(InputError, match="either as `flops`"):
         planning.compute(**given)

@@ -299,7 +299,7 @@ def test_wrong_inputs_are_refused_before_anything_is_written(run, tmp_path, monk
         "run.dir=null": "run.dir is not set",
         f"data.train={tmp_path}/none": "data.train: .*none is not prepared data",
         f"data.heldout={run.corpus}/train": "same text as data.train",
-        f"data.heldout={tmp_path}/short": "--seq-len 16",
+        f"data.heldout={tmp_path}/short": "`sequence_length=16`",
         f"run.dir={tmp_path}": "not a run",
         f"run.dir={tmp_path}/short.txt": "not a run",
         f"run.dir={tmp_path}/short.txt/run": "cannot be created",

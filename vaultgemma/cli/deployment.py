@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from vaultgemma.cli import joining
+from vaultgemma.cli import multihost
 from vaultgemma.cli.output import Json, show, wrap
 from vaultgemma.runtime import signals
 from vaultgemma.storage import files
@@ -77,14 +77,14 @@ def silo(
     group: Annotated[
         str | None, typer.Option(help="The relay's group: it may open the socket, and may not enter the folders.")
     ] = None,
-    distributed: joining.Distributed = False,
-    coordinator: joining.Coordinator = None,
-    hosts: joining.Hosts = None,
-    host_index: joining.HostIndex = None,
+    distributed: multihost.Distributed = False,
+    coordinator: multihost.Coordinator = None,
+    hosts: multihost.Hosts = None,
+    host_index: multihost.HostIndex = None,
 ) -> None:
     """Run a silo's trainer, which alone holds its data and budget, until SIGTERM or Ctrl-C. It needs a `relay`."""
     os.umask(0o077)  # The relay's user must not read the ledger or the personal layers.
-    with_peers, path = joining.as_asked(distributed, coordinator, hosts, host_index), files.local_path(socket)
+    with_peers, path = multihost.joined(distributed, coordinator, hosts, host_index), files.local_path(socket)
     with signals.stop_requests() as stop:
         from vaultgemma import config as configs
         from vaultgemma import hosts as job

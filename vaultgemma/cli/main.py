@@ -1,34 +1,38 @@
 """The command line's entry point: its commands, its log and its exit status."""
 
 import atexit
+import copy
 import gc
 import logging
 import sys
 import traceback
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
-from vaultgemma.cli import (
-    auditing,
-    cache,
-    checking,
-    data,
-    deployment,
-    evaluation,
-    exporting,
-    federation,
-    flags,
-    generation,
-    output,
-    planning,
-    results,
-    training,
-)
-from vaultgemma.errors import InputError, RunError
+import vaultgemma
+from vaultgemma.cli import compilation_cache, data, deployment, federation, models, output, privacy, scaling, training
+from vaultgemma.errors import InputError, RunError, naming_flags
 from vaultgemma.runtime import signals
+
+
+class _OneValueEach(TyperCommand):
+    """A command that refuses a flag with two values, of which the parser would keep the last in silence."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        params = [copy.copy(param) for param in self.params]
+        single = [param for param in params if isinstance(param, TyperOption) and not (param.multiple or param.is_flag)]
+        for param in single:
+            param.multiple = True
+        given, _, _ = TyperCommand(self.name, params=params).make_parser(ctx).parse_args(list(args))
+        for param in single:
+            if len(set(given.get(param.name or "", ()))) > 1:
+                raise InputError(f"{param.opts[0]} is given more than once, and takes one value. Give it once.")
+        return super().parse_args(ctx, args)
+
 
 # Typer's own tracebacks can print local variables, which hold private text and noise keys.
 app = typer.Typer(
@@ -37,33 +41,37 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for group in (
-    data,
-    planning,
-    training,
-    checking,
-    results,
-    generation,
-    exporting,
-    evaluation,
-    auditing,
-    federation,
-    deployment,
-):
+for group in (data, scaling, training, privacy, models, federation, deployment):
     for command in group.COMMANDS:
-        app.command(cls=flags.OneValueEach if group is data else None)(command)
+        app.command(cls=_OneValueEach if group is data else None)(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        output.say(f"vaultgemma {vaultgemma.__version__}", sys.stdout)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """The options that come before any command."""
 
 
 def main() -> None:
     signals.forbid_core_dumps()
-    cache.use_default()
+    compilation_cache.use_default()
     _collect_garbage_seldom()
     _log_to_standard_error()
     _hide_abandoned_io()
-    try:
-        app()
-    except (InputError, RunError, OSError) as error:
-        sys.exit(output.explain(error))
+    with naming_flags():
+        try:
+            app()
+        except (InputError, RunError, OSError) as error:
+            sys.exit(output.explain(error))
 
 
 def _collect_garbage_seldom() -> None:

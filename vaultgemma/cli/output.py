@@ -20,12 +20,14 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object. Progr
 
 
 def wrap(text: str) -> str:
-    return "\n".join(
-        textwrap.fill(
-            line, 100, subsequent_indent="  " * line.startswith("- "), break_long_words=False, break_on_hyphens=False
+    """Lines of at most 100 characters, with the items of a list indented, and paths left whole."""
+    wrapped = []
+    for line in text.split("\n"):
+        indent = "  " if line.startswith("- ") else ""
+        wrapped.append(
+            textwrap.fill(line, 100, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
         )
-        for line in text.split("\n")
-    )
+    return "\n".join(wrapped)
 
 
 def show(as_json: bool, values: dict[str, Any], words: str) -> None:

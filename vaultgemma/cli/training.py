@@ -1,16 +1,16 @@
-"""The commands that train, and that measure the training step."""
-
-from __future__ import annotations
+"""The commands that train, and that try or measure the training step."""
 
 import dataclasses
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vaultgemma.cli import joining
-from vaultgemma.cli.output import Json, show, wrap
+from vaultgemma.cli import multihost
+from vaultgemma.cli.output import Json, say, show, wrap
+from vaultgemma.errors import InputError
 from vaultgemma.runtime import signals
 
 if TYPE_CHECKING:
@@ -37,17 +37,17 @@ def demo(
 def train(
     config: _Config,
     overrides: _Overrides = None,
-    distributed: joining.Distributed = False,
-    coordinator: joining.Coordinator = None,
-    hosts: joining.Hosts = None,
-    host_index: joining.HostIndex = None,
+    distributed: multihost.Distributed = False,
+    coordinator: multihost.Coordinator = None,
+    hosts: multihost.Hosts = None,
+    host_index: multihost.HostIndex = None,
     stopped_status: Annotated[
         int, typer.Option(min=0, max=255, help="The exit status when a signal has stopped the run before its end.")
     ] = 0,
     as_json: Json = False,
 ) -> None:
     """Train with DP-SGD, or resume the run in run.dir. SIGTERM and Ctrl-C save and exit."""
-    with_peers = joining.as_asked(distributed, coordinator, hosts, host_index)
+    with_peers = multihost.joined(distributed, coordinator, hosts, host_index)
     with signals.stop_requests() as stop:
         from vaultgemma import config as configs
         from vaultgemma import hosts as job
@@ -100,7 +100,7 @@ def bench(
     show(as_json, {"cases": [dataclasses.asdict(case) for case in cases]}, "\n".join(map(str, cases)))
 
 
-def _outcome(result: Result, *more: str) -> str:
+def _outcome(result: "Result", *more: str) -> str:
     from vaultgemma import runs
     from vaultgemma.privacy.report import in_words
 
@@ -112,4 +112,36 @@ def _outcome(result: Result, *more: str) -> str:
     return wrap("\n".join([*lines, "", in_words(runs.read_report(result.run_dir))]))
 
 
-COMMANDS = (demo, train, bench, compile)
+def check(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", help="By default vaultgemma_1b.")
+    ] = None,
+    scratch: Annotated[
+        str | None, typer.Option(help="A folder or gs:// URL that all hosts see, for the short run's files.")
+    ] = None,
+    distributed: multihost.Distributed = False,
+    coordinator: multihost.Coordinator = None,
+    hosts: multihost.Hosts = None,
+    host_index: multihost.HostIndex = None,
+    as_json: Json = False,
+) -> None:
+    """Try the devices at hand: the noise, the clipping, a short private run and the speed. Exits 1 if one fails."""
+    names = [argument for argument in arguments or [] if "=" not in argument]
+    overrides = [argument for argument in arguments or [] if "=" in argument]
+    if len(names) > 1:
+        raise InputError(f"check takes one config, and was given {' and '.join(names)}. Write settings as KEY=VALUE.")
+    with multihost.joined(distributed, coordinator, hosts, host_index):
+        from vaultgemma import hosts as job
+        from vaultgemma.jobs import check as checks
+
+        result = checks.check(names[0] if names else None, overrides, scratch=scratch)
+        answers = result.device is None or job.is_leader()
+    if answers:
+        show(as_json, dataclasses.asdict(result), str(result))
+    else:
+        say(str(result), sys.stderr)  # The host whose log a user follows need not be the leader.
+    if not result.passed:
+        raise typer.Exit(1)
+
+
+COMMANDS = (demo, train, bench, compile, check)

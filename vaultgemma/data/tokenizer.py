@@ -172,7 +172,7 @@ def train(
     if not public:
         raise InputError(
             "A tokenizer's pieces quote its text, names included, and it is published with the model. If nothing in "
-            "the inputs needs protection, add --public (in Python, public=True). If all your text is private, give "
+            "the inputs needs protection, add --public. If all your text is private, give "
             "`prepare` the tokenizer of a public model, or --tokenizer bytes."
         )
     out = files.local_path(out)

@@ -79,8 +79,8 @@ def _check_fit(model: Model, data: Sequences, completions_only: bool) -> None:
         )
     if completions_only and not data.has_prompts:
         raise InputError(
-            f"--loss-on is completions, but {data.folder} has no prompts. Prepare it with --prompt-field, or use "
-            "--loss-on all."
+            f"--loss-on asks for completions, but {data.folder} has no prompts. Prepare it with --prompt-field, or "
+            "leave out --loss-on."
         )
 
 

@@ -81,7 +81,7 @@ def measure(
         try:
             baseline = sample_unseen(own)
         except InputError as error:
-            _log.warning("The run's own data.heldout is left out, since as --heldout it would be refused: %s", error)
+            _log.warning("The run's own data.heldout is left out, since it cannot serve as held-out text: %s", error)
 
     result = _rates(_distances(model, sampled, prompt, settings.batch_size, "training"), continuation)
     result |= {"heldout": None, "p_value": None}

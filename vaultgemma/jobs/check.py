@@ -9,7 +9,7 @@ import secrets
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +17,7 @@ import jax
 from jax.sharding import Mesh
 
 from vaultgemma import bench, hosts
+from vaultgemma import config as configs
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.jobs.check_sum import SumCheck
 from vaultgemma.runtime import sharding, signals
@@ -76,13 +77,14 @@ class Checked:
         )
 
 
-def check(config: str | None = None, overrides: Sequence[str] = (), *, scratch: str | None = None) -> Checked:
+def check(config: str | None = None, overrides: configs.Overrides = (), *, scratch: str | None = None) -> Checked:
     """Make every check, whichever fail. After `hosts.join`, every host makes this same call.
 
     The short run goes into a new folder under `scratch`, which all hosts must see, and is then removed.
     """
     is_default, config = config is None, config or "vaultgemma_1b"
-    result = Checked(setting={"software": _software(), "config": " ".join([Path(config).stem, *overrides])})
+    asked = " ".join([Path(config).stem, *configs.described(overrides)])
+    result = Checked(setting={"software": _software(), "config": asked})
     try:
         result.setting["devices"] = _devices()
     except Exception as error:  # Each backend fails to start with a type of its own.
@@ -107,9 +109,10 @@ def check(config: str | None = None, overrides: Sequence[str] = (), *, scratch: 
     return result
 
 
-def _read_arguments(config: str, overrides: Sequence[str], scratch: str | None) -> tuple[RunConfig, Path]:
+def _read_arguments(config: str, overrides: configs.Overrides, scratch: str | None) -> tuple[RunConfig, Path]:
     settings = bench.load(config, overrides)
-    if unused := [override.partition("=")[0] for override in overrides if not override.startswith(_USED_KEYS)]:
+    given = configs.described(overrides)
+    if unused := [override.partition("=")[0] for override in given if not override.startswith(_USED_KEYS)]:
         raise InputError(
             f"check has no use for {', '.join(unused)}: it brings its own text and budget, and works in --scratch. "
             "Leave that out."

@@ -18,7 +18,7 @@ _SENTENCE_WORDS = 6  # "Eat a well-balanced diet" is a PIQA item, and ordinary a
 _ANSWER_REACH = 400  # In bytes.
 _SENTENCE = re.compile(r"([^.?!:\n\"“”。？！：]++)(.?)")
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 
 class Index:
@@ -36,7 +36,7 @@ class Index:
                 elif _length(question) >= (1 if item.answers else _QUESTION_WORDS):
                     short[question].update(map(words.phrase, item.answers))
         if not long and not short:
-            logger.warning("The files given to --decontaminate hold no questions or passages, so nothing will match.")
+            _log.warning("The benchmark files hold no questions or passages, so nothing will match.")
         self._passages = _Passages(sorted(long), n, config.benchmark_overlap)
         self._questions = _ShortQuestions(short, n)
 

@@ -1,4 +1,4 @@
-"""The options that make a command one of several hosts."""
+"""The options that make a command one host of several, and the context in which it works with the others."""
 
 import contextlib
 import logging
@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from vaultgemma.cli import cache
+from vaultgemma.cli import compilation_cache
 from vaultgemma.cli.output import explain, libraries_to_standard_error
 
 Distributed = Annotated[
@@ -19,18 +19,18 @@ Hosts = Annotated[int | None, typer.Option(help="With --coordinator: how many ho
 HostIndex = Annotated[int | None, typer.Option(help="With --coordinator: this one's number, from 0.")]
 
 
-def as_asked(
+def joined(
     distributed: bool, coordinator: str | None, count: int | None, index: int | None
 ) -> contextlib.AbstractContextManager[None]:
     """A context in which this host has joined the others, if there are any. Call it before JAX is imported."""
     if not distributed and (coordinator, count, index) == (None, None, None):
         return contextlib.nullcontext()
-    cache.drop_default()
-    return _joined(coordinator, count, index)
+    compilation_cache.drop_default()
+    return _with_other_hosts(coordinator, count, index)
 
 
 @contextlib.contextmanager
-def _joined(coordinator: str | None, count: int | None, index: int | None) -> Iterator[None]:
+def _with_other_hosts(coordinator: str | None, count: int | None, index: int | None) -> Iterator[None]:
     from vaultgemma import hosts
 
     hosts.join(coordinator, count, index)

@@ -1,4 +1,4 @@
-"""The commands that state a guarantee."""
+"""The commands that state a guarantee, or test it."""
 
 import dataclasses
 from typing import Annotated
@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from vaultgemma.cli.output import Json, show, wrap
+from vaultgemma.runtime import signals
 
 
 def epsilon(
@@ -35,7 +36,8 @@ def epsilon(
     )
     cap = f"batches capped at {answer.max_batch_size:,}" if answer.max_batch_size else "plain Poisson sampling"
     words = f"ε = {format_epsilon(answer.epsilon)} at δ = {delta}, with noise multiplier {answer.noise_multiplier}"
-    words += f" in {answer.bands} bands" * (answer.bands > 1)
+    if answer.bands > 1:
+        words += f" in {answer.bands} bands"
     show(as_json, {**dataclasses.asdict(answer), "delta": delta}, f"{words} and {cap}.")
 
 
@@ -51,4 +53,26 @@ def report(
     show(as_json, guarantee, wrap(in_words(guarantee)))
 
 
-COMMANDS = (epsilon, report)
+_REFUTED = 3  # Statuses 1 and 2 are errors, after which there is no verdict.
+
+
+def audit(
+    config: Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped config such as audit.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config, such as audit.kind=text."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Train on canaries for a 95% lower bound on ε. Exits with status 3 if that refutes the claimed ε."""
+    with signals.stop_requests() as stop:
+        from vaultgemma import config as configs
+        from vaultgemma.evals import audit as audits
+
+        result = audits.audit(configs.load(audits.AuditConfig, config, overrides or []), stop=stop)
+    show(as_json, dataclasses.asdict(result), wrap(str(result)))
+    if result.refuted:
+        raise typer.Exit(_REFUTED)
+
+
+COMMANDS = (epsilon, report, audit)

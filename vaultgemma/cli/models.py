@@ -1,0 +1,189 @@
+"""The commands that use a trained model: to decode text, to score it, and to write it for other libraries."""
+
+import dataclasses
+import enum
+import itertools
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from vaultgemma.cli.output import Json, libraries_to_standard_error, say, show, wrap
+from vaultgemma.errors import InputError, check_range
+
+_Model = Annotated[str, typer.Argument(help="A run folder, a Hugging Face folder or a hub name.")]
+_BatchSize = Annotated[int, typer.Option(help="Prompts that are decoded at once.")]
+_Dtype = Annotated[
+    Literal["float32", "bfloat16"] | None, typer.Option(help="Of the weights and the computation.", show_default=False)
+]
+
+
+def generate(
+    model: _Model,
+    prompt: Annotated[list[str] | None, typer.Option(help="The text to continue. Repeat it for a batch.")] = None,
+    prompts_file: Annotated[Path | None, typer.Option(help="UTF-8 text, with a prompt on each line.")] = None,
+    max_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 64,
+    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 1.0,
+    top_k: Annotated[int | None, typer.Option(help="Sample from this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample from the likeliest tokens that sum to this.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End before this text. It may be repeated.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    batch_size: _BatchSize = 8,
+    dtype: _Dtype = None,
+    as_json: Json = False,
+) -> None:
+    """Continue one prompt or many."""
+    from vaultgemma import generate as generation
+    from vaultgemma import runs
+
+    prompts = [*(prompt or ()), *(_read_prompts(prompts_file) if prompts_file else ())]
+    if not prompts:
+        raise InputError("There is no text to continue. Give --prompt or --prompts-file.")
+    options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    options |= {"stop": stop or (), "seed": seed}
+    generation.Settings(**options, batch_size=batch_size)  # Refuses a wrong one before a long download.
+    loaded = runs.load_model(model, dtype=dtype)
+    if len(prompts) == 1 and not as_json:
+        pieces = generation.stream(loaded, prompts[0], **options)
+        for piece in itertools.chain(prompts, pieces, "\n"):
+            say(piece, sys.stdout, end="")
+        return
+    texts = generation.generate_batch(loaded, prompts, **options, batch_size=batch_size)
+    results = [{"prompt": given, "text": text} for given, text in zip(prompts, texts, strict=True)]
+    show(as_json, results[0] | {"results": results}, "\n---\n".join(each["prompt"] + each["text"] for each in results))
+
+
+def memorization(
+    model: _Model,
+    data: Annotated[str, typer.Option(help="The prepared folder that the model was trained on.")],
+    heldout: Annotated[str | None, typer.Option(help="Prepared text that it never saw. By default, the run's.")] = None,
+    samples: Annotated[int, typer.Option(help="The most excerpts to try, from each folder.")] = 1000,
+    prompt_tokens: Annotated[int | None, typer.Option(help="By default 50, or fewer in short sequences.")] = None,
+    continuation_tokens: Annotated[int | None, typer.Option(help="By default 50, or fewer in short sequences.")] = None,
+    seed: Annotated[int, typer.Option(help="Chooses the excerpts.")] = 0,
+    batch_size: _BatchSize = 16,
+    dtype: _Dtype = None,
+    as_json: Json = False,
+) -> None:
+    """Count the training excerpts that a model can finish from their start."""
+    from vaultgemma import runs
+    from vaultgemma.evals.memorization import MemorizationConfig, in_words, measure
+
+    settings = MemorizationConfig(
+        samples=samples,
+        prompt_tokens=prompt_tokens,
+        continuation_tokens=continuation_tokens,
+        seed=seed,
+        batch_size=batch_size,
+    )
+    result = measure(runs.load_model(model, dtype=dtype), data, heldout, settings, run=model)
+    show(as_json, result, wrap(in_words(result)))
+
+
+def _read_prompts(path: Path) -> list[str]:
+    try:
+        lines = path.expanduser().read_text(encoding="utf-8-sig").split("\n")
+    except OSError as error:
+        raise InputError(f"--prompts-file {path} cannot be read: {error.strerror}. Give a text file.") from None
+    except UnicodeError:
+        lines = ["\0"]
+    if any("\0" in line for line in lines):  # As in UTF-16.
+        raise InputError(f"--prompts-file {path} is not UTF-8 text. Save it as UTF-8.")
+    if prompts := [line for line in lines if line.strip()]:
+        return prompts
+    raise InputError(f"--prompts-file {path} is empty. Write a prompt on each line.")
+
+
+class Dtype(enum.StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+def export(
+    model: Annotated[
+        str, typer.Argument(help="A run folder, RUN@STEP, RUN@best, a Hugging Face folder or a hub name.")
+    ],
+    out: Annotated[str, typer.Option(help="A new or empty folder.")],
+    dtype: Annotated[Dtype | None, typer.Option(help="Of the weights. By default they keep theirs.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a model as a folder that transformers loads, with its privacy report."""
+    from vaultgemma import runs
+    from vaultgemma.huggingface import exporting
+    from vaultgemma.privacy.report import claim
+
+    folder = exporting.destination(out)
+    weights = runs.read_model(model)
+    report = exporting.export(weights, folder, dtype=dtype.value if dtype else None)
+    verdict = "These weights are NOT PRIVATE; README.md there says why."
+    if report["private"]:
+        verdict = f"{claim(report)}, for each {report['unit']}."
+    values = {key: report[key] for key in ("private", "epsilon", "planned_epsilon", "delta", "unit")}
+    show(as_json, {"path": str(folder), "step": weights.step, **values}, f"Exported to {out}. {verdict}")
+
+
+def eval(
+    model: _Model,
+    data: Annotated[str | None, typer.Option(help="A prepared folder to take the loss on.")] = None,
+    loss_on: Annotated[Literal["all", "completions"], typer.Option(help="Which tokens of --data count.")] = "all",
+    tasks: Annotated[str | None, typer.Option(help="Benchmarks, as A,B. vaultgemma is the published suite.")] = None,
+    task_files: Annotated[str | None, typer.Option(help="A folder of TASK.jsonl files, so as not to download.")] = None,
+    shots: Annotated[int | None, typer.Option(help="Examples before each question, in every task.")] = None,
+    limit: Annotated[int | None, typer.Option(help="The most sequences, or rows of each task, to score.")] = None,
+    dtype: Annotated[Literal["float32", "bfloat16"] | None, typer.Option(help="Of weights and computation.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Score a model: its loss on prepared data, or benchmarks."""
+    if (data is None) == (tasks is None):
+        raise InputError("Give either --data FOLDER, for the loss, or --tasks A,B, for benchmarks.")
+    if tasks is None and (task_files, shots) != (None, None):
+        raise InputError("--task-files and --shots go with --tasks. Leave them out with --data.")
+    if data is None and loss_on != "all":
+        raise InputError("--loss-on goes with --data. Leave it out with --tasks.")
+    check_range("--limit", limit, at_least=1)
+    if not sys.stderr.isatty():  # The harness's bars would fill a log. Each variable is read at its library's import.
+        os.environ.setdefault("TQDM_DISABLE", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    from vaultgemma import runs
+
+    if data is not None:
+        from vaultgemma.evals.loss import evaluate_loss
+
+        loaded = runs.load_model(model, dtype=dtype)
+        loss = evaluate_loss(loaded, data, limit=limit, completions_only=loss_on == "completions")
+        show(as_json, dataclasses.asdict(loss), _loss_in_words(loss))
+    if tasks is not None:
+        from vaultgemma.evals.benchmarks import Benchmarks
+
+        with libraries_to_standard_error():
+            benchmarks = Benchmarks(tasks, task_files=task_files, shots=shots)
+            scores = benchmarks.score(runs.load_model(model, dtype=dtype), limit=limit)
+        show(as_json, dataclasses.asdict(scores), _table(scores))
+
+
+def _loss_in_words(loss: Any) -> str:
+    per_byte = "" if loss.bits_per_byte is None else f" and {loss.bits_per_byte:.4f} bits per byte"
+    words = f"Loss {loss.loss:.4f} nats per token{per_byte}, on {loss.tokens:,} tokens ({loss.bytes:,} bytes)."
+    if loss.training_data:
+        words += "\nThis is the model's training data, so the figures are outside its guarantee."
+    return words
+
+
+def _table(scores: Any) -> str:
+    lines = [["task", "shots", "rows", "metric", "value"]]
+    for task, metrics in scores.results.items():
+        for metric in metrics:
+            if "_stderr" in metric:
+                continue
+            name, comma, rest = metric.partition(",")
+            error = metrics.get(f"{name}_stderr{comma}{rest}")
+            value = f"{metrics[metric]:.4f}" + ("" if error is None else f" ± {error:.4f}")
+            lines.append([task, str(scores.shots.get(task, "")), str(scores.rows.get(task, "")), metric, value])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+COMMANDS = (generate, export, eval, memorization)
