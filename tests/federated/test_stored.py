@@ -1,0 +1,46 @@
+"""A federation that a release stopped after one round of three. The folder under stored/ is never rewritten."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import pytest
+
+from vaultgemma import config, runs
+from vaultgemma.federated import local
+from vaultgemma.federated.settings import LocalConfig
+from vaultgemma.storage import digests
+
+
+@pytest.fixture
+def then(tmp_path, monkeypatch):
+    """What that release printed. The test runs in a copy of its folder."""
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "federation_1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("result.json").read_text())
+
+
+def federate(*overrides):
+    return local.federate(config.load(LocalConfig, "federation.yaml", overrides), devices=jax.devices()[:1])
+
+
+def steps(result):
+    return [silo["steps"] for silo in result.silos.values()]
+
+
+def test_a_stored_federation_opens_reports_and_resumes(then):
+    assert digests.sha256(runs.load_model("run").weights) == then["weights_digest"]
+    assert runs.read_report("run")["epsilon"] == pytest.approx(then["epsilon"], abs=0.002)
+    assert federate("federation.stop_after=1").weights_digest == then["weights_digest"]
+    result = federate()
+    assert (result.rounds, result.finished, steps(result)) == (3, True, [6, 6])
+    assert runs.read_report("run")["epsilon"] == result.epsilon
+    assert federate().weights_digest == result.weights_digest
+
+
+def test_stored_silos_repeat_their_replies_to_a_server_that_lost_its_round(then):
+    shutil.rmtree(max(Path("run/server").glob("0*")))
+    result = federate("federation.stop_after=1")
+    assert (result.rounds, steps(result)) == (1, [2, 2])
+    assert result.heldout_loss == pytest.approx(then["heldout_loss"], rel=1e-5)
