@@ -26,11 +26,12 @@ import yaml
 
 from vaultgemma import config
 from vaultgemma.data.tokenizer import ByteTokenizer
-from vaultgemma.federated import resident, wire
-from vaultgemma.federated.flower import keys, setup
-from vaultgemma.federated.layout import Layout
 from vaultgemma.federated.settings import ServerConfig
+from vaultgemma.federated.shared_model import SharedWeights
 from vaultgemma.federated.status import Status, Stretch
+from vaultgemma.federated.transport import messages as wire
+from vaultgemma.federated.transport import socket as resident
+from vaultgemma.federated.transport.flower import keys, setup
 from vaultgemma.privacy.lineage import Spending
 from vaultgemma.privacy.mechanism import Mechanism, Phase
 from vaultgemma.storage import files
@@ -75,7 +76,7 @@ class StandIn:
 
 @contextlib.contextmanager
 def silos(stand_ins: list[StandIn], folder: Path, address: setup.Address) -> Iterator[None]:
-    from vaultgemma.federated.flower.relay import relay
+    from vaultgemma.federated.transport.flower.relay import relay
 
     stop = threading.Event()
     with contextlib.ExitStack() as sockets, ThreadPoolExecutor(2 * len(stand_ins)) as pool:
@@ -111,7 +112,7 @@ def describe(server: ServerConfig) -> tuple[dict, int]:
     """What a silo must say of its model, and how many weights it shares."""
     tokenizer = ByteTokenizer()
     model = dataclasses.replace(server.model, vocab_size=tokenizer.vocab_size, bos_id=tokenizer.bos_id)
-    layout = Layout(model, None, "")
+    layout = SharedWeights(model, None, "")
     return layout.identity(model, tokenizer.identity, None), layout.size
 
 

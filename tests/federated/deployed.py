@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from vaultgemma.federated.flower import keys, setup
+from vaultgemma.federated.transport.flower import keys, setup
 
 
 def make_keys(folder, names):

@@ -13,10 +13,11 @@ import numpy as np
 from tests.federated.tiny import NAMES
 from vaultgemma import runs
 from vaultgemma.checkpoints.folder import RunFolder
-from vaultgemma.federated import server, silo, wire
+from vaultgemma.federated import server, silo
 from vaultgemma.federated.compression import Codec
-from vaultgemma.federated.layout import Layout
 from vaultgemma.federated.local import LocalLink
+from vaultgemma.federated.shared_model import SharedWeights
+from vaultgemma.federated.transport import messages as wire
 from vaultgemma.storage import files
 
 
@@ -88,4 +89,4 @@ def taking_part(result):
 
 def vector(result):
     model = runs.read_model(result.run_dir)
-    return Layout(model.config, None, "").flat(model.weights)
+    return SharedWeights(model.config, None, "").flat(model.weights)

@@ -3,8 +3,9 @@ import io
 import numpy as np
 import pytest
 
-from vaultgemma.federated import masking, wire
+from vaultgemma.federated import masking
 from vaultgemma.federated.compression import BLOCK, Codec
+from vaultgemma.federated.transport import messages as wire
 
 VALUES = np.random.default_rng(0).normal(size=2 * BLOCK + 777).astype(np.float32)
 

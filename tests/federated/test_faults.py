@@ -9,8 +9,8 @@ from tests.federated.silos import Silos, serve, taking_part, vector
 from tests.federated.tiny import NAMES, STEPS, Tiny
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.errors import RunError
-from vaultgemma.federated import wire
 from vaultgemma.federated.status import Status
+from vaultgemma.federated.transport import messages as wire
 from vaultgemma.privacy import accounting
 
 SECURE = "federation.secure_aggregation=true"

@@ -41,7 +41,7 @@ def be_a_host(path, address, index):
     trainer._TICK_SECONDS = 0.05
     with silo.opened(config.load(SiloConfig, path, ["privacy.steps=120", f"run.dir={path.parent}/hosts"])) as opened:
         if index:
-            opened.follow()
+            opened.trainer.follow()
         else:
             asker = Asker(SimpleNamespace(handle=lambda _, request: opened.handle(request)))
             first = asker.direction(1)

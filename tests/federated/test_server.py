@@ -15,10 +15,9 @@ from vaultgemma import runs
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.federated import wire
-from vaultgemma.federated.layout import Layout
-from vaultgemma.federated.link import Reply
 from vaultgemma.federated.local import LocalLink
+from vaultgemma.federated.transport import messages as wire
+from vaultgemma.federated.transport.messages import Reply
 from vaultgemma.privacy import accounting, report
 
 
@@ -56,10 +55,7 @@ def test_a_round_is_the_formula(shared, tmp_path, algorithm):
     heard = collections.defaultdict(list)
     overrides = f"run.dir={tmp_path}", "federation.rounds=1", f"federation.algorithm={algorithm}", "silos.a.size=1000"
     result = serve(shared, *overrides, **recording(shared, heard))
-    x, ends = (
-        heard["a"][0][0],
-        [Layout(shared[n]._job.config.model, None, "").flat(shared[n]._job.state.weights) for n in NAMES],
-    )
+    x, ends = heard["a"][0][0], [shared[name].trainer.train(None, 0) for name in NAMES]
     sizes = np.array([1000, *(Sequences(shared.tiny.data / name).units for name in "bc")])
     p, a = sizes / sizes.sum(), np.array([1, 2.5, 6.125])  # One, two and four steps with momentum 0.5.
     expected = x - (p @ a) * ((p / a) @ (x - ends)) if algorithm == "fednova" else p @ ends

@@ -3,7 +3,7 @@ import pytest
 from tests.federated.tiny import Tiny
 from vaultgemma import config
 from vaultgemma.errors import InputError
-from vaultgemma.federated import pace
+from vaultgemma.federated import trainer
 from vaultgemma.federated.settings import LocalConfig, Member, ServerConfig
 
 
@@ -16,7 +16,7 @@ def test_a_silos_own_keys_win_over_the_top_level_ones(tiny):
     loaded = tiny.local("privacy.clip_norm=2", "silos.b.privacy.clip_norm=3", "federation.participants=2")
     assert [silo.privacy.clip_norm for silo in loaded.silos.values()] == [2, 3, 2]
     assert loaded.silos["c"].run.dir == f"{tiny.folder}/local/silos/c"
-    assert [pace.planned(silo, None)[0].privacy.steps for silo in loaded.silos.values()] == [2, 4, 8]
+    assert [trainer.planned(silo, None)[0].privacy.steps for silo in loaded.silos.values()] == [2, 4, 8]
 
 
 def test_a_server_needs_only_the_silos_names_and_reads_its_own_dump(tiny, tmp_path):

@@ -15,8 +15,9 @@ from tests.running import flip_bit, prepare_text
 from vaultgemma import runs
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
-from vaultgemma.federated import journal, masking, pace, silo, wire
+from vaultgemma.federated import journal, masking, silo, trainer
 from vaultgemma.federated.status import Status
+from vaultgemma.federated.transport import messages as wire
 from vaultgemma.privacy import report
 from vaultgemma.train import loop, memory, saving
 
@@ -98,7 +99,7 @@ def test_a_header_is_the_same_whatever_the_text_the_samples_and_the_time(silos):
 
 def test_a_reply_waits_for_the_end_of_its_period(silos, monkeypatch):
     opened, waits = silos.start("c", "silo.round_seconds=1000"), []
-    monkeypatch.setattr(silo, "time", types.SimpleNamespace(monotonic=iter([50.0, 1350.0]).__next__))
+    monkeypatch.setattr(silo, "time", types.SimpleNamestrainer(monotonic=iter([50.0, 1350.0]).__next__))
     monkeypatch.setattr(opened.stop, "wait", waits.append)
     assert (Asker(silos).train(1).kind, waits) == ("update", [700])
 
@@ -125,7 +126,7 @@ def test_a_crash_between_the_charge_and_the_checkpoint_is_paid_for_twice(silos, 
 
 def test_a_stop_in_the_middle_of_a_round_releases_nothing_and_loses_nothing(silos, unbroken, monkeypatch):
     asker = Asker(silos)
-    monkeypatch.setattr(silos["c"]._job._progress, "stepped", lambda *_: silos["c"].stop.set())
+    monkeypatch.setattr(silos["c"].trainer._job._progress, "stepped", lambda *_: silos["c"].stop.set())
     stopped = asker.train(1)
     assert (stopped.kind, stopped.payload, silos.charged("c")) == ("stopping", b"", 1)
     silos.start("c")
@@ -150,7 +151,7 @@ def test_personal_weights_stay_in_the_silo_and_survive_a_restart(tiny):
             asker.train(1)
             if restart:
                 silos.start("c")
-            return asker.direction(2), np.array(silos["c"]._job.state.weights["final_norm.scale"])
+            return asker.direction(2), np.array(silos["c"].trainer._job.state.weights["final_norm.scale"])
 
     straight, resumed = after_two_rounds("straight", False), after_two_rounds("resumed", True)
     assert straight[1].all()  # They began at zero.
@@ -189,7 +190,7 @@ def test_a_silos_folder_says_that_its_weights_descend_from_others(silos):
     assert guarantee["private"] and runs.read_model(folder).lineage.foreign == ("the other silos of c's federation",)
     assert all(words in report.in_words(guarantee) for words in ("other silos", "bears the composed ε"))
     with pytest.raises(InputError, match="holds the silo c"):
-        loop.train(pace.planned(silos.tiny.silo("c", "privacy.steps=120"), None)[0], devices=jax.devices()[:1])
+        loop.train(trainer.planned(silos.tiny.silo("c", "privacy.steps=120"), None)[0], devices=jax.devices()[:1])
     with pytest.raises(InputError, match="holds the silo c"):
         silos.start("c", "silo.name=d")
 
@@ -204,11 +205,11 @@ def test_steps_are_fitted_on_full_synthetic_batches_and_kept_on_a_resume(tiny, m
     with monkeypatch.context() as patch:
         patch.setattr(memory, "fit_run", watched)
         patch.setattr(Sequences, "read", crash)
-        patch.setattr(pace, "time", types.SimpleNamespace(perf_counter=itertools.count(0, 0.5).__next__))
-        run, steps = pace.planned(config, jax.devices()[:1])
+        patch.setattr(trainer, "time", types.SimpleNamestrainer(perf_counter=itertools.count(0, 0.5).__next__))
+        run, steps = trainer.planned(config, jax.devices()[:1])
     assert (steps, run.privacy.steps) == (40, 120)
     assert [int(batch.is_real.sum()) for batch in batches] == [48] * 4
 
     with loop.opened(run, devices=jax.devices()[:1], silo="c"):
-        monkeypatch.setattr(pace, "step_seconds", crash)
-    assert pace.planned(config, None) == (run, 40)
+        monkeypatch.setattr(trainer, "step_seconds", crash)
+    assert trainer.planned(config, None) == (run, 40)

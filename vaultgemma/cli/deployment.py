@@ -27,7 +27,7 @@ def server_key(
     as_json: Json = False,
 ) -> None:
     """Make the TLS key and certificate of a federation's server."""
-    from vaultgemma.federated.flower import keys
+    from vaultgemma.federated.transport.flower import keys
 
     _show_public(as_json, keys.make_server_key(hosts, files.local_path(out), days), "each silo")
 
@@ -38,7 +38,7 @@ def silo_key(
     as_json: Json = False,
 ) -> None:
     """Make the key with which a silo's relay proves who it is."""
-    from vaultgemma.federated.flower import keys
+    from vaultgemma.federated.transport.flower import keys
 
     _show_public(as_json, keys.make_silo_key(name, files.local_path(out)), "the server, for its keys folder")
 
@@ -53,15 +53,15 @@ def serve(
     as_json: Json = False,
 ) -> None:
     """Run a federation's server on Flower, or resume the one in run.dir. SIGTERM and Ctrl-C stop it."""
-    from vaultgemma.federated.flower import setup
+    from vaultgemma.federated.transport.flower import setup
 
     address = setup.address(listen, "--listen")
     with signals.stop_requests() as stop:
         setup.import_flower()
         from vaultgemma import config as configs
         from vaultgemma.federated import server
-        from vaultgemma.federated.flower import superlink
         from vaultgemma.federated.settings import ServerConfig
+        from vaultgemma.federated.transport.flower import superlink
 
         settings = configs.load(ServerConfig, config, overrides or [])
         names, piece_bytes = list(settings.silos), settings.federation.piece_bytes
@@ -88,8 +88,8 @@ def silo(
     with signals.stop_requests() as stop:
         from vaultgemma import config as configs
         from vaultgemma import hosts as job
-        from vaultgemma.federated import resident
         from vaultgemma.federated.settings import SiloConfig
+        from vaultgemma.federated.transport import socket as resident
 
         with with_peers, contextlib.ExitStack() as stack:
             settings = job.together(lambda: configs.load(SiloConfig, config, overrides or []))
@@ -99,12 +99,12 @@ def silo(
             )
             from vaultgemma.federated.silo import opened
 
-            with opened(settings, stop=stop) as trainer:
+            with opened(settings, stop=stop) as own:
                 if listener is None:
-                    trainer.follow()
+                    own.trainer.follow()
                 else:
-                    _log.info("Silo %s is ready for its relay at %s.", trainer.name, path)
-                    resident.serve(listener, trainer.handle, stop)
+                    _log.info("Silo %s is ready for its relay at %s.", own.name, path)
+                    resident.serve(listener, own.handle, stop)
 
 
 def relay(
@@ -114,18 +114,18 @@ def relay(
     socket: _Socket = Path("silo.sock"),
 ) -> None:
     """Run a silo's Flower node, which connects its trainer to the server, until SIGTERM or Ctrl-C."""
-    from vaultgemma.federated.flower import setup
+    from vaultgemma.federated.transport.flower import setup
 
     address = setup.address(server, "The server's address")
     with signals.stop_requests() as stop:
         setup.import_flower()
-        from vaultgemma.federated.flower import relay as relays
+        from vaultgemma.federated.transport.flower import relay as relays
 
         relays.relay(address, files.local_path(certificate), files.local_path(key), files.local_path(socket), stop)
 
 
 def _show_public(as_json: bool, path: Path, receiver: str) -> None:
-    from vaultgemma.federated.flower import keys
+    from vaultgemma.federated.transport.flower import keys
 
     digest = keys.fingerprint(path.read_bytes())
     words = f"Send {path} to {receiver}. Its private key, beside it, stays here.\nCompare its SHA-256 there: {digest}"

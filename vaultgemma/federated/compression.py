@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 
 from vaultgemma.federated.settings import Compression
-from vaultgemma.federated.wire import ProtocolError
+from vaultgemma.federated.transport.messages import ProtocolError
 
 BLOCK = 2**16  # So that an index within a block takes two bytes.
 _GROUP = 1024  # Values that share an 8-bit scale.

@@ -5,13 +5,14 @@ import tempfile
 from collections.abc import Generator
 from typing import BinaryIO, NamedTuple
 
-from vaultgemma.federated import masking, wire
+from vaultgemma.federated import masking
 from vaultgemma.federated.roster import Roster
+from vaultgemma.federated.saves import Store
 from vaultgemma.federated.settings import FederationConfig
 from vaultgemma.federated.status import Stretch
-from vaultgemma.federated.store import Store
 from vaultgemma.federated.switchboard import Conversation
-from vaultgemma.federated.wire import Message, ProtocolError, Task
+from vaultgemma.federated.transport import messages as wire
+from vaultgemma.federated.transport.messages import Message, ProtocolError, Task
 from vaultgemma.storage import files
 
 _SETBACKS = 4  # Of one conversation: a restart of the silo, or a turn that the server had not heard of.

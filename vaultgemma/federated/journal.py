@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vaultgemma.errors import InputError
-from vaultgemma.federated import wire
 from vaultgemma.federated.status import Stretch
+from vaultgemma.federated.transport import messages as wire
 from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)

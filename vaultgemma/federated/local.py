@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from vaultgemma.checkpoints.folder import RunFolder
-from vaultgemma.data import public
+from vaultgemma.data import public, speeches
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.errors import InputError
-from vaultgemma.federated import demo_text, server, silo
-from vaultgemma.federated.link import Reply
+from vaultgemma.federated import server, silo
 from vaultgemma.federated.settings import (
     LONGEST_SECONDS,
     LocalConfig,
@@ -26,6 +25,7 @@ from vaultgemma.federated.settings import (
     rounds_for_each,
 )
 from vaultgemma.federated.shared_model import SharedModel
+from vaultgemma.federated.transport.messages import Reply
 from vaultgemma.privacy.federation import SERVER, last_round
 from vaultgemma.runtime import logs, signals
 from vaultgemma.storage import files
@@ -60,7 +60,7 @@ def federate(
 ) -> server.Result:
     """Train every silo in turn, on the same devices; resume if run.dir holds a federation."""
     folder = server.checked_folder(config.run.dir)
-    config = demo_text.prepared(config, folder / "data")
+    config = _with_demo_text(config, folder / "data")
     quiet_silos = logs.at_level("vaultgemma.train", logging.WARNING)
     with signals.stop_requests(stop) as stop, quiet_silos, contextlib.ExitStack() as held:
         own = _server_config(config)
@@ -74,6 +74,22 @@ def federate(
                 opened = held.enter_context(silo.opened(own_config, devices=devices, stop=stop))
             handlers[name] = opened.handle
         return server.serve(own, LocalLink(handlers), stop=stop, model=model)
+
+
+def _with_demo_text(config: LocalConfig, out: Path) -> LocalConfig:
+    """The config with a folder under `out` for each `speeches:FIRST-LAST` and `speeches:heldout`, made if need be."""
+
+    def folder(name: str | None) -> str | None:
+        return speeches.folder(name, out, config.model.vocab_size, config.model.sequence_length)
+
+    silos = {}
+    for name, settings in config.silos.items():
+        own = dataclasses.replace(
+            settings.data, train=folder(settings.data.train), heldout=folder(settings.data.heldout)
+        )
+        silos[name] = dataclasses.replace(settings, data=own)
+    data = dataclasses.replace(config.data, heldout=folder(config.data.heldout))
+    return dataclasses.replace(config, data=data, silos=silos)
 
 
 def _server_config(config: LocalConfig) -> ServerConfig:

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from vaultgemma.federated.compression import blocks
-from vaultgemma.federated.wire import ProtocolError
+from vaultgemma.federated.transport.messages import ProtocolError
 
 WORD = np.dtype("<u8")
 RESOLUTION = 2.0**-44

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from vaultgemma.federated import fednova
 from vaultgemma.federated.settings import MOST_LOCAL_STEPS, FederationConfig, Member
 from vaultgemma.federated.status import Status, Stretch
-from vaultgemma.federated.wire import Message, ProtocolError
+from vaultgemma.federated.transport.messages import Message, ProtocolError
 from vaultgemma.privacy.lineage import Lineage, Spending, related
 
 _log = logging.getLogger(__name__)

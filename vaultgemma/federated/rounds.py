@@ -10,10 +10,10 @@ from vaultgemma.errors import InputError, RunError
 from vaultgemma.federated import compression, fednova, masking
 from vaultgemma.federated.conversations import Conversations, Trained
 from vaultgemma.federated.roster import Roster
+from vaultgemma.federated.saves import Store
 from vaultgemma.federated.settings import FederationConfig
-from vaultgemma.federated.store import Store
 from vaultgemma.federated.switchboard import Conversation, Switchboard
-from vaultgemma.federated.wire import ProtocolError, Task
+from vaultgemma.federated.transport.messages import ProtocolError, Task
 from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)

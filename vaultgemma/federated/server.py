@@ -11,13 +11,13 @@ from typing import Any
 
 from vaultgemma.errors import DivergedError, InputError
 from vaultgemma.federated import fednova
-from vaultgemma.federated.link import Link
 from vaultgemma.federated.roster import Roster
 from vaultgemma.federated.rounds import Rounds
+from vaultgemma.federated.saves import Store
 from vaultgemma.federated.settings import FederationConfig, ServerConfig
 from vaultgemma.federated.shared_model import SharedModel
-from vaultgemma.federated.store import Store
 from vaultgemma.federated.switchboard import StoppedError, Switchboard
+from vaultgemma.federated.transport.messages import Link
 from vaultgemma.huggingface import exporting
 from vaultgemma.model.pretrained import Model
 from vaultgemma.privacy import report
@@ -69,7 +69,7 @@ def serve(
     with signals.stop_requests(stop) as stop, files.claimed(folder / SERVER, refusal):
         identity = model.identity | {"train.seed": config.train.seed}
         notes = {"start": dataclasses.asdict(model.start), "heldout_id": model.heldout_id}
-        store = Store(folder / SERVER, model.layout, identity, model.weights, **notes)
+        store = Store(folder / SERVER, model.shared, identity, model.weights, **notes)
         roster = Roster(config.silos, model.identity, store.roster)
         board = Switchboard(link, config.federation, stop)
         spent = False

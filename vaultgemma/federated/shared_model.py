@@ -1,8 +1,11 @@
-"""The server's model: its shape and tokenizer, the weights that do not travel, and its held-out loss."""
+"""The model that a federation trains: which of its weights travel, and the server's copy of the whole."""
 
 import dataclasses
+import fnmatch
 import functools
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +14,6 @@ from vaultgemma.data import public
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
-from vaultgemma.federated.layout import Layout
 from vaultgemma.federated.settings import ServerConfig
 from vaultgemma.model import decoder, lora
 from vaultgemma.model.pretrained import Model
@@ -24,7 +26,52 @@ from vaultgemma.train import health, memory, metrics, starting
 from vaultgemma.train.heldout import heldout_loss, random_loss
 
 
+class SharedWeights:
+    """The weights that travel between the server and the silos, as one float32 vector in the order of their names."""
+
+    def __init__(self, model: ModelConfig, personal: str | None, setting: str) -> None:
+        """Frozen weights are left out, and those that match a pattern in `personal`, the value of the key `setting`."""
+        trained, _ = lora.split(model, decoder.weight_shapes(model))
+        shared = set(trained)
+        for pattern in personal.split(",") if personal else ():
+            matches = fnmatch.filter(trained, pattern.strip())
+            if not matches:
+                raise InputError(f"{setting}: {pattern!r} matches none of {', '.join(sorted(trained))}.")
+            shared -= set(matches)
+        if not shared:
+            raise InputError(f"{setting} matches every weight that trains, so none is left to share. Narrow it.")
+        self.shapes = {name: list(trained[name].shape) for name in sorted(shared)}
+        self.size = sum(map(math.prod, self.shapes.values()))
+        self.digest = files.digest(self.shapes)
+
+    def flat(self, weights: Mapping[str, Any]) -> np.ndarray:
+        vector = np.empty(self.size, "<f4")
+        for name, part in self.named(vector).items():
+            part[...] = weights[name]
+        return vector
+
+    def named(self, vector: np.ndarray) -> dict[str, np.ndarray]:
+        """Each weight as a view of the vector."""
+        views, start = {}, 0
+        for name, shape in self.shapes.items():
+            end = start + math.prod(shape)
+            views[name] = vector[start:end].reshape(shape)
+            start = end
+        return views
+
+    def identity(self, model: ModelConfig, tokenizer: str, start: str | None) -> dict[str, Any]:
+        """What the server and the silos must agree on, each under the words that name it to a user.
+
+        `tokenizer` is the tokenizer's identity, and `start` the digest of the starting weights, if there are any.
+        """
+        ignored = ("sequence_length", "context_length")
+        shape = {f"model.{name}": value for name, value in model.architecture().items() if name not in ignored}
+        return shape | {"the tokenizer": tokenizer, "train.init_from": start, "the shared weights": self.shapes}
+
+
 class SharedModel:
+    """The server's model: its shape and tokenizer, all its weights, and their loss on public text."""
+
     def __init__(self, config: ServerConfig) -> None:
         self._settings, self._heldout = config.train, _open_heldout(config)
         self.heldout_id = None if self._heldout is None else self._heldout.id
@@ -38,8 +85,8 @@ class SharedModel:
             raise InputError(
                 "A federation's model is a Hugging Face folder. Make model.width a multiple of model.heads."
             )
-        self.layout = Layout(model, config.federation.personal, "federation.personal")
-        self.identity = self.layout.identity(
+        self.shared = SharedWeights(model, config.federation.personal, "federation.personal")
+        self.identity = self.shared.identity(
             model, tokenizer.identity, digests.sha256(start.weights) if start else None
         )
         self.start, self._stop_ids = (start.lineage, start.stop_ids) if start else (Lineage(), ())
@@ -51,8 +98,8 @@ class SharedModel:
         self._first_loss: float | None = None
         given, seed = start.weights if start else {}, config.train.seed
         weights = given | jax.device_get(_random_weights(model, seed, frozenset(given)))
-        self.weights = self.layout.flat(weights)  # The server changes them in place, and the views below with them.
-        self._named = weights | self.layout.named(self.weights)
+        self.weights = self.shared.flat(weights)  # The server changes them in place, and the views below with them.
+        self._named = weights | self.shared.named(self.weights)
 
     def evaluate(self) -> float | None:
         if self._heldout is None:

@@ -17,18 +17,17 @@ import numpy as np
 
 from vaultgemma import hosts
 from vaultgemma.errors import InputError
-from vaultgemma.federated import pace, wire
+from vaultgemma.federated import trainer as trainers
 from vaultgemma.federated.compression import Codec
 from vaultgemma.federated.journal import Begun, Journal, Stored
-from vaultgemma.federated.layout import Layout
 from vaultgemma.federated.masking import Masker
 from vaultgemma.federated.settings import MOST_LOCAL_STEPS, OwnConfig, SiloConfig
 from vaultgemma.federated.status import Status, Stretch, told_beside
-from vaultgemma.federated.trainer import Trainer
-from vaultgemma.federated.wire import Message, ProtocolError, Task
+from vaultgemma.federated.transport import messages as wire
+from vaultgemma.federated.transport.messages import Message, ProtocolError, Task
 from vaultgemma.runtime import signals
 from vaultgemma.storage import files
-from vaultgemma.train import health, loop
+from vaultgemma.train import health
 
 _log = logging.getLogger(__name__)
 
@@ -42,31 +41,17 @@ def opened(
         raise InputError("run.dir is not set. Pass run.dir=FOLDER.")
     with signals.stop_requests(stop) as stop, hosts.explaining_loss():
         hosts.check_agreement({"the section silo": vars(config.silo)})
-        run, steps = pace.planned(config, devices)
-        with loop.opened(run, devices=devices, stop=stop, silo=config.silo.name) as job:
-            job.releases.settle()
-            layout = hosts.together(lambda: Layout(job.config.model, config.silo.personal, "silo.personal"))
-            journal = hosts.together(lambda: Journal(job.folder.path / "rounds"))
-            with Trainer(job, layout, stop) as trainer:
-                yield Silo(config.silo, steps, job, layout, journal, trainer, stop)
+        with trainers.opened(config, devices, stop) as trainer:
+            journal = hosts.together(lambda: Journal(trainer.folder / "rounds"))
+            yield Silo(config.silo, trainer, journal, stop)
 
 
 class Silo:
     """Guarantee: a reply holds settings, counts of charged draws, and functions of weights that are paid for."""
 
-    def __init__(
-        self,
-        own: OwnConfig,
-        steps: int,
-        job: loop.Job,
-        layout: Layout,
-        journal: Journal,
-        trainer: Trainer,
-        stop: threading.Event,
-    ) -> None:
-        self.name, self.stop, self.follow = own.name, stop, trainer.follow
-        self._own, self._steps, self._job, self._layout = own, steps, job, layout
-        self._journal, self._trainer = journal, trainer
+    def __init__(self, own: OwnConfig, trainer: trainers.Trainer, journal: Journal, stop: threading.Event) -> None:
+        self.name, self.stop, self.trainer = own.name, stop, trainer
+        self._own, self._journal = own, journal
         self._arriving, self._weights = "", bytearray()
         self._masker = Masker()
 
@@ -77,7 +62,7 @@ class Silo:
             message = wire.unpack(request)
             if message.kind not in handlers:
                 raise ProtocolError("the request is of an unknown kind")
-            self._job.releases.note_beside(told_beside(message))
+            self.trainer.note_other_runs(told_beside(message))
             return handlers[message.kind](message)
         except ProtocolError as error:
             _log.warning("The silo %s refused a request: %s.", self.name, error)
@@ -85,10 +70,10 @@ class Silo:
 
     def _status(self) -> Status:
         return Status(
-            size=self._own.size or self._job.data.units,
-            local_steps=self._steps,
-            optimizer=self._job.config.optimizer,
-            spending=self._job.ledger.own(),
+            size=self._own.size or self.trainer.units,
+            local_steps=self.trainer.local_steps,
+            optimizer=self.trainer.optimizer,
+            spending=self.trainer.spending(),
             turn=self._journal.begun.turn,
         )
 
@@ -96,10 +81,7 @@ class Silo:
         return wire.pack(kind, payload, status=self._status().as_dict(), **header)
 
     def _hello(self, _request: Message) -> bytes:
-        job, start = self._job, self._job.ledger.plan.start
-        digest = start.weights_digest if start else None
-        identity = self._layout.identity(job.config.model, job.data.tokenizer.identity, digest)
-        return self._reply("hello", identity=identity)
+        return self._reply("hello", identity=self.trainer.identity)
 
     def _train(self, request: Message) -> bytes:
         """Guarantee: a task gets the stored update, or one from draws that no other update has."""
@@ -108,9 +90,9 @@ class Silo:
         if request.get_or("charged", 0) > self._status().spending.draws:
             return self._reply("stale")  # Restored from a backup, it would spend draws that its ledger has lost.
         # Steps from before a change of plan serve, unless the server would refuse them for ever.
-        most = max(request.get_or("most_steps", MOST_LOCAL_STEPS), self._steps)
+        most = max(request.get_or("most_steps", MOST_LOCAL_STEPS), self.trainer.local_steps)
         if not (stored and stored.task == digest and stored.stretch.steps <= most):
-            if task.layout != self._layout.digest:
+            if task.layout != self.trainer.shared.digest:
                 raise ProtocolError("the weights have other names or shapes than this silo's")
             if digest != begun.task and turn <= begun.turn:
                 return self._reply("stale")
@@ -134,10 +116,10 @@ class Silo:
             self._arriving, self._weights = task.weights, bytearray()
         if request.get("offset", int) == len(self._weights):
             self._weights += request.payload
-        if len(self._weights) < 4 * self._layout.size:
+        if len(self._weights) < 4 * self.trainer.shared.size:
             return None
         content, self._weights = self._weights, bytearray()
-        if len(content) > 4 * self._layout.size or hashlib.sha256(content).hexdigest() != task.weights:
+        if len(content) > 4 * self.trainer.shared.size or hashlib.sha256(content).hexdigest() != task.weights:
             raise ProtocolError("the weights do not match their size or their digest")
         weights = np.frombuffer(content, "<f4")
         if not np.abs(weights).max() < health.LARGEST_WEIGHT / 2:  # Or the silo would end as diverged.
@@ -147,19 +129,19 @@ class Silo:
     def _can_go_on(self, digest: str) -> bool:
         """Whether the weights are part or all of the way through this task, with none of its draws lost."""
         task, _, stretch = self._journal.begun
-        made = int(self._job.state.step) - stretch.first_step
-        return task == digest and 0 < made == self._job.draws - stretch.first_draw
+        made = self.trainer.step - stretch.first_step
+        return task == digest and 0 < made == self.trainer.draws - stretch.first_draw
 
     def _round(self, task: Task, digest: str, turn: int, start: np.ndarray, goes_on: bool) -> Stored | None:
         """None if the silo was stopped part of the way. The same task then goes on from there."""
-        job, journal, began = self._job, self._journal, time.monotonic()
+        trainer, journal, began = self.trainer, self._journal, time.monotonic()
         if not goes_on:
-            stretch = Stretch(int(job.state.step), job.draws, self._status().steps_from(job.draws))
+            stretch = Stretch(trainer.step, trainer.draws, self._status().steps_from(trainer.draws))
             journal.begin(Begun(digest, max(turn, journal.begun.turn), stretch))
         stretch = journal.begun.stretch
         last = stretch.first_draw + stretch.steps
-        end = self._trainer.train(None if goes_on else start, last - job.draws)
-        if job.draws < last:
+        end = trainer.train(None if goes_on else start, last - trainer.draws)
+        if trainer.draws < last:
             return None
         direction = (start - end) / np.float32(self._status().work(stretch).total)
         if journal.stored and journal.stored.residual.size == direction.size:

@@ -10,7 +10,7 @@ import numpy as np
 from vaultgemma.errors import check_range
 from vaultgemma.federated import fednova
 from vaultgemma.federated.settings import MOST_LOCAL_STEPS, Algorithm
-from vaultgemma.federated.wire import Message, ProtocolError, checked
+from vaultgemma.federated.transport.messages import Message, ProtocolError, checked
 from vaultgemma.privacy.lineage import Lineage, Spending
 from vaultgemma.privacy.options import bands
 from vaultgemma.privacy.settings import MOST_BANDS

@@ -7,9 +7,9 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
 
-from vaultgemma.federated import wire
-from vaultgemma.federated.link import Link
 from vaultgemma.federated.settings import FederationConfig
+from vaultgemma.federated.transport import messages as wire
+from vaultgemma.federated.transport.messages import Link
 
 # It yields requests, gets their replies, and returns its outcome. Each request must be safe to repeat.
 Conversation = Generator[bytes, wire.Message, Any]

@@ -1,29 +1,72 @@
-"""A round's local steps on the one training loop. The leader's calls take the silo's other hosts along."""
+"""A silo's run on the one training loop: how many steps a round has, and the making of them.
 
+This is the only file of the package that touches the loop. In a silo of several hosts, the leader's calls take the
+other hosts along.
+"""
+
+import contextlib
+import dataclasses
 import functools
+import hashlib
+import logging
+import math
+import statistics
 import threading
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding
 
 from vaultgemma import hosts
-from vaultgemma.federated.layout import Layout
+from vaultgemma.checkpoints.folder import RunFolder
+from vaultgemma.federated.settings import MOST_LOCAL_STEPS, SiloConfig
+from vaultgemma.federated.shared_model import SharedWeights
 from vaultgemma.model import decoder
-from vaultgemma.train import optimizer
-from vaultgemma.train.loop import Job
+from vaultgemma.privacy.gradient import Batch
+from vaultgemma.privacy.lineage import Lineage, Spending
+from vaultgemma.privacy.randomness import Secret
+from vaultgemma.runtime import sharding
+from vaultgemma.train import inputs, layout, loop, memory, optimizer
+from vaultgemma.train.settings import RunConfig
+from vaultgemma.train.starting import Origin
+from vaultgemma.train.step import abstract_history, init_state, stand_in_for, zeros
 
+_log = logging.getLogger(__name__)
 _TICK_SECONDS = 2
+_SHARE_FOR_STEPS = 0.8  # The rest of a round is for saving and encoding.
+
+
+@contextlib.contextmanager
+def opened(config: SiloConfig, devices: Sequence[Any] | None, stop: threading.Event) -> Iterator["Trainer"]:
+    """Start or resume the silo's run. Every host of the silo calls this."""
+    run, local_steps = planned(config, devices)
+    with loop.opened(run, devices=devices, stop=stop, silo=config.silo.name) as job:
+        job.releases.settle()
+        shared = hosts.together(lambda: SharedWeights(job.config.model, config.silo.personal, "silo.personal"))
+        with Trainer(job, shared, local_steps, stop) as trainer:
+            yield trainer
 
 
 class Trainer:
-    def __init__(self, job: Job, layout: Layout, stop: threading.Event) -> None:
-        self._job, self._layout, self._stop = job, layout, stop
+    """An open run, as the rest of the silo sees it."""
+
+    def __init__(self, job: loop.Job, shared: SharedWeights, local_steps: int, stop: threading.Event) -> None:
+        self._job, self._stop = job, stop
+        self.shared = shared
+        self.local_steps = local_steps
+        self.folder = job.folder.path
+        self.units = job.data.units
+        self.optimizer = job.config.optimizer
+        start = job.ledger.plan.start
+        start_digest = start.weights_digest if start else None
+        self.identity = shared.identity(job.config.model, job.data.tokenizer.identity, start_digest)
+
         placements = jax.tree.map(lambda array: array.sharding, job.state.optimizer)
-        restart = functools.partial(
-            optimizer.for_new_round, job.config.optimizer, decoder.declarations(job.config.model)
-        )
+        restart = functools.partial(optimizer.for_new_round, self.optimizer, decoder.declarations(job.config.model))
         self._for_new_round = jax.jit(restart, donate_argnums=0, out_shardings=placements)
         self._lock, self._ended = threading.Lock(), threading.Event()
         self._ticker = threading.Thread(target=self._tick, daemon=True)
@@ -40,6 +83,23 @@ class Trainer:
             if error is None:  # Otherwise the others may be anywhere, and the job ends as it does for a lost host.
                 self._order({"end": True})
 
+    @property
+    def step(self) -> int:
+        """The number of updates in the weights."""
+        return int(self._job.state.step)
+
+    @property
+    def draws(self) -> int:
+        """The number of draws charged. It is ahead of `step` once a crash has lost some."""
+        return self._job.draws
+
+    def spending(self) -> Spending:
+        return self._job.ledger.own()
+
+    def note_other_runs(self, others: Lineage) -> None:
+        """Enter in the ledger the other runs on this silo's data, so that its report counts them."""
+        self._job.releases.note_beside(others)
+
     def train(self, start: np.ndarray | None, steps: int) -> np.ndarray:
         """The shared weights after so many steps from `start`, or without one from where they are.
 
@@ -50,11 +110,14 @@ class Trainer:
             return self._train(start, steps)
 
     def follow(self) -> None:
+        """On a host other than the leader: join in each of the leader's calls of `train`, until it ends."""
         while "end" not in (order := self._order({})):
             if order:
-                self._train(np.empty(self._layout.size, "<f4") if order["restarts"] else None, order["steps"])
+                room_for_start = np.empty(self.shared.size, "<f4") if order["restarts"] else None
+                self._train(room_for_start, order["steps"])
 
     def _order(self, order: dict[str, Any]) -> dict[str, Any]:
+        """The leader's order, on every host. An empty one only spreads a request to stop."""
         if hosts.anyone(self._stop.is_set()):
             self._stop.set()
         return hosts.on_leader(lambda: order)
@@ -72,20 +135,78 @@ class Trainer:
     def _train(self, start: np.ndarray | None, steps: int) -> np.ndarray:
         job = self._job
         if start is not None:
-            state, given = job.state, self._layout.named(start)
-            weights = state.weights | {name: _like(state.weights[name], part) for name, part in given.items()}
-            restarted = self._for_new_round(state.optimizer, weights)
-            job.state = state._replace(weights=weights, optimizer=restarted)
+            weights = dict(job.state.weights)
+            for name, values in self.shared.named(start).items():
+                weights[name] = _placed_like(weights[name], values)
+            restarted = self._for_new_round(job.state.optimizer, weights)
+            job.state = job.state._replace(weights=weights, optimizer=restarted)
         job.advance(steps)
         job.releases.settle()
-        return self._layout.flat({name: _whole(job.state.weights[name]) for name in self._layout.shapes})
+        return self.shared.flat({name: _gathered(job.state.weights[name]) for name in self.shared.shapes})
 
 
-def _like(array: jax.Array, values: np.ndarray) -> jax.Array:
+def _placed_like(array: jax.Array, values: np.ndarray) -> jax.Array:
     """The leader's values. They are copied, since a CPU device may use the memory that it is given."""
     values = hosts.from_leader(values)
     return jax.make_array_from_callback(array.shape, array.sharding, lambda part: values[part].copy())
 
 
-def _whole(array: jax.Array) -> Any:
+def _gathered(array: jax.Array) -> Any:
     return array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True)
+
+
+def planned(config: SiloConfig, devices: Sequence[Any] | None) -> tuple[RunConfig, int]:
+    """The silo's config as that of a run, and its steps in a round. No text is read to settle them.
+
+    Guarantee: silos with different names get different debug seeds.
+    """
+    own, seed = config.silo, config.debug.seed
+    steps = _steps_that_fit(config, devices) if own.local_steps == "auto" else own.local_steps
+    budget = config.privacy.steps
+    if budget is None:
+        budget = steps * (own.rounds or 0)
+    if seed is not None:
+        seed = int.from_bytes(hashlib.sha256(f"{seed} {own.name}".encode()).digest()[:7])
+    sections = {field.name: getattr(config, field.name) for field in dataclasses.fields(RunConfig)}
+    privacy = dataclasses.replace(config.privacy, steps=budget)
+    debug = dataclasses.replace(config.debug, seed=seed)
+    return dataclasses.replace(RunConfig(**sections), privacy=privacy, debug=debug), steps
+
+
+def _steps_that_fit(config: SiloConfig, devices: Sequence[Any] | None) -> int:
+    """For silo.local_steps=auto: as many steps as silo.round_seconds has room for."""
+    own, folder = config.silo, RunFolder(config.run.dir or "")
+    if own.rounds and config.privacy.steps is None and not hosts.on_leader(folder.is_new):
+        # The noise was calibrated for the first measurement.
+        return math.ceil(hosts.together(folder.open_ledger).plan.mechanism.steps / own.rounds)
+    measured = step_seconds(config, folder, devices)
+    seconds = hosts.on_leader(lambda: measured)
+    fitting = int(_SHARE_FOR_STEPS * (own.round_seconds or 0) / seconds)
+    steps = min(max(fitting, 1), MOST_LOCAL_STEPS)
+    _log.info("A full batch takes %.3g s, so the silo %s makes %d steps in a round.", seconds, own.name, steps)
+    return steps
+
+
+def step_seconds(config: SiloConfig, folder: RunFolder, devices: Sequence[Any] | None) -> float:
+    """Guarantee: timed on random tokens, with every row under the cap in use. A real batch's time tells its size."""
+    data, heldout = hosts.together(lambda: inputs.open_data(config.data))
+    start = hosts.together(lambda: Origin(config, folder, data, heldout).start)
+    model = inputs.fit_model(config.model, data, start)
+    privacy, row = config.privacy, inputs.row_shape(config.data, data)
+    mesh = hosts.together(lambda: layout.fit_mesh(config.mesh, model, privacy.batch_size, devices))
+    mechanism, room = stand_in_for(privacy, data.units), hosts.on_leader(lambda: memory.available(mesh))
+    size, step = memory.fit_run(dataclasses.replace(config, model=model), mechanism, row, mesh, room)
+
+    shape, placement = sharding.batch_shape(mechanism.max_batch_size, size, mesh), NamedSharding(mesh, sharding.BATCH)
+    rows = (
+        np.random.default_rng(0).integers(model.vocab_size, size=(*shape, *row), dtype=np.int32),
+        np.ones(shape, bool),
+    )
+    batch = Batch(*(jax.make_array_from_callback(part.shape, placement, part.__getitem__) for part in rows))
+    state, key, times = init_state(model, config.optimizer, mesh, 0), Secret.from_debug_seed(0).noise_key(0), []
+    history = zeros(abstract_history(model, mechanism, mesh))
+    for draw in range(4):
+        began = time.perf_counter()
+        state, history, *_ = jax.block_until_ready(step(state, batch, key, np.int32(draw), history))
+        times.append(time.perf_counter() - began)
+    return statistics.median(times[1:])  # The first also loads the program.

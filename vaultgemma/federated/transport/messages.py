@@ -3,7 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeVar, get_args, get_type_hints
+from typing import Any, NamedTuple, Protocol, Self, TypeVar, get_args, get_type_hints
 
 from vaultgemma.federated.settings import Algorithm, Compression
 
@@ -92,3 +92,21 @@ def unpack(content: bytes) -> Message:
     if version != VERSION:
         raise VersionError(f"protocol version {version} has met version {VERSION}; install one release everywhere")
     return Message(header, view[end:])
+
+
+class Reply(NamedTuple):
+    ticket: str  # As `send` returned it.
+    content: bytes | None  # None if the link knows that no reply will come.
+
+
+class Link(Protocol):
+    """A link may lose, delay or repeat a message. It may not confuse one silo with another."""
+
+    def online(self) -> set[str]:
+        """The names of the silos that can probably be reached."""
+
+    def send(self, silo: str, request: bytes) -> str:
+        """Hand over a request without waiting for its reply, and return a ticket for it."""
+
+    def receive(self, timeout: float) -> list[Reply]:
+        """The replies that have arrived since the last call, after waiting up to so many seconds for a first one."""

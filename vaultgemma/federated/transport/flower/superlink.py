@@ -23,10 +23,10 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vaultgemma.errors import InputError, RunError, check_range
-from vaultgemma.federated import resident
-from vaultgemma.federated.flower import keys, messages
-from vaultgemma.federated.flower.link import FlowerLink
-from vaultgemma.federated.flower.setup import Address
+from vaultgemma.federated.transport import socket as resident
+from vaultgemma.federated.transport.flower import keys, objects
+from vaultgemma.federated.transport.flower.link import FlowerLink
+from vaultgemma.federated.transport.flower.setup import Address
 
 _ROUTES = {
     f"/v1/fleet/{name}"
@@ -97,9 +97,9 @@ def _own_replies_only(app: ASGIApp) -> ASGIApp:
 def _is_own_reply(request: Any) -> bool:
     if len(request.messages_list) != 1 or len(request.message_object_trees) != 1:
         return False
-    metadata, names = request.messages_list[0].metadata, messages.names(request.message_object_trees[0])
+    metadata, names = request.messages_list[0].metadata, objects.names(request.message_object_trees[0])
     is_own = metadata.src_node_id == request.node.node_id
-    return is_own and len(names) == messages.OBJECTS and names[-1] == metadata.message_id
+    return is_own and len(names) == objects.OBJECTS and names[-1] == metadata.message_id
 
 
 def _bound(address: Address) -> socket.socket:

@@ -9,7 +9,7 @@ import pytest
 
 from tests.federated.deployed import running, short_folder
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.federated import resident
+from vaultgemma.federated.transport import socket as resident
 
 GROUP = str(os.getegid())
 

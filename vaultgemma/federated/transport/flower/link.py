@@ -11,8 +11,8 @@ from flwr.supercore.constant import NOOP_FEDERATION_ID, NodeStatus, TaskType
 from flwr.supercore.heartbeat import HeartbeatSender
 from flwr.supercore.object_store import NoObjectInStoreError
 
-from vaultgemma.federated.flower import messages
-from vaultgemma.federated.link import Reply
+from vaultgemma.federated.transport.flower import objects
+from vaultgemma.federated.transport.messages import Reply
 
 _LIFETIME = 365 * 86_400  # Seconds. The server keeps its own timeouts, and Flower's would drop a round of 12 hours.
 _TICK = 0.02
@@ -35,7 +35,7 @@ class FlowerLink:
         self._state, self._nodes = state, nodes
         self._open: dict[str, _Request] = {}
         self._seen: set[str] = set()
-        self._sweeper = messages.Sweeper()
+        self._sweeper = objects.Sweeper()
         self._heartbeat = HeartbeatSender(lambda: state.acknowledge_task_heartbeat(self._task))
         self._start_run()
 
@@ -64,15 +64,15 @@ class FlowerLink:
             group_id="",
             created_at=time.time(),
             ttl=_LIFETIME,
-            message_type=messages.KIND,
+            message_type=objects.KIND,
         )
-        envelope, tree, objects = messages.split(Message(content=messages.wrap(request), metadata=metadata))
+        envelope, tree, contents = objects.split(Message(content=objects.wrap(request), metadata=metadata))
         ticket, session = envelope.metadata.message_id, self._sessions().get(silo)
         self._open[ticket] = _Request(silo, request, self._run, session)
         if session is not None:
             # Objects first, so that a node never sees a message whose content is missing.
             self._state.object_store.preregister(self._run, tree)
-            for name, content in objects.items():
+            for name, content in contents.items():
                 self._state.object_store.put(name, content)
             self._state.store_message_ins(envelope)
         return ticket
@@ -109,9 +109,9 @@ class FlowerLink:
 
     def _content(self, envelope: Message) -> bytes | None:
         """None while it is being uploaded. Raises for Flower's own error replies, and for malformed ones."""
-        names = messages.names(self._state.object_store.get_object_tree(envelope.metadata.message_id))
-        objects = [self._state.get_object(self._run, name) for name in names]
-        return None if b"" in objects else messages.read(objects[0])
+        names = objects.names(self._state.object_store.get_object_tree(envelope.metadata.message_id))
+        contents = [self._state.get_object(self._run, name) for name in names]
+        return None if b"" in contents else objects.read(contents[0])
 
     def _sessions(self) -> dict[str, str]:
         online = self._state.get_node_info(statuses=[NodeStatus.ONLINE])

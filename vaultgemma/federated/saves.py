@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from vaultgemma.errors import InputError
-from vaultgemma.federated.layout import Layout
+from vaultgemma.federated.shared_model import SharedWeights
 from vaultgemma.privacy.federation import ROUND, ROUND_VERSION
 from vaultgemma.storage import files
 
@@ -21,7 +21,9 @@ _ARRAYS = ("weights", "velocity")
 class Store:
     """Each save is a numbered folder, which appears whole or not at all."""
 
-    def __init__(self, folder: Path, layout: Layout, identity: dict[str, Any], first: np.ndarray, **notes: Any) -> None:
+    def __init__(
+        self, folder: Path, layout: SharedWeights, identity: dict[str, Any], first: np.ndarray, **notes: Any
+    ) -> None:
         """Resume, or begin at the weights `first`. A resume reads into that array. Each save records the `notes`."""
         self._notes = notes
         self.folder, self.layout, self._identity = folder, layout, identity

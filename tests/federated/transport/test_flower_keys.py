@@ -13,7 +13,7 @@ import pytest
 from tests.federated.deployed import make_keys
 from tests.running import cli_json, snapshot
 from vaultgemma.errors import InputError
-from vaultgemma.federated.flower import keys, setup
+from vaultgemma.federated.transport.flower import keys, setup
 
 
 @pytest.fixture

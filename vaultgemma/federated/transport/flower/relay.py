@@ -24,9 +24,9 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from vaultgemma.errors import InputError
-from vaultgemma.federated import resident
-from vaultgemma.federated.flower import keys, messages
-from vaultgemma.federated.flower.setup import Address
+from vaultgemma.federated.transport import socket as resident
+from vaultgemma.federated.transport.flower import keys, objects
+from vaultgemma.federated.transport.flower.setup import Address
 
 _PAUSE = 1.0  # Seconds between attempts to connect, and the most between two looks for a request.
 _log = logging.getLogger(__name__)
@@ -99,31 +99,31 @@ def pull(fleet: FleetHttpClient, node: Node) -> Message | None:
     if not response.messages_list or not response.message_object_trees:
         return None
     metadata = message_from_proto(response.messages_list[0]).metadata
-    place, name = {"node": node, "run_id": metadata.run_id}, messages.names(response.message_object_trees[0])[0]
-    content = messages.read(fleet.PullObject(message_pb2.PullObjectRequest(**place, object_id=name)).object_content)
+    place, name = {"node": node, "run_id": metadata.run_id}, objects.names(response.message_object_trees[0])[0]
+    content = objects.read(fleet.PullObject(message_pb2.PullObjectRequest(**place, object_id=name)).object_content)
     fleet.ConfirmMessageReceived(
         message_pb2.ConfirmMessageReceivedRequest(**place, message_object_id=metadata.message_id)
     )
-    return Message(content=messages.wrap(content), metadata=metadata)
+    return Message(content=objects.wrap(content), metadata=metadata)
 
 
 def push(fleet: FleetHttpClient, node: Node, reply: Message) -> None:
-    envelope, tree, objects = messages.split(reply)
+    envelope, tree, contents = objects.split(reply)
     parts = {"messages_list": [message_to_proto(envelope)], "message_object_trees": [tree]}
     response = fleet.PushMessages(fleet_pb2.PushMessagesRequest(node=node, **parts))
     place = {"node": node, "run_id": reply.metadata.run_id, "session_id": response.session_id}
-    for name in objects.keys() & response.objects_to_push:
-        fleet.PushObject(message_pb2.PushObjectRequest(**place, object_id=name, object_content=objects[name]))
+    for name in contents.keys() & response.objects_to_push:
+        fleet.PushObject(message_pb2.PushObjectRequest(**place, object_id=name, object_content=contents[name]))
 
 
 def _answer(fleet: FleetHttpClient, node: Node, trainer: resident.Connection) -> None:
-    app, sweeper = ClientApp(), messages.Sweeper()
+    app, sweeper = ClientApp(), objects.Sweeper()
 
     @app.query()
     def forward(request: Message, _: Context) -> Message:
-        reply = trainer.ask(content := messages.unwrap(request))
+        reply = trainer.ask(content := objects.unwrap(request))
         sweeper.count(len(content) + len(reply))
-        return Message(messages.wrap(reply), reply_to=request)
+        return Message(objects.wrap(reply), reply_to=request)
 
     answered = time.monotonic()
     while True:

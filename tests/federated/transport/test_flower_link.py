@@ -11,9 +11,9 @@ import pytest
 
 from tests.federated.deployed import free_address, make_keys, running, short_folder, until
 from vaultgemma.errors import InputError
-from vaultgemma.federated import resident
-from vaultgemma.federated.flower import keys, setup
-from vaultgemma.federated.link import Reply
+from vaultgemma.federated.transport import socket as resident
+from vaultgemma.federated.transport.flower import keys, setup
+from vaultgemma.federated.transport.messages import Reply
 
 pytestmark = pytest.mark.extras
 pytest.importorskip("flwr")
@@ -22,7 +22,7 @@ setup.import_flower()
 import httpx  # noqa: E402
 from flwr.app import Message  # noqa: E402
 
-from vaultgemma.federated.flower import messages, relay, superlink  # noqa: E402
+from vaultgemma.federated.transport.flower import objects, relay, superlink  # noqa: E402
 
 PIECE = 2**16
 
@@ -71,7 +71,7 @@ def ask(link, silo, request):
 
 
 def answer(request, content):
-    return Message(messages.wrap(content), reply_to=request)
+    return Message(objects.wrap(content), reply_to=request)
 
 
 def test_each_request_reaches_its_own_silo_and_leaves_nothing_in_memory(site):
@@ -153,7 +153,7 @@ def test_a_silo_can_neither_read_nor_answer_anothers_request_nor_send_its_own(si
         with pytest.raises(httpx.HTTPStatusError, match="401"):
             relay.pull(b[0], a[1])
         request = relay.pull(*a)
-        as_the_server = Message(content=messages.wrap(b""), metadata=copy.copy(request.metadata))
+        as_the_server = Message(content=objects.wrap(b""), metadata=copy.copy(request.metadata))
         for wrong in (answer(request, b"from b"), as_the_server):
             with pytest.raises(httpx.HTTPStatusError, match="400"):
                 relay.push(*b, wrong)
@@ -167,7 +167,7 @@ def test_a_reply_far_larger_than_a_piece_is_refused(site):
         link.send("a", b"")
         request = relay.pull(*node)
         many = answer(request, b"")
-        many.content["more"] = messages.wrap(b"")["vaultgemma"]
+        many.content["more"] = objects.wrap(b"")["vaultgemma"]
         with pytest.raises(httpx.HTTPStatusError, match="400"):
             relay.push(*node, many)
         with pytest.raises(httpx.HTTPError):  # The status 413, unless the server hangs up first.
