@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from vaultgemma.data import example
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.gradient import Batch
@@ -43,18 +44,24 @@ def weights(model=MODEL):
 
 
 def rows(count, model=MODEL, seed=0):
-    """Random rows. The first repeats two tokens, and the second ends in padding."""
+    """Random rows in the stored format. The first repeats two tokens, and the second ends in padding."""
     tokens = np.random.default_rng(seed).integers(model.vocab_size, size=(count, model.sequence_length), dtype=np.int32)
     tokens[:1] = np.resize([model.bos_id, 7], model.sequence_length)
     tokens[1:2, 5:] = -1
     return tokens
 
 
+def examples(tokens):
+    """Of rows in the stored format, with prompts left out of the loss."""
+    return example.from_stored(tokens, eos_id=1, completions_only=True)
+
+
 def batch(tokens, width, capacity=None):
     """Microbatches of `width` rows. The padding rows hold real tokens, so that only the mask can remove them."""
     total = -(-(capacity or len(tokens)) // width) * width
     padded = np.concatenate([tokens, np.full((total - len(tokens), tokens.shape[1]), 3, np.int32)])
-    return Batch(padded.reshape(-1, width, tokens.shape[1]), (np.arange(total) < len(tokens)).reshape(-1, width))
+    is_real = np.arange(total) < len(tokens)
+    return Batch(examples(padded.reshape(-1, width, tokens.shape[1])), is_real.reshape(-1, width))
 
 
 def clipped_sum(model, method, mesh, *arguments, **options):
@@ -77,7 +84,9 @@ def distance(first, second):
 
 @functools.cache
 def gradient_of(model):
-    return jax.jit(jax.grad(functools.partial(decoder.unit_loss, model)))
+    """A function of the weights and one unit's rows."""
+    gradient = jax.jit(jax.grad(functools.partial(decoder.unit_loss, model)))
+    return lambda weights, tokens: gradient(weights, examples(tokens))
 
 
 def one_at_a_time(tokens, clip_norm, model=MODEL):

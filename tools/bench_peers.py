@@ -26,6 +26,7 @@ from torch import nn
 from torch.nn import functional
 
 from vaultgemma import config
+from vaultgemma.data import example
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.gradient import Batch
@@ -48,14 +49,16 @@ def ours(model: ModelConfig, microbatch: int) -> Step:
     def take(rows: np.ndarray) -> None:
         nonlocal state
         tokens, draw = rows.reshape(-1, microbatch, rows.shape[1]), next(draws)
-        batch = Batch(tokens, np.ones(tokens.shape[:2], bool))
+        batch = Batch(example.from_tokens(tokens), np.ones(tokens.shape[:2], bool))
         state = jax.block_until_ready(step(state, batch, secret.noise_key(draw), np.int32(draw))).state
 
     return take
 
 
 def with_jax_privacy(model: ModelConfig, microbatch: int) -> Step:
-    loss = functools.partial(decoder.unit_loss, model)
+    def loss(weights: Any, tokens: jax.Array) -> jax.Array:
+        return decoder.unit_loss(model, weights, example.from_tokens(tokens))
+
     clipped = jax_privacy.clipped_grad(loss, l2_clip_norm=1.0, keep_batch_dim=False, microbatch_size=microbatch)
     noise = jax_privacy.noise_addition.gaussian_privatizer(stddev=1.0, prng_key=jax.random.key(0))
     optimizer = optax.chain(noise, optax.scale(1 / 64), optax.adamw(1e-3))
@@ -171,7 +174,8 @@ def compare(name: str, batch_size: int, rounds: int) -> None:
     run = config.load(RunConfig, name, ["model.dtype=float32"])
     model = run.model
     rows = np.random.default_rng(0).integers(0, model.vocab_size, (batch_size, model.sequence_length), np.int32)
-    expected = jax.jit(decoder.unit_loss, static_argnums=0)(model, decoder.init_weights(model, 0), rows[0])
+    first = example.from_tokens(rows[0])
+    expected = jax.jit(decoder.unit_loss, static_argnums=0)(model, decoder.init_weights(model, 0), first)
     np.testing.assert_allclose(torch_loss(TorchDecoder(model).to(DEVICE), rows[:1]).item(), expected, rtol=1e-3)
 
     print(f"{name}: searching over microbatch sizes and modes")

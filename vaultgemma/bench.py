@@ -19,6 +19,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from vaultgemma import config as configs
 from vaultgemma import hosts
+from vaultgemma.data import example
 from vaultgemma.errors import check_range
 from vaultgemma.model import decoder
 from vaultgemma.privacy.gradient import Batch
@@ -170,7 +171,8 @@ class _Track:
         model, shape = self.config.model, contender.shape
         tokens = np.random.default_rng(rows).integers(0, model.vocab_size, (*shape, model.sequence_length), np.int32)
         is_real, placement = np.arange(math.prod(shape)).reshape(shape) < rows, NamedSharding(self.mesh, sharding.BATCH)
-        batch = jax.block_until_ready(Batch(sharding.placed(tokens, placement), sharding.placed(is_real, placement)))
+        batch = jax.tree.map(lambda part: sharding.placed(part, placement), Batch(example.from_tokens(tokens), is_real))
+        jax.block_until_ready(batch)
         seconds, steps = 0.0, 0
         while not steps or hosts.anyone(seconds < at_least):
             began = time.perf_counter()

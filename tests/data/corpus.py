@@ -28,8 +28,9 @@ def prepared(inputs, out, unit="sequence", **options):
 def units_of(folder):
     """Each unit's documents."""
     data = Sequences(folder)
-    tokens = [data.read(np.array(span, int)).ravel() for span in data.spans(np.arange(data.units))]
-    return [bytes(max(token - 4, 0) for token in row[row >= 0].tolist()).decode().split("\0")[:-1] for row in tokens]
+    units = [data.read(np.array(span, int)) for span in data.spans(np.arange(data.units))]
+    tokens = [unit.tokens[~unit.is_padding].tolist() for unit in units]
+    return [bytes(max(token - 4, 0) for token in row).decode().split("\0")[:-1] for row in tokens]
 
 
 def shards_of(folder):

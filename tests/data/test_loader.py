@@ -16,15 +16,15 @@ def real_rows(data, plan, start=0, microbatch=4, devices=1):
     for draw, batch in loader.batches(
         data, plan, SECRET, start=start, microbatch_size=microbatch, mesh=small.mesh(devices)
     ):
-        assert np.all(np.asarray(batch.examples)[~np.asarray(batch.is_real)] == -1)
-        yield draw, sorted(np.asarray(batch.examples)[np.asarray(batch.is_real), 0].tolist())
+        assert not np.asarray(batch.examples)[:, ~np.asarray(batch.is_real)].any()
+        yield draw, sorted(np.asarray(batch.examples.tokens)[np.asarray(batch.is_real), 0].tolist())
 
 
 @pytest.mark.parametrize(("devices", "microbatch"), [(1, 1), (1, 1000), (2, 5), (8, 2), ((2, 2, 2), 3)])
 def test_any_layout_gives_the_sampled_units_each_once(corpus, devices, microbatch):
     data = Sequences(corpus / "train")
     plan = small.mechanism(size=len(data), batch=20, cap=21, steps=10)
-    expected = [(draw, sorted(data.read(sampling.sample(plan, SECRET, draw)).tolist())) for draw in range(10)]
+    expected = [(draw, sorted(data.read(sampling.sample(plan, SECRET, draw)).tokens.tolist())) for draw in range(10)]
     assert list(real_rows(data, plan, microbatch=microbatch, devices=devices)) == expected
 
 

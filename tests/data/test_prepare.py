@@ -22,10 +22,10 @@ def test_each_token_is_in_exactly_one_sequence_across_shards(tmp_path, monkeypat
     assert (prepared.documents_read, prepared.documents_kept, prepared.dropped) == (3, 2, {"empty": 1})
     assert (prepared.sequences, prepared.tokens) == (3, 10)
     data = Sequences(tmp_path / "out")
-    assert data.read(np.array([[2, 0], [-1, 1]])).tolist() == [
-        [[108, 1, -1, -1], [101, 102, 103, 104]],
-        [[-1, -1, -1, -1], [105, 1, 106, 107]],
-    ]
+    read = data.read(np.array([[2, 0], [-1, 1]]))
+    assert read.tokens.tolist() == [[[108, 1, 0, 0], [101, 102, 103, 104]], [[0, 0, 0, 0], [105, 1, 106, 107]]]
+    assert read.segments.tolist() == [[[1, 1, 0, 0], [1, 1, 1, 1]], [[0, 0, 0, 0], [1, 1, 2, 2]]]
+    assert np.array_equal(read.loss_mask, ~read.is_padding)
     with pytest.raises(IndexError):
         data.read(np.array([3]))
 
@@ -39,7 +39,7 @@ def test_large_vocabularies_keep_their_ids(tmp_path):
     tokenizer.vocab_size, tokenizer.encode = 256_000, lambda _: [255_999, 65_536]
     (tmp_path / "a.txt").write_text("a")
     prepare([tmp_path / "a.txt"], tmp_path / "out", sequence_length=2, tokenizer=tokenizer)
-    assert Sequences(tmp_path / "out").read(np.array([0])).tolist() == [[255_999, 65_536]]
+    assert Sequences(tmp_path / "out").read(np.array([0])).tokens.tolist() == [[255_999, 65_536]]
 
 
 def test_fingerprint_follows_the_tokens_and_the_id_does_not(tmp_path):

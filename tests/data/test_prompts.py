@@ -37,11 +37,11 @@ def parts(source, filters=False, **reading):
     out, tokenizer = source.with_name("out"), ByteTokenizer()
     options = {"sequence_length": 128, "tokenizer": tokenizer, "unit": "document", "workers": 1}
     prepare([source], out, filters=filters, reading=ReadConfig(**reading), **options)
-    marked, plain = (Sequences(out, mark_prompts=mark).read(np.arange(len(Sequences(out)))) for mark in (True, False))
-    assert plain.min() == -1
+    marked, plain = (Sequences(out, completions_only=on).read(np.arange(len(Sequences(out)))) for on in (True, False))
+    assert plain.is_padding.any() and np.array_equal(plain.loss_mask, ~plain.is_padding)
     return [
-        (tokenizer.decode(row[marks < -1].tolist()), tokenizer.decode(row[marks >= 0].tolist()))
-        for row, marks in zip(plain, marked, strict=True)
+        (tokenizer.decode(row[is_text & ~scored].tolist()), tokenizer.decode(row[scored].tolist()))
+        for row, is_text, scored in zip(plain.tokens, plain.loss_mask, marked.loss_mask, strict=True)
     ]
 
 

@@ -201,8 +201,8 @@ def test_the_result_does_not_depend_on_how_the_work_is_cut_up(tmp_path, request,
     whole = prepared([source], tmp_path / "whole", unit)
     request.getfixturevalue("many_parts")
     assert prepared([source], tmp_path / "parts", unit) == whole and len(shards_of(tmp_path / "parts")) > 20
-    rows = Sequences(tmp_path / "parts").read(np.arange(whole.sequences))
-    described = [np.array([np.sum(row >= 0), *row[row >= 0]], "<u4").tobytes() for row in rows]
+    rows = Sequences(tmp_path / "parts").read_stored(np.arange(whole.sequences))
+    described = [np.array([len(row), *row], "<u4").tobytes() for row in rows]
     assert whole.fingerprint == hashlib.sha256(b"".join(described)).hexdigest()
 
 

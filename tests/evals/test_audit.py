@@ -24,7 +24,7 @@ from tests.running import snapshot
 from vaultgemma import config, runs
 from vaultgemma.cli import main as cli
 from vaultgemma.data.prepare import prepare
-from vaultgemma.data.sequences import PADDING, Sequences
+from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
 from vaultgemma.evals.audit import AuditConfig, audit
@@ -156,14 +156,14 @@ def test_every_release_tells_more_than_their_sum_and_shows_noise_that_repeats():
 def test_a_gradient_canary_has_its_norm_in_all_matrices_or_in_one_weight_and_a_blank_has_none(changes):
     model = dataclasses.replace(small.MODEL, **changes)
     loss, weights = functools.partial(directions.loss, 100.0), small.weights(model)
-    gradient, tokens = jax.jit(jax.grad(functools.partial(loss, model))), np.full((2, 12), PADDING)
-    assert not small.flat(gradient(decoder.by_layer(model, weights), tokens)).any()
+    gradient, tokens = jax.jit(jax.grad(functools.partial(loss, model))), np.full((2, 12), -1)
+    assert not small.flat(gradient(decoder.by_layer(model, weights), small.examples(tokens))).any()
 
-    scored = canaries.losses(loss, model, weights, np.arange(20)[:, None], 20)
+    scored = canaries.losses(loss, model, weights, small.examples(np.arange(20)[:, None]), 20)
     chosen = set()
     for number in range(20):
         tokens[0, 0] = number
-        grads = gradient(decoder.by_layer(model, weights), tokens)
+        grads = gradient(decoder.by_layer(model, weights), small.examples(tokens))
         parts = {name: np.abs(grad) for name, grad in lora.split(model, grads)[0].items()}
         moved = [(name, index) for name, part in parts.items() for index in layers_moved(name, part)]
         assert np.linalg.norm(small.flat(grads)) == pytest.approx(100, rel=1e-5)
@@ -300,7 +300,7 @@ def test_a_stored_audit_resumes_with_its_own_canaries_and_test(stored):
     result, folder = audit(stored(), devices=jax.devices()[:1]), AuditFolder(stored().audit.dir)
     assert (result.steps, result.finished, result.epsilon_lower_bound) == (4, True, 0.531)
     model, loss = runs.load_model(folder.path).config, functools.partial(directions.loss_of_version_1, 100.0)
-    initial = canaries.losses(loss, model, decoder.init_weights(model, 0), np.arange(50)[:, None], None)
+    initial = canaries.losses(loss, model, decoder.init_weights(model, 0), small.examples(np.arange(50)[:, None]), None)
     np.testing.assert_allclose(initial, folder.initial_losses(), atol=1e-3)
 
 
@@ -325,8 +325,8 @@ def test_the_number_of_canaries_follows_the_size_of_the_run(tmp_path, corpus, ov
 def test_a_canary_that_is_out_is_blanked_in_place(tmp_path, corpus):
     folder, included = begun(tmp_path, "audit.kind=text", "privacy.dataset_size=1200", f"data.train={corpus}/train")
     rows, data = Sequences(folder.canaries).read(np.arange(1000)), Sequences(folder.train)
-    expected = np.full((1200, 16), PADDING)
-    expected[:1000][included] = rows[included]
+    expected = np.zeros((3, 1200, 16))  # Tokens, loss mask and segments.
+    expected[:, :1000][:, included] = np.array(rows)[:, included]
     assert data.units == 1200
     np.testing.assert_array_equal(data.read(np.arange(1200)), expected)
 
@@ -353,12 +353,14 @@ def test_given_text_is_mixed_into_whole_units_of_the_data(tmp_path):
     real, mixed = Sequences(tmp_path / "data"), Sequences(folder.train)
 
     def units(data):
-        return [data.read(np.array(span)).tolist() for span in data.spans(np.arange(data.units))]
+        return [
+            [row.tolist() for row in data.read_stored(np.array(span))] for span in data.spans(np.arange(data.units))
+        ]
 
     assert (mixed.id, mixed.unit, units(mixed)[60:]) == (real.id, "document", units(real))
     assert mixed.has_text_of(real) and mixed.group_key == real.group_key != b""
-    assert [unit[0][0] != PADDING for unit in units(mixed)[:60]] == included.tolist()
-    assert mixed.tokenizer.decode(Sequences(folder.canaries).read(np.array(12))) == "The code is 12. "
+    assert [bool(unit[0]) for unit in units(mixed)[:60]] == included.tolist()
+    assert mixed.tokenizer.decode(Sequences(folder.canaries).read(np.array(12)).tokens) == "The code is 12. "
 
 
 def test_data_that_is_not_private_makes_the_audits_data_so(tmp_path, corpus):

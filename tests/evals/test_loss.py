@@ -87,10 +87,10 @@ def test_bytes_are_those_of_the_text_wherever_sequences_cut_it(tmp_path, content
 
 @pytest.mark.parametrize(("limit", "completions_only"), [(None, False), (None, True), (7, True)])
 def test_the_figures_equal_a_plain_loop_over_the_tokens(folder, limit, completions_only):
-    data, marked = Sequences(folder), Sequences(folder, mark_prompts=completions_only)
+    data, marked = Sequences(folder), Sequences(folder, completions_only=completions_only)
     indices = np.linspace(0, len(data), limit or len(data), endpoint=False).astype(int)
     nats, tokens = [], []
-    for row, scored in zip(data.read(indices), marked.read(indices) >= 0, strict=True):
+    for row, scored in zip(data.read(indices).tokens, marked.read(indices).loss_mask, strict=True):
         logits = slow_logits(CONFIG, MODEL.weights, np.array([CONFIG.bos_id, *row[:-1]]))
         nats += list(-log_softmax(logits, axis=1)[np.arange(len(row)), row][scored])
         tokens += list(row[scored])

@@ -75,7 +75,7 @@ def test_the_output_is_marked_quotes_nothing_and_is_kept_nowhere(overtrained, te
 
 
 def test_a_tenth_of_the_tokens_may_be_edited(model, overtrained, monkeypatch):
-    ends = Sequences(overtrained.corpus / "train").read(np.arange(8))
+    ends = Sequences(overtrained.corpus / "train").read(np.arange(8)).tokens
 
     def edited(_model, prompts, settings):
         """Row r begins with r tokens too many, which shifts the rest: 2r edits. The last has five wrong ones."""
@@ -99,14 +99,14 @@ def test_excerpts_avoid_padding_the_ends_of_documents_and_prompts(tmp_path):
         options = {"filters": False, "unit": unit, "reading": ReadConfig(prompt_field="q", prompt_end="")}
         if not (tmp_path / unit).exists():
             prepare([source], tmp_path / unit, sequence_length=length, tokenizer=ByteTokenizer(), **options)
-        found = excerpts.sample(Sequences(tmp_path / unit, mark_prompts=True), 3, 2, count, seed)
+        found = excerpts.sample(Sequences(tmp_path / unit, completions_only=True), 3, 2, count, seed)
         return sorted(ByteTokenizer().decode(row.tolist()) for row in found)
 
     assert sampled("document", 16) == ["PTSlm", "defgh", "pqrst"]
     assert sampled("sequence", 13) == ["PTSlm", "defgh"]  # The last document is cut in two.
     assert len({tuple(sampled("document", 16, 1, seed)) for seed in range(12)}) == 3
     with pytest.raises(InputError, match="12 tokens of one document"):
-        excerpts.sample(Sequences(tmp_path / "document", mark_prompts=True), 6, 6, 10, 0)
+        excerpts.sample(Sequences(tmp_path / "document", completions_only=True), 6, 6, 10, 0)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,8 @@ def test_logits_and_loss_equal_the_architecture_written_out(kv_heads):
     expected = slow_logits(model, weights, inputs)
     np.testing.assert_allclose(logits(model, weights, inputs)[0], expected, atol=2e-5)
     loss = -special.log_softmax(expected, axis=1)[np.arange(len(tokens)), tokens].mean()
-    assert jax.jit(decoder.unit_loss, static_argnums=0)(model, weights, tokens) == pytest.approx(loss, rel=1e-5)
+    found = jax.jit(decoder.unit_loss, static_argnums=0)(model, weights, small.examples(tokens))
+    assert found == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("scan_layers", [True, False])
@@ -68,6 +69,7 @@ def test_speed_settings_keep_the_gradient(setting, tolerance):
 def test_padding_changes_neither_loss_nor_gradient():
     both = jax.jit(jax.value_and_grad(functools.partial(decoder.unit_loss, MODEL)))
     document = small.rows(3)[2]
-    short, long = (both(small.weights(), np.pad(document, (0, n - 12), constant_values=-1)) for n in (32, 128))
+    padded = [small.examples(np.pad(document, (0, n - 12), constant_values=-1)) for n in (32, 128)]
+    short, long = (both(small.weights(), example) for example in padded)
     assert distance(short, long) < 2e-6 * np.linalg.norm(flat(short))
-    assert not flat(both(small.weights(), np.full(32, -1, np.int32))).any()
+    assert not flat(both(small.weights(), small.examples(np.full(32, -1)))).any()

@@ -35,8 +35,8 @@ def test_the_norm_and_the_sum_are_those_of_the_trained_weights_alone(model, meth
 
 def test_merged_weights_give_the_same_losses_and_a_prompt_is_read_but_not_scored():
     losses, row = jax.jit(decoder.token_losses, static_argnums=0), small.rows(3)[2]
-    expected = np.array(losses(ADAPTED, small.weights(ADAPTED), row))
+    expected = np.array(losses(ADAPTED, small.weights(ADAPTED), small.examples(row)))
     merged = lora.merged(ADAPTED, small.weights(ADAPTED))
-    np.testing.assert_allclose(losses(small.MODEL, merged, row), expected, atol=2e-5)
+    np.testing.assert_allclose(losses(small.MODEL, merged, small.examples(row)), expected, atol=2e-5)
     row[:5], expected[:5] = -2 - row[:5], 0
-    np.testing.assert_allclose(losses(small.MODEL, merged, row), expected, atol=2e-5)
+    np.testing.assert_allclose(losses(small.MODEL, merged, small.examples(row)), expected, atol=2e-5)

@@ -46,7 +46,8 @@ def test_no_loss_takes_more_than_the_share(loss):
 
 def test_without_noise_the_curves_are_the_mean_loss_and_the_share_clipped():
     tokens = small.rows(7)
-    losses = jax.jit(jax.vmap(functools.partial(decoder.unit_loss, MODEL), (None, 0)))(small.weights(), tokens)
+    loss_of_each = jax.jit(jax.vmap(functools.partial(decoder.unit_loss, MODEL), (None, 0)))
+    losses = loss_of_each(small.weights(), small.examples(tokens))
     norms = np.sort([np.linalg.norm(flat(small.gradient_of(MODEL)(small.weights(), row))) for row in tokens])
     read = curves.read(np.asarray(summed(tokens, (norms[3] + norms[4]) / 2 / 0.8)[curves.NAME]), SETTINGS)
     assert read == pytest.approx({"train_loss": float(losses.mean()), "clipped_share": 3 / 7}, rel=1e-5)

@@ -84,7 +84,8 @@ def test_a_units_mean_gradient_is_clipped_as_one(method):
     ]
     for clip_norm in (0.01, 100.0):
         expected = sum(mean * min(1, clip_norm / np.linalg.norm(mean)) for mean in means)
-        total = clipped_sum(gradient.Batch(units.reshape(2, 2, 3, -1), np.ones((2, 2), bool)), clip_norm, method)
+        batch = gradient.Batch(small.examples(units.reshape(2, 2, 3, -1)), np.ones((2, 2), bool))
+        total = clipped_sum(batch, clip_norm, method)
         assert distance(total, expected) < 2e-6 * np.linalg.norm(expected)
 
 
@@ -95,7 +96,7 @@ def test_sum_equals_jax_privacy():
     clip_norm = float(np.median(norms))  # So that some rows are clipped and some are not.
     loss = functools.partial(decoder.unit_loss, MODEL)
     theirs = jax_privacy.clipped_grad(loss, l2_clip_norm=clip_norm, keep_batch_dim=False)
-    expected = jax.jit(lambda *arguments: theirs(*arguments))(small.weights(), tokens)
+    expected = jax.jit(lambda *arguments: theirs(*arguments))(small.weights(), small.examples(tokens))
     for method, (devices, width) in itertools.product(("vmap", "bookkeeping", "auto"), ((1, 4), (8, 16))):
         total = clipped_sum(small.batch(tokens, width, capacity=36), clip_norm, method, devices)
         assert distance(total, expected) < 2e-6 * np.linalg.norm(flat(expected))
@@ -137,7 +138,7 @@ def test_padding_rows_and_blanked_rows_add_exactly_zero(method):
 def test_real_rows_count_wherever_they_lie(method):
     tokens = small.rows(36)
     is_real = np.isin(np.arange(36), [5, 33])
-    total = clipped_sum(gradient.Batch(tokens.reshape(9, 4, -1), is_real.reshape(9, 4)), 0.01, method)
+    total = clipped_sum(gradient.Batch(small.examples(tokens.reshape(9, 4, -1)), is_real.reshape(9, 4)), 0.01, method)
     assert distance(total, small.one_at_a_time(tokens[is_real], 0.01)) < 4e-6 * 0.01
 
 

@@ -248,7 +248,7 @@ def test_a_debug_switch_ends_the_guarantee_for_good(run, switch):
 @pytest.mark.own_step
 def test_the_nan_check_saves_and_stops_at_the_first_gradient_that_is_not_finite(run, monkeypatch):
     loss = decoder.unit_loss
-    monkeypatch.setattr(decoder, "unit_loss", lambda *a: loss(*a) / (a[2][0, 0] % 2))
+    monkeypatch.setattr(decoder, "unit_loss", lambda *a: loss(*a) / (a[2].tokens[0, 0] % 2))
     with pytest.raises(RunError, match=r"nan_check: step 1 left out \d+ sequences"):
         run.train("debug.nan_check=true", "debug.seed=0")
     assert (run.charged(), run.saved()) == (1, [0, 1])
@@ -318,7 +318,7 @@ def test_wrong_inputs_are_refused_before_anything_is_written(run, tmp_path, monk
 def test_heldout_losses_are_per_real_token(tmp_path):
     prepare_text("!!#" * 9, tmp_path / "data", sequence_length=12)
     data = Sequences(tmp_path / "data")
-    losses = [decoder.token_losses(small.MODEL, small.weights(), row) for row in data.read(np.arange(3))]
+    losses = [decoder.token_losses(small.MODEL, small.weights(), data.read(np.array(row))) for row in range(3)]
     for devices in (1, 8):
         loss = heldout_loss(small.MODEL, small.weights(), data, small.mesh(devices), microbatch_size=2)
         assert loss == pytest.approx(np.sum(losses) / 28, rel=1e-5)

@@ -2,12 +2,12 @@ import dataclasses
 import functools
 
 import jax
-import numpy as np
 import pytest
 
 from tests import small
 from tests.small import MODEL
 from vaultgemma import config
+from vaultgemma.data import example
 from vaultgemma.model import decoder
 from vaultgemma.privacy.options.bookkeeping import Factors
 from vaultgemma.train import clipping, memory
@@ -34,7 +34,7 @@ def test_auto_takes_the_largest_microbatch_that_fits(monkeypatch):
 def test_the_loss_never_holds_all_logits():
     model = dataclasses.replace(MODEL, layers=1, vocab_size=256_000, sequence_length=1024)
     gradient = jax.jit(jax.grad(functools.partial(decoder.unit_loss, model)))
-    compiled = gradient.lower(decoder.weight_shapes(model), np.zeros(1024, np.int32)).compile()
+    compiled = gradient.lower(decoder.weight_shapes(model), example.abstract((1024,))).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 256_000 * 1024 / 2
 
 

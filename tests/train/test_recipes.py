@@ -87,7 +87,7 @@ def test_each_preparation_of_a_text_has_a_secret_shuffle_of_its_own(tmp_path):
             small.mechanism(size=data.units, batch=-(-data.units // 2), cap=40), strategy=(0.8, 0.5)
         )
         _, batch = next(loader.batches(data, plan, Secret(), start=0, microbatch_size=8, mesh=small.mesh(1), **options))
-        return np.asarray(batch.examples).tolist()
+        return np.asarray(batch.examples.tokens).tolist()
 
     assert first_group("a") != first_group("b")
     assert first_group("c", repeatable=True) == first_group("d", repeatable=True)

@@ -108,7 +108,7 @@ def test_lora_trains_only_its_adapters_resumes_exactly_and_merges(base, run):
     assert changed == {f"blocks.attention.{name}.kernel" for name in ("query", "key", "value", "output")}
     rows = (heldout := Sequences(run.corpus / "heldout")).read(np.arange(len(heldout)))
     nats = jax.jit(decoder.token_losses, static_argnums=0)(after.config, after.weights, rows).sum()
-    assert nats / (rows >= 0).sum() == pytest.approx(whole.heldout_loss, rel=1e-5)
+    assert nats / rows.loss_mask.sum() == pytest.approx(whole.heldout_loss, rel=1e-5)
     assert digests.sha256(before.weights) == base.result.weights_digest
 
 
@@ -121,7 +121,7 @@ def test_the_loss_can_be_on_completions_only(base, run, tmp_path):
     options = [base.option, f"data.train={tmp_path}/train", f"data.heldout={tmp_path}/heldout", "train.stop_after=0"]
     loss = run.train(*options, "train.earlier_data=disjoint", "train.loss_on=completions").heldout_loss
     model = runs.load_model(base.path)
-    row = Sequences(tmp_path / "heldout").read(np.arange(1))[0]
+    row = Sequences(tmp_path / "heldout").read(np.array(0))
     losses = np.array(jax.jit(decoder.token_losses, static_argnums=0)(model.config, model.weights, row))
     assert loss == pytest.approx(losses[9:11].mean(), rel=1e-5)
 

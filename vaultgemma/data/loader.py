@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from vaultgemma.data.sequences import PADDING, Sequences
+from vaultgemma.data.example import Example
+from vaultgemma.data.sequences import Sequences
 from vaultgemma.privacy import sampling
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.mechanism import Mechanism
@@ -40,8 +41,7 @@ def batches(
         raise ValueError(f"The mechanism is for {mechanism.dataset_size} units, and the data has {data.units}.")
     shape = sharding.batch_shape(mechanism.max_batch_size, microbatch_size, mesh)
     placement, order = NamedSharding(mesh, sharding.BATCH), sharding.lanes_by_host(mesh)
-    parts = placement.addressable_devices_indices_map(shape)
-    own = np.unique([np.arange(shape[1])[rows] for _, rows in parts.values()])  # type: ignore[misc]
+    own = sharding.own_rows(shape[1], mesh)
 
     key = groups.PUBLIC_KEY if repeatable else data.group_key or groups.PUBLIC_KEY
     shuffle = groups.Shuffle(key, data.units) if mechanism.bands > 1 else None
@@ -51,8 +51,8 @@ def batches(
 
     def load(draw: int) -> tuple[int, Batch]:
         units = draw_units(mechanism, secret, draw, shape, order, shuffle)[:, own]
-        tokens = read_units(data, units, sequences_per_unit, secret, draw, steady)
-        return draw, Batch(on_devices(tokens), on_devices(units != sampling.NO_UNIT))
+        examples = read_units(data, units, sequences_per_unit, secret, draw, steady)
+        return draw, Batch(examples.map(on_devices), on_devices(units != sampling.NO_UNIT))
 
     draws = grain.MapDataset.range(start, mechanism.steps).map(load)
     # Grain's default buffer would hold 500 batches.
@@ -86,8 +86,8 @@ def draw_units(
 
 def read_units(
     data: Sequences, units: np.ndarray, most: int, secret: Secret, draw: int, steady: bool = False
-) -> np.ndarray:
-    """Tokens of shape [*units.shape, most, sequence_length]. Guarantee: a unit's row holds no other unit's tokens."""
+) -> Example:
+    """Examples of shape [*units.shape, most, sequence_length]. Guarantee: a unit's row holds no other unit's tokens."""
     flat, stand_ins = units.ravel(), np.random.default_rng()
     indices, is_real = np.full((units.size, most), -1), flat != sampling.NO_UNIT
     looked_up = np.where(is_real, flat, stand_ins.integers(data.units, size=len(flat)))
@@ -98,5 +98,5 @@ def read_units(
     indices[~is_real] = -1
     if not steady:
         return data.read(indices.reshape(*units.shape, most))
-    tokens = data.read(np.where(indices >= 0, indices, stand_ins.integers(len(data), size=indices.shape)))
-    return np.where(indices[..., None] >= 0, tokens, PADDING).reshape(*units.shape, most, -1)
+    read = data.read(np.where(indices >= 0, indices, stand_ins.integers(len(data), size=indices.shape)))
+    return read.map(lambda part: (part * (indices[..., None] >= 0)).reshape(*units.shape, most, -1))

@@ -51,8 +51,7 @@ def _passages(data: Sequences) -> np.ndarray:
     """As `prepare` noted them or, in a folder without that note, as its first tokens spell them."""
     with contextlib.suppress(FileNotFoundError, ValueError):
         return np.frombuffer((data.folder / passages.FILE_NAME).read_bytes(), passages.PASSAGE)
-    tokens = data.read(np.arange(min(len(data), _MOST_TOKENS_DECODED // data.sequence_length))).ravel()
-    tokens = np.maximum(tokens, -2 - tokens)
-    tokens = tokens[tokens >= 0]
+    first = data.read(np.arange(min(len(data), _MOST_TOKENS_DECODED // data.sequence_length)))
+    tokens = first.tokens[~first.is_padding]
     documents = np.split(tokens, np.flatnonzero(tokens == data.tokenizer.eos_id) + 1)
     return passages.table(data.tokenizer.decode(document[:-1].tolist()) for document in documents)

@@ -4,13 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
+from vaultgemma.data import example
 from vaultgemma.data import tokenizer as tokenizers
+from vaultgemma.data.example import Example
 from vaultgemma.data.shards import ChangedError, Shards
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.runtime import signals
 from vaultgemma.storage import files
 
-PADDING = -1
 VERSION = 4
 MANIFEST = "manifest.json"
 SPAN = np.dtype([("first", "<i8"), ("count", "<i8")])  # A unit's sequences.
@@ -19,10 +20,10 @@ SPAN = np.dtype([("first", "<i8"), ("count", "<i8")])  # A unit's sequences.
 class Sequences:
     """A prepared folder, for random reads. Only `id` and the number of units may leave it."""
 
-    def __init__(self, folder: str | Path, *, mark_prompts: bool = False) -> None:
-        """With `mark_prompts`, the token t of a prompt is read as -2 - t, on which the decoder takes no loss."""
+    def __init__(self, folder: str | Path, *, completions_only: bool = False) -> None:
+        """With `completions_only`, the loss masks of the examples leave out their prompts."""
         signals.forbid_core_dumps()
-        self._mark_prompts = mark_prompts
+        self._completions_only = completions_only
         self.folder = files.stored_path(folder)
         try:
             manifest = files.read_sealed(self.folder / MANIFEST, VERSION)
@@ -58,16 +59,19 @@ class Sequences:
         is_same = ours["text_digest"] in theirs.values() or theirs["text_digest"] in ours.values()
         return is_same or self.fingerprint == other.fingerprint
 
-    def read(self, indices: np.ndarray) -> np.ndarray:
-        """Tokens of shape [*indices.shape, sequence_length]. A negative index gives a row of PADDING."""
+    def read(self, indices: np.ndarray) -> Example:
+        """Examples of shape [*indices.shape, sequence_length]. A negative index gives a row of padding."""
         flat = indices.ravel()
-        tokens, rows = np.full((len(flat), self.sequence_length), PADDING, np.int32), np.flatnonzero(flat >= 0)
-        for row, record in zip(rows, self._records(self._sequences, flat[rows]), strict=True):
-            sequence = np.frombuffer(record, self._dtype)
-            tokens[row, : len(sequence)] = sequence
-        if self.has_prompts and not self._mark_prompts:
-            tokens = np.maximum(tokens, -2 - tokens)
-        return tokens.reshape(*indices.shape, self.sequence_length)
+        wanted = np.flatnonzero(flat >= 0)
+        rows = np.full((len(flat), self.sequence_length), example.STORED_PADDING, np.int32)
+        for row, sequence in zip(wanted, self.read_stored(flat[wanted]), strict=True):
+            rows[row, : len(sequence)] = sequence
+        rows = rows.reshape(*indices.shape, self.sequence_length)
+        return example.from_stored(rows, self.tokenizer.eos_id, completions_only=self._completions_only)
+
+    def read_stored(self, indices: np.ndarray) -> list[np.ndarray]:
+        """The sequences as the files hold them, neither padded nor decoded, for copying into another folder."""
+        return [np.frombuffer(record, self._dtype) for record in self._records(self._sequences, indices)]
 
     def spans(self, units: np.ndarray) -> list[range]:
         """The sequences that each unit owns. A unit that the filters emptied owns none."""

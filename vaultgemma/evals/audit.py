@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from vaultgemma.data import example
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import RunError
 from vaultgemma.evals.auditing import bound, canaries, directions, evidence, tradeoff
@@ -97,7 +98,10 @@ def audit(config: AuditConfig, *, devices: Sequence[Any] | None = None, stop: th
         _log.info("Auditing with %s %s canaries in %s.", f"{len(included):,}", settings.kind, folder.path)
         loss, numbers = _loss(config, version), np.arange(len(included))
         # A gradient canary's loss is the same for any number of tokens.
-        rows = numbers[:, None] if settings.kind == "gradient" else Sequences(folder.canaries).read(numbers)
+        if settings.kind == "gradient":
+            rows = example.from_tokens(numbers[:, None])
+        else:
+            rows = Sequences(folder.canaries).read(numbers)
         job = held.enter_context(loop.opened(_run_config(config, folder), devices=devices, stop=stop, loss=loss))
         losses = functools.partial(_losses, settings.kind, loss, job, rows)
         if settings.kind == "gradient" and version > 1:
@@ -192,7 +196,7 @@ def _run_config(config: AuditConfig, folder: AuditFolder) -> RunConfig:
     )
 
 
-def _losses(kind: str, loss: Loss, job: loop.Job, rows: np.ndarray) -> np.ndarray:
+def _losses(kind: str, loss: Loss, job: loop.Job, rows: example.Example) -> np.ndarray:
     # In float32, like the master weights. GSPMD cannot split a fused attention kernel among the devices.
     model = for_mesh(dataclasses.replace(job.config.model, dtype="float32", attention="plain"), job.mesh)
     weights = job.state.frozen | job.state.weights

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from vaultgemma.data.sequences import PADDING, Sequences
+from vaultgemma.data.example import Example
+from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 
 _TRIES_PER_EXCERPT = 100  # Or a huge folder of short documents would be read whole.
@@ -10,7 +11,7 @@ _SEQUENCES_AT_A_TIME = 256
 
 
 def sample(data: Sequences, prompt: int, continuation: int, count: int, seed: int) -> np.ndarray:
-    """Up to `count` rows of tokens, each from another random sequence. `data` must mark its prompts."""
+    """Up to `count` rows of tokens, each from another random sequence. `data` is opened with `completions_only`."""
     fix = "Lower --prompt-tokens and --continuation-tokens."
     if prompt + continuation > data.sequence_length:
         raise InputError(
@@ -31,14 +32,14 @@ def sample(data: Sequences, prompt: int, continuation: int, count: int, seed: in
     return np.stack(found[:count])
 
 
-def _earliest(rows: np.ndarray, prompt: int, continuation: int, eos_id: int) -> np.ndarray:
+def _earliest(rows: Example, prompt: int, continuation: int, eos_id: int) -> np.ndarray:
     """The first excerpt of each row that has one: there, the model is given most nearly what it read in training.
 
     A continuation holds nothing of a marked prompt, on which training may have taken no loss.
     """
-    tokens, length = np.maximum(rows, -2 - rows), prompt + continuation
+    tokens, length = rows.tokens, prompt + continuation
     windows = np.lib.stride_tricks.sliding_window_view
-    is_broken = windows((rows == PADDING) | (tokens == eos_id), length, axis=1).any(-1)
-    fits = np.asarray(~is_broken & windows(rows[:, prompt:] >= 0, continuation, axis=1).all(-1))
+    is_broken = windows(rows.is_padding | (tokens == eos_id), length, axis=1).any(-1)
+    fits = np.asarray(~is_broken & windows(rows.loss_mask[:, prompt:], continuation, axis=1).all(-1))
     having = np.flatnonzero(fits.any(1))
     return windows(tokens, length, axis=1)[having, fits[having].argmax(1)]

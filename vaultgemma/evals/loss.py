@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from vaultgemma.data.sequences import PADDING, Sequences
+from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError, check_range
 from vaultgemma.evals.token_bytes import TokenBytes
 from vaultgemma.model.pretrained import Model
@@ -38,7 +38,7 @@ def evaluate_loss(
     Guarantee: a figure from a folder that any run behind the model trained on is marked, and gets a warning.
     """
     check_range("--limit", limit, at_least=1)
-    data = Sequences(folder, mark_prompts=completions_only)
+    data = Sequences(folder, completions_only=completions_only)
     _check_fit(model, data, completions_only)
     chosen = evenly_spaced(data, limit)
     tokens, size = _tokens_and_bytes(data, chosen)
@@ -90,8 +90,9 @@ def _tokens_and_bytes(data: Sequences, indices: np.ndarray) -> tuple[int, int]:
     for part in np.array_split(indices, 1 + len(indices) * data.sequence_length // _TOKENS_PER_READ):
         rows, earlier = data.read(part), data.read(part - 1)
         # A sequence begins a text unless the one before it was cut short of its end.
-        before = np.concatenate([earlier[:, -1:], rows[:, :-1]], axis=1)
-        is_first, scored = np.isin(before, (PADDING, data.tokenizer.eos_id)), rows >= 0
-        tokens += int(scored.sum())
-        size += sizes.count(rows[scored & is_first], first=True) + sizes.count(rows[scored & ~is_first], first=False)
+        follows_an_end = earlier.is_padding[:, -1:] | (earlier.tokens[:, -1:] == data.tokenizer.eos_id)
+        begins_a_text = np.concatenate([follows_an_end, np.diff(rows.segments) > 0], axis=1)
+        tokens += int(rows.loss_mask.sum())
+        size += sizes.count(rows.tokens[rows.loss_mask & begins_a_text], first=True)
+        size += sizes.count(rows.tokens[rows.loss_mask & ~begins_a_text], first=False)
     return tokens, size

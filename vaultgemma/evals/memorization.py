@@ -116,7 +116,7 @@ def in_words(result: dict[str, Any]) -> str:
 
 
 def _open(option: str, folder: str | Path, model: Model) -> Sequences:
-    data = Sequences(folder, mark_prompts=True)
+    data = Sequences(folder, completions_only=True)
     if data.tokenizer.identity != model.tokenizer.identity:
         raise InputError(
             f"{option} ({folder}) was prepared with another tokenizer than the model's. "

@@ -23,6 +23,7 @@ from jax.sharding import NamedSharding
 
 from vaultgemma import hosts
 from vaultgemma.checkpoints.folder import RunFolder
+from vaultgemma.data import example
 from vaultgemma.federated.settings import MOST_LOCAL_STEPS, SiloConfig
 from vaultgemma.federated.shared_model import SharedWeights
 from vaultgemma.model import decoder
@@ -198,11 +199,9 @@ def step_seconds(config: SiloConfig, folder: RunFolder, devices: Sequence[Any] |
     size, step = memory.fit_run(dataclasses.replace(config, model=model), mechanism, row, mesh, room)
 
     shape, placement = sharding.batch_shape(mechanism.max_batch_size, size, mesh), NamedSharding(mesh, sharding.BATCH)
-    rows = (
-        np.random.default_rng(0).integers(model.vocab_size, size=(*shape, *row), dtype=np.int32),
-        np.ones(shape, bool),
-    )
-    batch = Batch(*(jax.make_array_from_callback(part.shape, placement, part.__getitem__) for part in rows))
+    tokens = np.random.default_rng(0).integers(model.vocab_size, size=(*shape, *row), dtype=np.int32)
+    batch = Batch(example.from_tokens(tokens), np.ones(shape, bool))
+    batch = jax.tree.map(lambda part: sharding.placed(part, placement), batch)
     state, key, times = init_state(model, config.optimizer, mesh, 0), Secret.from_debug_seed(0).noise_key(0), []
     history = zeros(abstract_history(model, mechanism, mesh))
     for draw in range(4):

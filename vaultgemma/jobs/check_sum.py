@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from vaultgemma import hosts
+from vaultgemma.data import example
+from vaultgemma.data.example import Example
 from vaultgemma.errors import RunError
 from vaultgemma.model import decoder, lora
 from vaultgemma.model.settings import ModelConfig
@@ -67,12 +70,12 @@ class SumCheck:
         counts = np.bincount(chosen[is_real], minlength=_EXAMPLES)
         scales = [float(count * min(1, clip_norm / norm)) for count, norm in zip(counts, norms, strict=True)]
         expected = jax.tree.map(lambda *grads: sum(map(np.multiply, scales, grads)), *self._gradients)
-        total, _ = clipped_sum(self._examples[chosen], is_real)
+        total, _ = clipped_sum(chosen, is_real)
         error = _norm(jax.tree.map(np.subtract, total, expected)) / _norm(expected)
 
         one_in_each_lane = np.zeros(chosen.shape, bool)
         one_in_each_lane[0, ::_MICROBATCH_SIZE] = True
-        clipped = clipped_sum(self._examples[np.full_like(chosen, longest)], one_in_each_lane)[1] / clip_norm
+        clipped = clipped_sum(np.full_like(chosen, longest), one_in_each_lane)[1] / clip_norm
 
         is_full = self._model.dtype == "float32" and not sharding.is_accelerator(self._mesh)
         limit = _FULL_PRECISION if is_full else _HALF_PRECISION
@@ -90,15 +93,16 @@ class SumCheck:
 
         @jax.jit
         @jax.grad
-        def gradient(trained: decoder.Weights, frozen: decoder.Weights, tokens: jax.Array) -> jax.Array:
-            return decoder.unit_loss(plain, frozen | trained, tokens)
+        def gradient(trained: decoder.Weights, frozen: decoder.Weights, unit: Example) -> jax.Array:
+            return decoder.unit_loss(plain, frozen | trained, unit)
 
         weights = jax.device_put((self._trained, self._frozen), self._mesh.local_devices[0])
         with jax.default_matmul_precision("highest"):
-            return [jax.device_get(gradient(*weights, example)) for example in self._examples]
+            units = [self._examples.map(itemgetter(index)) for index in range(_EXAMPLES)]
+            return [jax.device_get(gradient(*weights, unit)) for unit in units]
 
     def _compiled(self, method: Method, clip_norm: float) -> Callable[..., tuple[Arrays, np.ndarray]]:
-        """From a batch to its sum, and the norm of each lane's part in that."""
+        """From the number of the example in each row to the batch's sum, and the norm of each lane's part in that."""
         model, mesh = self._model, self._mesh
 
         @functools.partial(jax.jit, out_shardings=NamedSharding(mesh, P()))
@@ -110,8 +114,9 @@ class SumCheck:
         weights = (self._trained, self._frozen)
         weights = jax.tree.map(sharding.placed, weights, sharding.shardings(weights, decoder.declarations(model), mesh))
 
-        def on_the_devices(tokens: np.ndarray, is_real: np.ndarray) -> tuple[Arrays, np.ndarray]:
-            batch = Batch(*(sharding.placed(part, NamedSharding(mesh, sharding.BATCH)) for part in (tokens, is_real)))
+        def on_the_devices(chosen: np.ndarray, is_real: np.ndarray) -> tuple[Arrays, np.ndarray]:
+            batch = Batch(self._examples.map(itemgetter(chosen)), is_real)
+            batch = jax.tree.map(lambda part: sharding.placed(part, NamedSharding(mesh, sharding.BATCH)), batch)
             return jax.device_get(total(*weights, batch))
 
         return on_the_devices
@@ -127,13 +132,15 @@ def _random_weights(model: ModelConfig) -> Arrays:
     return weights
 
 
-def _examples(model: ModelConfig) -> np.ndarray:
+def _examples(model: ModelConfig) -> Example:
     """Units of one sequence. One repeats its tokens, which tests the tied table, and one ends in padding."""
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=(_EXAMPLES, 1, model.sequence_length))
     # Not hundreds of times: `vmap` adds up a table's row in the model's dtype, and bfloat16 would then be 5% off.
     tokens[0, 0] = np.resize(tokens[0, 0, : math.ceil(model.sequence_length / 16)], model.sequence_length)
-    tokens[1, 0, model.sequence_length // 2 + 1 :] = -1
-    return tokens.astype(np.int32)
+    examples = example.from_tokens(tokens)
+    for part in examples:  # Padding is zero in all three.
+        part[1, 0, model.sequence_length // 2 + 1 :] = 0
+    return examples
 
 
 def _norm(arrays: Arrays) -> float:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
 
+from vaultgemma.data.example import Example
 from vaultgemma.model import lora
 from vaultgemma.model.layers import Attention, Cache, Embedding, GatedMLP, RMSNorm
 from vaultgemma.model.loss import cross_entropy
@@ -158,21 +159,22 @@ def empty_caches(config: ModelConfig, sequences: int, length: int, dtype: str) -
     return [Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(count)]
 
 
-def token_losses(config: ModelConfig, weights: Weights, tokens: Int[Array, "*U T"]) -> Float32[Array, "*U T"]:
-    """Nats for each token, given BOS and those before it.
-
-    Negative ids cost zero: -1 is padding at the end, and -2 - t is the token t of a prompt, which is only read.
-    """
-    model, targets = assemble(config, weights), jnp.maximum(tokens, -2 - tokens).clip(0)
-    hidden, _ = model(jnp.concatenate([jnp.full((*tokens.shape[:-1], 1), config.bos_id), targets[..., :-1]], axis=-1))
+def token_losses(config: ModelConfig, weights: Weights, example: Example) -> Float32[Array, "*U T"]:
+    """Nats for each token, given the start token and those before it. A token outside the loss mask costs zero."""
+    model, targets = assemble(config, weights), example.tokens
+    start = jnp.full((*targets.shape[:-1], 1), config.bos_id)
+    hidden, _ = model(jnp.concatenate([start, targets[..., :-1]], axis=-1))
     losses = cross_entropy(hidden, model.output.table.get_value(), targets.ravel(), config.max_logits)
-    return jnp.where(tokens >= 0, losses.reshape(tokens.shape), 0)
+    return jnp.where(example.loss_mask, losses.reshape(targets.shape), 0)
 
 
-def unit_loss(config: ModelConfig, weights: Weights, tokens: Int[Array, "*U T"]) -> Float32[Array, ""]:
-    """The mean over a unit's sequences of the mean over their real tokens. It reads no other unit, even for a count."""
-    counts = (tokens >= 0).sum(-1)
-    losses = token_losses(config, weights, tokens).sum(-1) / jnp.maximum(counts, 1)
+def unit_loss(config: ModelConfig, weights: Weights, example: Example) -> Float32[Array, ""]:
+    """The mean over a unit's U sequences of the mean over their scored tokens.
+
+    It reads no other unit, even for a count, so clipping its gradient bounds all that the unit can change.
+    """
+    counts = example.loss_mask.sum(-1)
+    losses = token_losses(config, weights, example).sum(-1) / jnp.maximum(counts, 1)
     return losses.sum() / jnp.maximum((counts > 0).sum(), 1)
 
 

@@ -72,6 +72,12 @@ def placed(array: np.ndarray, placement: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, placement, array.__getitem__)
 
 
+def own_rows(rows: int, mesh: Mesh) -> np.ndarray:
+    """Which of a microbatch's rows lie on this host's devices, in ascending order."""
+    parts = NamedSharding(mesh, P(ROWS)).addressable_devices_indices_map((rows,))
+    return np.unique([np.arange(rows)[part] for part in parts.values()])
+
+
 def lanes(mesh: Mesh) -> int:
     """How many devices, or groups of them along the model axis, each take rows of their own."""
     return mesh.shape[DATA] * mesh.shape[FSDP]

@@ -9,6 +9,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from vaultgemma.data import example
+from vaultgemma.data.example import Example
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
@@ -30,7 +32,7 @@ def heldout_loss(
     chosen = evenly_spaced(data, limit)
     indices = np.full(sharding.batch_shape(len(chosen), microbatch_size, mesh), -1)
     indices.flat[: len(chosen)] = chosen
-    nats, tokens = _totals(config, weights, mesh, indices, data.read, data.sequence_length)
+    nats, tokens = _totals(config, weights, mesh, indices, data.read)
     if not tokens:
         raise InputError(
             f"The sequences read from {data.folder} hold nothing but prompts. Evaluate on more of them "
@@ -43,7 +45,7 @@ def random_loss(config: ModelConfig, weights: decoder.Weights, mesh: Mesh) -> fl
     """Nats per token of a fixed random sequence, which shows a broken model where there is no held-out text."""
     row = np.random.default_rng(0).integers(config.vocab_size, size=min(config.sequence_length, 64), dtype=np.int32)
     indices = np.zeros(sharding.batch_shape(1, 1, mesh), int)
-    nats, tokens = _totals(config, weights, mesh, indices, row[None].__getitem__, len(row))
+    nats, tokens = _totals(config, weights, mesh, indices, lambda rows: example.from_tokens(row[None][rows]))
     return float(nats / tokens)
 
 
@@ -52,8 +54,7 @@ def _totals(
     weights: decoder.Weights,
     mesh: Mesh,
     indices: np.ndarray,
-    read: Callable[[np.ndarray], np.ndarray],
-    length: int,
+    read: Callable[[np.ndarray], Example],
 ) -> np.ndarray:
     """The nats and the tokens of microbatches of sequences."""
     placement = NamedSharding(mesh, P(sharding.ROWS))
@@ -62,9 +63,13 @@ def _totals(
     # GSPMD cannot split a fused attention kernel among the devices.
     config = for_mesh(dataclasses.replace(config, attention="plain"), mesh)
 
+    own = sharding.own_rows(indices.shape[1], mesh)
+
     def of_microbatch(microbatch: np.ndarray) -> np.ndarray:
-        shape = (len(microbatch), length)
-        rows = jax.make_array_from_callback(shape, placement, lambda part: read(microbatch[part[0]]))  # type: ignore[index]
+        def on_devices(local: np.ndarray) -> jax.Array:
+            return jax.make_array_from_process_local_data(placement, local, (len(microbatch), local.shape[1]))
+
+        rows = read(microbatch[own]).map(on_devices)
         return np.array(jax.device_get(_nats_and_tokens(config, gathered, rows)), float)
 
     return sum(map(of_microbatch, indices), np.zeros(2))
@@ -78,12 +83,12 @@ def evenly_spaced(data: Sequences, limit: int | None) -> np.ndarray:
 
 def unigram_loss(data: Sequences) -> float:
     """Nats per token of the best model that ignores context, fitted on this very text."""
-    tokens = data.read(np.arange(len(data)))
-    _, counts = np.unique(tokens[tokens >= 0], return_counts=True)
+    text = data.read(np.arange(len(data)))
+    _, counts = np.unique(text.tokens[text.loss_mask], return_counts=True)
     shares = counts / counts.sum()
     return float(-np.sum(shares * np.log(shares)))
 
 
 @functools.partial(jax.jit, static_argnames="config")
-def _nats_and_tokens(config: ModelConfig, weights: decoder.Weights, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return jax.vmap(functools.partial(decoder.token_losses, config, weights))(rows).sum(), (rows >= 0).sum()
+def _nats_and_tokens(config: ModelConfig, weights: decoder.Weights, rows: Example) -> tuple[jax.Array, jax.Array]:
+    return jax.vmap(functools.partial(decoder.token_losses, config, weights))(rows).sum(), rows.loss_mask.sum()

@@ -181,8 +181,8 @@ def _request(config: PrivacyConfig) -> dict[str, Any]:
     return json.loads(json.dumps({name: value for name, value in vars(config).items() if name != "dataset_size"}))
 
 
-def _open(key: str, folder: str, mark_prompts: bool) -> Sequences:
+def _open(key: str, folder: str, completions_only: bool) -> Sequences:
     try:
-        return Sequences(folder, mark_prompts=mark_prompts)
+        return Sequences(folder, completions_only=completions_only)
     except InputError as error:
         raise InputError(f"{key}: {error}") from None

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
+from vaultgemma.data import example
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.gradient import Batch
@@ -138,7 +139,7 @@ def compile_step(
 def abstract_batch(units: int, row: tuple[int, ...], microbatch_size: int, mesh: Mesh) -> Batch:
     shape, placement = sharding.batch_shape(units, microbatch_size, mesh), NamedSharding(mesh, sharding.BATCH)
     return Batch(
-        jax.ShapeDtypeStruct((*shape, *row), jnp.int32, sharding=placement),
+        example.abstract((*shape, *row), placement),
         jax.ShapeDtypeStruct(shape, jnp.bool, sharding=placement),  # type: ignore[arg-type]
     )
 

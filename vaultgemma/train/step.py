@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from vaultgemma.data.example import Example
 from vaultgemma.errors import InputError
 from vaultgemma.model import attention, decoder, lora
 from vaultgemma.model.settings import ModelConfig
@@ -22,8 +23,8 @@ from vaultgemma.runtime import sharding
 from vaultgemma.train import clipping
 from vaultgemma.train.optimizer import OptimizerConfig, averaged, learning_rate, make_optimizer
 
-# The model, all its weights and one unit's tokens in, a scalar out.
-Loss = Callable[[ModelConfig, decoder.Weights, jax.Array], jax.Array]
+# The model, all its weights and one unit's example in, a scalar out.
+Loss = Callable[[ModelConfig, decoder.Weights, Example], jax.Array]
 
 
 class State(NamedTuple):
@@ -102,7 +103,7 @@ def clipped_sums_by_lane(
     steady: bool = False,
 ) -> tuple[decoder.Weights, gradient.RawStatistics]:
     """Each lane's sum of the decoder's clipped gradients, with the kernels and the method that suit the devices."""
-    model, tokens = for_mesh(model, mesh), math.prod(batch.examples.shape[2:])
+    model, tokens = for_mesh(model, mesh), math.prod(batch.examples.tokens.shape[2:])
     slots = functools.partial(clipping.slots, model, method, sharding.platform(mesh), clip_norm is not None, tokens)
     gathered = functools.partial(sharding.shardings, declared=decoder.declarations(model), mesh=mesh, gathered=True)
     trained, constants = (

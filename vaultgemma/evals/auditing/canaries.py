@@ -6,6 +6,7 @@ import itertools
 import jax
 import numpy as np
 
+from vaultgemma.data.example import Example
 from vaultgemma.data.sources.inputs import find
 from vaultgemma.data.sources.reading import documents
 from vaultgemma.data.tokenizer import Tokenizer
@@ -35,8 +36,7 @@ def make(
 
 
 @functools.partial(jax.jit, static_argnames=("loss", "model", "at_a_time"))
-def losses(
-    loss: Loss, model: ModelConfig, weights: decoder.Weights, rows: np.ndarray, at_a_time: int | None
-) -> jax.Array:
+def losses(loss: Loss, model: ModelConfig, weights: decoder.Weights, rows: Example, at_a_time: int | None) -> jax.Array:
     """Each row's loss as a unit by itself."""
-    return jax.lax.map(functools.partial(loss, model, weights), rows[:, None], batch_size=at_a_time)
+    units = rows.map(lambda part: part[:, None])
+    return jax.lax.map(functools.partial(loss, model, weights), units, batch_size=at_a_time)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vaultgemma.data.example import Example
 from vaultgemma.model import decoder, lora
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.options import bookkeeping
@@ -17,13 +18,13 @@ Shapes = dict[str, tuple[int, ...]]  # Each ends in a matrix's two sizes, behind
 _SIGNS_AT_A_TIME = 2**19
 
 
-def loss(norm: float, model: ModelConfig, weights: dict[str, Any], tokens: jax.Array) -> jax.Array:
+def loss(norm: float, model: ModelConfig, weights: dict[str, Any], example: Example) -> jax.Array:
     """Even canaries spread over all trained matrices, and odd ones lie in one matrix or norm scale. Zero for padding.
 
     The first show weights that are clipped apart, and the second a weight whose part of the norm is too small. Shares
     and chances follow the weights' sizes, or canaries would crowd into the small ones and drown each other.
     """
-    number, shapes = tokens.ravel()[0], _shapes(model)
+    number, shapes = example.tokens.ravel()[0], _shapes(model)
     layers = [math.prod(shape[:-2]) for shape in shapes.values()]
     sizes = np.repeat([float(math.prod(shape[-2:])) for shape in shapes.values()], layers)
     matrix_sizes = np.where(np.repeat([_is_scale(name) for name in shapes], layers), 0, sizes)
@@ -34,15 +35,15 @@ def loss(norm: float, model: ModelConfig, weights: dict[str, Any], tokens: jax.A
     chosen = jnp.sum(words[0] * 2.0**-32 >= np.cumsum(sizes[:-1]) / sizes.sum())
     spread = np.sqrt(matrix_sizes / matrix_sizes.sum())
     shares = jnp.where(number % 2, jnp.arange(len(sizes)) == chosen, spread)
-    return _along(model, weights, tokens, shapes, signs, norm * shares)
+    return _along(model, weights, example, shapes, signs, norm * shares)
 
 
-def loss_of_version_1(norm: float, model: ModelConfig, weights: dict[str, Any], tokens: jax.Array) -> jax.Array:
+def loss_of_version_1(norm: float, model: ModelConfig, weights: dict[str, Any], example: Example) -> jax.Array:
     """The canaries of a folder in that format: each has an equal share in every trained matrix."""
     shapes = {name: shape for name, shape in _shapes(model).items() if not _is_scale(name)}
     matrices = sum(math.prod(shape[:-2]) for shape in shapes.values())
-    signs = jax.random.rademacher(_key(tokens.ravel()[0]), (_count_signs(shapes),), jnp.float32)
-    return _along(model, weights, tokens, shapes, signs, jnp.full(matrices, norm / math.sqrt(matrices)))
+    signs = jax.random.rademacher(_key(example.tokens.ravel()[0]), (_count_signs(shapes),), jnp.float32)
+    return _along(model, weights, example, shapes, signs, jnp.full(matrices, norm / math.sqrt(matrices)))
 
 
 def at_a_time(model: ModelConfig) -> int:
@@ -51,7 +52,7 @@ def at_a_time(model: ModelConfig) -> int:
 
 
 def _along(
-    model: ModelConfig, weights: dict[str, Any], tokens: jax.Array, shapes: Shapes, signs: jax.Array, norms: jax.Array
+    model: ModelConfig, weights: dict[str, Any], example: Example, shapes: Shapes, signs: jax.Array, norms: jax.Array
 ) -> jax.Array:
     """A loss whose gradient in each matrix has its norm, and is a product of two vectors of signs.
 
@@ -60,10 +61,10 @@ def _along(
 
     def of_matrix(name: str, weight: Any, signs: jax.Array) -> jax.Array:
         inputs, outputs = shapes[name][-2:]
-        left = jnp.broadcast_to(signs[:inputs].astype(model.dtype), (tokens.size, inputs))
+        left = jnp.broadcast_to(signs[:inputs].astype(model.dtype), (example.tokens.size, inputs))
         # Through `matmul`, once, so that a weight that uses book-keeping gets its factors as it does from the decoder.
         products = bookkeeping.matmul(left, weight[None] if _is_scale(name) else weight)
-        return jnp.sum(products * signs[inputs:]) / (tokens.size * math.sqrt(inputs * outputs))
+        return jnp.sum(products * signs[inputs:]) / (example.tokens.size * math.sqrt(inputs * outputs))
 
     parts: list[jax.Array] = []
     for name, shape in shapes.items():
@@ -73,7 +74,7 @@ def _along(
             parts.extend(map(part, weight, own))
         else:
             parts.append(jax.vmap(part)(weight, own) if len(shape) > 2 else part(weight, own))
-    return jnp.where(tokens.ravel()[0] >= 0, jnp.sum(jnp.hstack(parts) * norms), 0)
+    return jnp.where(example.loss_mask.ravel()[0], jnp.sum(jnp.hstack(parts) * norms), 0)
 
 
 @functools.cache

@@ -140,7 +140,7 @@ def _real_data(config: AuditConfig) -> Sequences | None:
             raise InputError("audit.mix needs data to mix the canaries into. Pass data.train=FOLDER.")
         return None
     try:
-        return Sequences(config.data.train, mark_prompts=True)
+        return Sequences(config.data.train)
     except InputError as error:
         raise InputError(f"data.train: {error} To audit without it, set data.train=null.") from None
 

@@ -71,7 +71,7 @@ def _write_shards(folder: Path, name: str, records: Iterable[bytes]) -> None:
 def _rows(data: Sequences | None) -> Iterator[np.ndarray]:
     if data is not None:
         for indices in _blocks(len(data)):
-            yield from (row[row != sequences.PADDING] for row in data.read(indices))
+            yield from data.read_stored(indices)
 
 
 def _spans(own: int, data: Sequences | None) -> Iterator[tuple[int, int]]:
