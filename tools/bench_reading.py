@@ -16,6 +16,7 @@ import numpy as np
 from tests.data.virtual import virtual_folder
 from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
+from vaultgemma.privacy import sampling
 from vaultgemma.privacy.mechanism import Mechanism, Phase
 from vaultgemma.privacy.randomness import Secret
 
@@ -37,7 +38,7 @@ def main(folder: Path) -> None:
     secret, draws, reads = Secret(), [], []
     for draw in range(STEPS):
         began = time.perf_counter()
-        units = loader.draw_units(mechanism, secret, draw, (256, CHIPS), np.arange(CHIPS))[:, OWN]
+        units = loader.into_rows(sampling.sample(mechanism, secret, draw), (256, CHIPS), np.arange(CHIPS))[:, OWN]
         draws.append(time.perf_counter() - began)
         loader.read_units(data, units, 1, secret, draw)
         reads.append(time.perf_counter() - began - draws[-1])

@@ -1,5 +1,6 @@
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
@@ -38,3 +39,14 @@ def test_reading_ahead_skips_nothing_on_a_resume(corpus, start):
 def test_a_mechanism_for_other_data_is_refused(corpus):
     with pytest.raises(ValueError, match="mechanism is for 50"):
         next(real_rows(Sequences(corpus / "train"), small.mechanism(size=50, cap=40)))
+
+
+def test_a_steady_batch_holds_none_of_its_decoys(corpus):
+    data = Sequences(corpus / "train")
+    plan = small.mechanism(size=len(data), batch=8, cap=24, steps=3)
+    plain, steady = (
+        list(loader.batches(data, plan, SECRET, start=0, microbatch_size=4, mesh=small.mesh(1), steady=steady))
+        for steady in (False, True)
+    )
+    for expected, found in zip(jax.tree.leaves(plain), jax.tree.leaves(steady), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)

@@ -49,6 +49,6 @@ def test_a_shard_of_another_length_is_damage(tmp_path):
 def test_a_host_reads_one_stretch_of_the_one_draw():
     plan, secret = small.mechanism(size=10**10, batch=4000, cap=4096), Secret.from_debug_seed(0)
     order = np.random.default_rng(0).permutation(64)
-    units = loader.draw_units(plan, secret, 0, (32, 128), order).reshape(32, 64, 2)
+    units = loader.into_rows(sampling.sample(plan, secret, 0), (32, 128), order).reshape(32, 64, 2)
     hosts = [np.sort(units[:, lanes][units[:, lanes] >= 0]) for lanes in order.reshape(16, 4)]
     assert np.concatenate(hosts).tolist() == sampling.sample(plan, secret, 0).tolist()

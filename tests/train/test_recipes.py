@@ -47,9 +47,9 @@ def histories(monkeypatch):
 def test_a_resume_begins_a_new_history_keeps_the_cycle_and_saves_no_noise(run, histories, monkeypatch):
     read, sampled, data = loader.read_units, {}, Sequences(run.corpus / "train")
 
-    def watched(data, units, most, secret, draw, _steady):
+    def watched(data, units, most, secret, draw, steady):
         sampled.setdefault(draw, set()).update(units[units != sampling.NO_UNIT].tolist())
-        return read(data, units, most, secret, draw)
+        return read(data, units, most, secret, draw, steady)
 
     monkeypatch.setattr(loader, "read_units", watched)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="power"):

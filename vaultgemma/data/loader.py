@@ -1,6 +1,11 @@
-"""Sampled indices into microbatches on the devices, read ahead by Grain."""
+"""The Poisson batches of a run, as a Grain data set: sample a draw's units, read them, and put them on the devices.
 
-from collections.abc import Generator
+Reading happens in threads of this process. Grain's worker processes would need the secret pickled, which it refuses.
+"""
+
+import functools
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
 
 import grain
 import jax
@@ -8,13 +13,16 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from vaultgemma.data.example import Example
-from vaultgemma.data.sequences import Sequences
+from vaultgemma.data.sequences import NO_SEQUENCE, Sequences
 from vaultgemma.privacy import sampling
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.options import groups
 from vaultgemma.privacy.randomness import Secret
 from vaultgemma.runtime import sharding
+
+# An element is a whole batch, and Grain's default buffer would hold 500 of them.
+_READ_AHEAD = grain.ReadOptions(num_threads=2, prefetch_buffer_size=2)
 
 
 def batches(
@@ -29,10 +37,13 @@ def batches(
     repeatable: bool = False,
     steady: bool = False,
 ) -> Generator[tuple[int, Batch], None, None]:
-    """Each draw from `start` to the end of the budget, with its number. A host reads only its own devices' rows.
+    """Each draw's number and batch, from the draw `start` to the end of the budget.
 
-    With `repeatable`, for a debug seed, the groups of banded noise are public, and the same for any copy of the text.
-    With `steady`, as much is read for padding as for a unit.
+    Args:
+        microbatch_size: How many units a device computes at a time.
+        sequences_per_unit: The most sequences of one unit in a batch. From a unit with more, so many are chosen.
+        repeatable: For a debug seed. The groups of banded noise are then public, and the same for any copy of the text.
+        steady: Read as much for padding as for a unit, so that the time taken does not show the size of the batch.
 
     Guarantee: a batch holds each sampled unit once, in one row, and padding. Microbatch size, mesh and hosts change
     only the padding. Reading ahead spends and skips nothing, because a batch depends on its draw number alone.
@@ -40,63 +51,99 @@ def batches(
     if data.units != mechanism.dataset_size:
         raise ValueError(f"The mechanism is for {mechanism.dataset_size} units, and the data has {data.units}.")
     shape = sharding.batch_shape(mechanism.max_batch_size, microbatch_size, mesh)
-    placement, order = NamedSharding(mesh, sharding.BATCH), sharding.lanes_by_host(mesh)
-    own = sharding.own_rows(shape[1], mesh)
-
-    key = groups.PUBLIC_KEY if repeatable else data.group_key or groups.PUBLIC_KEY
-    shuffle = groups.Shuffle(key, data.units) if mechanism.bands > 1 else None
+    source = _Draws(
+        steps=mechanism.steps,
+        sample=_sampler(data, mechanism, secret, repeatable),
+        read=functools.partial(read_units, data, most=sequences_per_unit, secret=secret, steady=steady),
+        shape=shape,
+        lane_order=sharding.lanes_by_host(mesh),
+        own_rows=sharding.own_rows(shape[1], mesh),
+    )
+    placement = NamedSharding(mesh, sharding.BATCH)
 
     def on_devices(local: np.ndarray) -> jax.Array:
         return jax.make_array_from_process_local_data(placement, local, (*shape, *local.shape[2:]))
 
-    def load(draw: int) -> tuple[int, Batch]:
-        units = draw_units(mechanism, secret, draw, shape, order, shuffle)[:, own]
-        examples = read_units(data, units, sequences_per_unit, secret, draw, steady)
-        return draw, Batch(examples.map(on_devices), on_devices(units != sampling.NO_UNIT))
-
-    draws = grain.MapDataset.range(start, mechanism.steps).map(load)
-    # Grain's default buffer would hold 500 batches.
-    iterator = iter(draws.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)))
+    dataset = (
+        grain.MapDataset.source(source)
+        .map_with_index(lambda draw, batch: (draw, jax.tree.map(on_devices, batch)))
+        .slice(slice(start, None))
+    )
+    iterator = iter(dataset.to_iter_dataset(_READ_AHEAD))
     try:
         yield from iterator
     finally:
         iterator.close()
 
 
-def draw_units(
-    mechanism: Mechanism,
-    secret: Secret,
-    draw: int,
-    shape: tuple[int, int],
-    order: np.ndarray,
-    shuffle: groups.Shuffle | None = None,
-) -> np.ndarray:
-    """The unit in each row of each microbatch. Lanes that are neighbours in `order` get neighbouring units.
+@dataclass(frozen=True, kw_only=True, repr=False)
+class _Draws:
+    """The prepared data as a Grain source. Its record number `draw` is this host's rows of that draw's batch.
 
-    A host therefore reads about the same few shards at every step, and can keep them open.
+    A record is a batch and not a sequence, so that each shard is read once in a draw, and all records have one size.
+    """
+
+    steps: int
+    sample: Callable[[int], np.ndarray]
+    read: Callable[..., Example]
+    shape: tuple[int, int]
+    lane_order: np.ndarray
+    own_rows: np.ndarray
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __getitem__(self, draw: int) -> Batch:
+        # Every host makes the one whole draw: sampling on each would multiply the batch, and need a cap on each.
+        units = into_rows(self.sample(draw), self.shape, self.lane_order)[:, self.own_rows]
+        return Batch(self.read(units, draw=draw), units != sampling.NO_UNIT)
+
+
+def _sampler(data: Sequences, mechanism: Mechanism, secret: Secret, repeatable: bool) -> Callable[[int], np.ndarray]:
+    """A function from a draw's number to its units, in ascending order."""
+    if mechanism.bands == 1:
+        return lambda draw: sampling.sample(mechanism, secret, draw)
+    is_secret = bool(data.group_key) and not repeatable
+    shuffle = groups.Shuffle(data.group_key if is_secret else groups.PUBLIC_KEY, data.units)
+    return lambda draw: shuffle.units_at(sampling.sample(mechanism, secret, draw))
+
+
+def into_rows(units: np.ndarray, shape: tuple[int, int], lane_order: np.ndarray) -> np.ndarray:
+    """The unit, or NO_UNIT, in each row of each microbatch. A lane is a device, or a group that shares its rows.
+
+    Lanes that are neighbours in `lane_order` get neighbouring units. A host therefore reads about the same few shards
+    at every step, and can keep them open.
     """
     microbatches, rows = shape
-    # One draw for all devices: sampling on each would multiply the batch, and need a cap on each.
-    sampled = sampling.sample(mechanism, secret, draw)
-    shares = sampling.dealt(
-        shuffle.units_at(sampled) if shuffle else sampled, len(order), microbatches * rows // len(order)
-    )
-    return shares[np.argsort(order)].reshape(len(order), microbatches, -1).swapaxes(0, 1).reshape(shape)
+    lanes = len(lane_order)
+    shares = sampling.dealt(units, lanes, microbatches * rows // lanes)
+    by_lane = shares[np.argsort(lane_order)].reshape(lanes, microbatches, -1)
+    return by_lane.swapaxes(0, 1).reshape(shape)
 
 
 def read_units(
     data: Sequences, units: np.ndarray, most: int, secret: Secret, draw: int, steady: bool = False
 ) -> Example:
-    """Examples of shape [*units.shape, most, sequence_length]. Guarantee: a unit's row holds no other unit's tokens."""
-    flat, stand_ins = units.ravel(), np.random.default_rng()
-    indices, is_real = np.full((units.size, most), -1), flat != sampling.NO_UNIT
-    looked_up = np.where(is_real, flat, stand_ins.integers(data.units, size=len(flat)))
+    """Up to `most` sequences of each unit, in the shape [*units.shape, most, sequence_length].
+
+    With `steady`, a random decoy is looked up and read in the place of all padding, and is then thrown away.
+
+    Guarantee: a unit's row holds no other unit's tokens.
+    """
+    flat, decoys = units.ravel(), np.random.default_rng()
+    is_real = flat != sampling.NO_UNIT
+    looked_up = np.where(is_real, flat, decoys.integers(data.units, size=len(flat)))
     rows = np.flatnonzero(is_real | steady)
+
+    indices = np.full((len(flat), most), NO_SEQUENCE)
     for row, owned in zip(rows, data.spans(looked_up[rows]), strict=True):
         chosen = sampling.choose(owned, most, secret, draw, int(looked_up[row]))
         indices[row, : len(chosen)] = chosen
-    indices[~is_real] = -1
+    indices[~is_real] = NO_SEQUENCE
+    indices = indices.reshape(*units.shape, most)
     if not steady:
-        return data.read(indices.reshape(*units.shape, most))
-    read = data.read(np.where(indices >= 0, indices, stand_ins.integers(len(data), size=indices.shape)))
-    return read.map(lambda part: (part * (indices[..., None] >= 0)).reshape(*units.shape, most, -1))
+        return data.read(indices)
+
+    is_wanted = indices != NO_SEQUENCE
+    with_decoys = data.read(np.where(is_wanted, indices, decoys.integers(len(data), size=indices.shape)))
+    return with_decoys.map(lambda part: np.where(is_wanted[..., None], part, np.zeros_like(part)))

@@ -17,14 +17,15 @@ _MOST_TOKENS_DECODED = 2**22
 
 def declare(folder: str | Path) -> None:
     """Record in a prepared folder that its text needs no protection. Deleting its public.json withdraws that."""
-    if not is_declared(data := Sequences(folder)):
+    data = Sequences(folder)
+    if not is_declared(data):
         files.remove(data.folder / _NAME)  # It would be another folder's.
         with contextlib.suppress(FileExistsError):
             files.write_sealed(data.folder / _NAME, {"version": _VERSION, "data_id": data.id})
 
 
 def is_declared(data: Sequences) -> bool:
-    """Guarantee: a declaration is about one preparation, and not about whatever is copied into its folder."""
+    """A declaration is about one preparation, and not about whatever is copied into its folder."""
     try:
         return bool(files.read_sealed(data.folder / _NAME, _VERSION).get("data_id") == data.id)
     except files.DamagedError:
@@ -44,6 +45,7 @@ def check_heldout(heldout: Sequences) -> None:
 
 
 def shares_text(heldout: Sequences, private: Sequences) -> bool:
+    """Whether the two were prepared from the same documents, or share a distinctive document or many lines."""
     return heldout.has_text_of(private) or passages.overlap(_passages(heldout), _passages(private))
 
 

@@ -12,6 +12,7 @@ from vaultgemma.errors import InputError, RunError
 from vaultgemma.runtime import signals
 from vaultgemma.storage import files
 
+NO_SEQUENCE = -1  # In place of a sequence's index, it reads as a row of padding.
 VERSION = 4
 MANIFEST = "manifest.json"
 SPAN = np.dtype([("first", "<i8"), ("count", "<i8")])  # A unit's sequences.
@@ -45,9 +46,13 @@ class Sequences:
         self.not_private: list[str] = manifest["not_private"]  # Why no run on this data can have a guarantee.
         self.has_prompts: bool = manifest.get("has_prompts", False)
         self.tokenizer = tokenizers.load_saved(self.folder, manifest["tokenizer"])
-        self._dtype, self._count, per_shard = manifest["dtype"], manifest["sequences"], manifest["records_per_shard"]
-        self._sequences = Shards(self.folder, "sequences", self._count, per_shard, 1 / 2)
-        self._spans = None if self.unit == "sequence" else Shards(self.folder, "units", self.units, per_shard, 1 / 8)
+        self._dtype, self._count = manifest["dtype"], manifest["sequences"]
+
+        per_shard = manifest["records_per_shard"]
+        self._sequences = Shards(self.folder, "sequences", self._count, per_shard, file_share=1 / 2)
+        self._spans: Shards | None = None
+        if self.unit != "sequence":
+            self._spans = Shards(self.folder, "units", self.units, per_shard, file_share=1 / 8)
 
     def __len__(self) -> int:
         """The number of sequences, which is private unless the sequence is the unit."""
@@ -60,7 +65,7 @@ class Sequences:
         return is_same or self.fingerprint == other.fingerprint
 
     def read(self, indices: np.ndarray) -> Example:
-        """Examples of shape [*indices.shape, sequence_length]. A negative index gives a row of padding."""
+        """Examples of shape [*indices.shape, sequence_length]. NO_SEQUENCE gives a row of padding."""
         flat = indices.ravel()
         wanted = np.flatnonzero(flat >= 0)
         rows = np.full((len(flat), self.sequence_length), example.STORED_PADDING, np.int32)

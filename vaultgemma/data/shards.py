@@ -41,7 +41,13 @@ class Shards:
     """Random reads, in memory and start-up time that do not depend on the number of records."""
 
     def __init__(self, folder: Path, name: str, records: int, per_shard: int, file_share: float) -> None:
-        """`file_share` is how much of the process's limit on open files this may use."""
+        """Open the files NAME-NNNNN.array_record of a folder.
+
+        Args:
+            records: How many records all the files hold together.
+            per_shard: How many each file holds, except the last.
+            file_share: How much of the process's limit on open files this may use.
+        """
         self._folder, self._name, self._records, self._per_shard = folder, name, records, per_shard
         self._readers: collections.OrderedDict[int, ArrayRecordReader] = collections.OrderedDict()
         self._stamps: dict[int, tuple[int, int]] = {}  # Each local shard's size and time, when it was first read.
@@ -53,25 +59,26 @@ class Shards:
             self._read_shard(int(shard), [])
 
     def read(self, indices: np.ndarray) -> list[bytes]:
+        """The records in the order of `indices`, with one read of each shard. Threads may call this side by side."""
         if np.any((indices < 0) | (indices >= self._records)):
             raise IndexError(f"{self._folder} has only {self._records} {self._name}.")
         order = np.argsort(indices, kind="stable")
         shards, offsets = np.divmod(indices[order], self._per_shard)
         numbers, firsts = np.unique(shards, return_index=True)
-        requests = numbers.tolist(), [part.tolist() for part in np.split(offsets, firsts)[1:]]
+        offsets_by_shard = [part.tolist() for part in np.split(offsets, firsts)[1:]]
         if files.is_remote(self._folder):
             try:
                 with ThreadPoolExecutor(_REMOTE_THREADS) as pool:  # Each record is a request.
-                    found = list(pool.map(self._read_shard, *requests))
+                    found = list(pool.map(self._read_shard, numbers.tolist(), offsets_by_shard))
             except InputError as error:  # ArrayRecord fails in the same way during an outage, which a restart cures.
                 raise RunError(f"Cloud Storage may be unavailable: run the command again. If not, {error}") from None
         else:
-            found = list(map(self._read_shard, *requests))
+            found = list(map(self._read_shard, numbers.tolist(), offsets_by_shard))
         records = list(itertools.chain.from_iterable(found))
         return [records[place] for place in np.argsort(order)]
 
     def _read_shard(self, shard: int, offsets: list[int]) -> list[bytes]:
-        with self._lock:
+        with self._lock:  # The reader is taken out while it is in use, so that no two threads share one.
             reader = self._readers.pop(shard, None)
         try:
             if reader is None:
@@ -97,13 +104,15 @@ class Shards:
             found = path_of(self._folder, self._name, shard).stat()
         except OSError:
             raise self._damaged(shard) from None
-        if self._stamps.setdefault(shard, stamp := (found.st_size, found.st_mtime_ns)) != stamp:
+        stamp = found.st_size, found.st_mtime_ns
+        if self._stamps.setdefault(shard, stamp) != stamp:
             raise ChangedError(f"{self._folder} is being written to. Run the command again once it is whole.")
 
     def _open(self, shard: int) -> ArrayRecordReader:
         path, options = path_of(self._folder, self._name, shard), "readahead_buffer_size:0,max_parallelism:0"
         reader = ArrayRecordReader(str(path), options, file_reader_buffer_size=2**13)
-        if not reader.ok() or reader.num_records() != min(self._per_shard, self._records - shard * self._per_shard):
+        expected = min(self._per_shard, self._records - shard * self._per_shard)
+        if not reader.ok() or reader.num_records() != expected:
             raise self._damaged(shard)
         return reader
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from vaultgemma.data import example
 from vaultgemma.data.example import Example
-from vaultgemma.data.sequences import Sequences
+from vaultgemma.data.sequences import NO_SEQUENCE, Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
@@ -30,7 +30,7 @@ def heldout_loss(
 ) -> float:
     """Nats per real token, over all the sequences or `limit` evenly spaced ones."""
     chosen = evenly_spaced(data, limit)
-    indices = np.full(sharding.batch_shape(len(chosen), microbatch_size, mesh), -1)
+    indices = np.full(sharding.batch_shape(len(chosen), microbatch_size, mesh), NO_SEQUENCE)
     indices.flat[: len(chosen)] = chosen
     nats, tokens = _totals(config, weights, mesh, indices, data.read)
     if not tokens:
@@ -56,7 +56,7 @@ def _totals(
     indices: np.ndarray,
     read: Callable[[np.ndarray], Example],
 ) -> np.ndarray:
-    """The nats and the tokens of microbatches of sequences."""
+    """The sum of the nats, and the number of scored tokens. Each row of `indices` is a microbatch for `read`."""
     placement = NamedSharding(mesh, P(sharding.ROWS))
     placements = sharding.shardings(weights, decoder.declarations(config), mesh, gathered=True)
     gathered = jax.device_put(decoder.for_compute(config, weights), placements)
