@@ -9,10 +9,10 @@ import pytest
 from vaultgemma.data import example
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.privacy.gradient import Batch
+from vaultgemma.privacy.gradient import Batch, clipped_sums
 from vaultgemma.privacy.mechanism import Mechanism, Phase
 from vaultgemma.runtime import sharding
-from vaultgemma.train import step
+from vaultgemma.train import baseline, step
 
 MODEL = ModelConfig(
     layers=2, width=24, heads=4, kv_heads=2, head_size=8, mlp_width=48, vocab_size=40, sequence_length=12
@@ -64,10 +64,12 @@ def batch(tokens, width, capacity=None):
     return Batch(examples(padded.reshape(-1, width, tokens.shape[1])), is_real.reshape(-1, width))
 
 
-def clipped_sum(model, method, mesh, *arguments, **options):
-    """The real one, as the step computes it."""
-    by_lane, _ = step.clipped_sums_by_lane(model, method, mesh, *arguments, **options)
-    return sharding.add_lanes(by_lane, decoder.declarations(model), mesh)
+def clipped_sum(model, method, mesh, clip_norm, weights, batch, frozen=None, loss=None, curves=None):
+    """The real one, as the step computes it. With no clip norm, the baseline's."""
+    clips = clip_norm is not None
+    objective = step.objective_of(model, method, mesh, weights, frozen or {}, batch, clips=clips, loss=loss)
+    by_lane, _ = clipped_sums(objective, batch, clip_norm, curves) if clips else baseline.plain_sums(objective, batch)
+    return objective.add_lanes(by_lane)
 
 
 def as_it_is(noisy, _cell):

@@ -30,12 +30,14 @@ from vaultgemma.data import example
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.gradient import Batch
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy.secret import Secret
 from vaultgemma.runtime import sharding
 from vaultgemma.train import memory
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import init_state, make_step, stand_in_mechanism
+from vaultgemma.train.stand_ins import stand_in_mechanism
+from vaultgemma.train.state import init_state
+from vaultgemma.train.step import make_step
 
 Step = Callable[[np.ndarray], None]  # Takes one whole step on these rows, and waits for it.
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -18,7 +18,7 @@ from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.privacy import sampling
 from vaultgemma.privacy.mechanism import Mechanism, Phase
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy.secret import Secret
 
 CHIPS, STEPS = 2048, 200
 OWN = np.arange(1024, 1028)  # A host in the middle, whose place in the data varies most between steps.

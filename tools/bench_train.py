@@ -18,11 +18,11 @@ from vaultgemma.data import loader
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.tokenizer import ByteTokenizer
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy.secret import Secret
 from vaultgemma.runtime import sharding
-from vaultgemma.train import inputs, loop, memory, stepper
+from vaultgemma.train import loop, memory, texts
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import abstract_history, init_state
+from vaultgemma.train.state import abstract_history, init_state, zeros
 
 STEPS, PAIRS = 20, 5
 
@@ -36,7 +36,7 @@ def main(folder: Path, name: str = "tiny", *overrides: str) -> None:
     (folder / "text.txt").write_bytes(letters.tobytes())
     prepare([folder / "text.txt"], folder / "data", sequence_length=length, tokenizer=ByteTokenizer(), filters=False)
     data, mesh, secret = Sequences(folder / "data"), sharding.make_mesh(), Secret.from_debug_seed(0)
-    model = inputs.fit_model(run.model, data)
+    model = texts.fit_model(run.model, data)
 
     def train_to(step: int) -> float:
         settings = dataclasses.replace(run.train, stop_after=step)
@@ -45,7 +45,7 @@ def main(folder: Path, name: str = "tiny", *overrides: str) -> None:
     train_to(0)
     mechanism = RunFolder(folder / "run").open_ledger().plan.mechanism
     state = init_state(model, run.optimizer, mesh, 0)
-    fitted, history = dataclasses.replace(run, model=model), stepper.zeros(abstract_history(model, mechanism, mesh))
+    fitted, history = dataclasses.replace(run, model=model), zeros(abstract_history(model, mechanism, mesh))
     size, step = memory.fit_run(fitted, mechanism, (1, length), mesh, memory.available(mesh))
     batches = list(loader.batches(data, mechanism, secret, start=0, microbatch_size=size, mesh=mesh))
 

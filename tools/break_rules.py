@@ -321,7 +321,7 @@ FAULTS = [
     Fault("9 a claim does not say that presence shows", "privacy/report.py",
           "{unit}s. {_COVERS.format(unit=unit)}", "{unit}s.",
           "privacy/test_totals.py what_it_covers"),
-    Fault("9 a total takes later settings to be fixed beforehand", "privacy/adaptive.py",
+    Fault("9 a total takes later settings to be fixed beforehand", "privacy/options/adaptive.py",
           "    if len(choices) == 1:", "    if choices := [sum(choices, ())]:",
           "privacy/test_totals.py picks_the_second"),
     Fault("9 a late silo counts as planned with the first", "federated/roster.py",

@@ -23,13 +23,16 @@ from vaultgemma.data import example
 from vaultgemma.errors import check_range
 from vaultgemma.model import decoder
 from vaultgemma.privacy.gradient import Batch
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy.secret import Secret
 from vaultgemma.runtime import sharding
 from vaultgemma.storage import files
-from vaultgemma.train import layout, memory
+from vaultgemma.train import memory
+from vaultgemma.train import mesh as meshes
 from vaultgemma.train.clipping import Method
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import abstract_history, abstract_state, init_state, make_step, stand_in_for, zeros
+from vaultgemma.train.stand_ins import stand_in_for
+from vaultgemma.train.state import abstract_history, abstract_state, init_state, zeros
+from vaultgemma.train.step import make_step
 
 _log = logging.getLogger(__name__)
 _DEFAULT_CONFIGS = ("short", "long", "tiny")
@@ -97,7 +100,7 @@ def bench(
     check_range("--batch-size", batch_size, at_least=1, at_most=10**7)
     check_range("--pairs", pairs, at_least=1)
     loaded = [(Path(name).stem, load(name, overrides)) for name in names or _DEFAULT_CONFIGS]
-    meshes = [layout.fit_mesh(config.mesh, config.model, batch_size) for _, config in loaded]
+    meshes = [meshes.fit_mesh(config.mesh, config.model, batch_size) for _, config in loaded]
     for (_, config), mesh in zip(loaded, meshes, strict=True):
         memory.check_state_fits(config.model, config.optimizer, mesh)
     if profile is not None:

@@ -20,9 +20,8 @@ from vaultgemma.huggingface.source import Source, locate
 from vaultgemma.model import lora
 from vaultgemma.model.pretrained import Model
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.privacy import federation, report
+from vaultgemma.privacy import federation
 from vaultgemma.privacy import ledger as ledgers
-from vaultgemma.privacy.federation import SERVER, SERVERS_MODEL
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.storage import files
 
@@ -31,14 +30,15 @@ _MODELS = "the run.dir of a training run, a Hugging Face folder, or a hub name a
 
 
 def read_report(path: str | Path) -> dict[str, Any]:
-    """A model's guarantee, computed afresh from a run's ledger or from the lineage that an export carries."""
-    if _is_federation(path := _without_step(path)[0]):
-        source = locate((folder := files.stored_path(path)) / SERVERS_MODEL)
+    """A model's privacy.json, computed afresh from its ledger or from the lineage that it carries."""
+    name, _ = _without_step(path)
+    if federation.is_folder(folder := files.stored_path(name)):
+        source = locate(folder / federation.SERVERS_MODEL)
         lineage, rounds = federation.spent(folder, importing.read_lineage(source) if source else None)
-        return guarantee.of_lineage(lineage) | {"federation": rounds | {"has_model": source is not None}}
-    if isinstance(found := _find(path), Source):
-        return guarantee.of_lineage(importing.read_lineage(found))
-    return report.build(found.open_ledger())
+        return {"silos": []} | guarantee.of_lineage(lineage).as_dict() | {"federation": rounds}
+    found = _find(name)
+    lineage = importing.read_lineage(found) if isinstance(found, Source) else found.open_ledger().lineage()
+    return guarantee.of_lineage(lineage).as_dict()
 
 
 def load_model(path: str | Path, *, dtype: Literal["float32", "bfloat16"] | None = None) -> Model:
@@ -78,15 +78,11 @@ def _is_absent(name: str | Path) -> bool:
     return not files.is_remote(path) and not path.exists() and locate(name) is None
 
 
-def _is_federation(name: str | Path) -> bool:
-    return (files.stored_path(name) / SERVER).is_dir() and not RunFolder(name).ledger.exists()
-
-
 def _find(name: str | Path) -> RunFolder | Source:
     if _is_absent(name):
         raise InputError(f"{name} is not a run folder or a model: it does not exist. Give {_MODELS}.")
-    if _is_federation(name):
-        if not (source := locate(files.stored_path(name) / SERVERS_MODEL)):
+    if federation.is_folder(path := files.stored_path(name)):
+        if not (source := locate(path / federation.SERVERS_MODEL)):
             raise InputError(f"The federation in {name} has written no model yet. Let it finish, or stop it cleanly.")
         return source
     # An export has a privacy.json too, and a run folder may have been given a stray config.json.

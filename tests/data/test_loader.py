@@ -7,8 +7,8 @@ import pytest
 from tests import small
 from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
-from vaultgemma.privacy import sampling
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy import schemes
+from vaultgemma.privacy.secret import Secret
 
 SECRET = Secret.from_debug_seed(0)
 
@@ -25,7 +25,7 @@ def real_rows(data, plan, start=0, microbatch=4, devices=1):
 def test_any_layout_gives_the_sampled_units_each_once(corpus, devices, microbatch):
     data = Sequences(corpus / "train")
     plan = small.mechanism(size=len(data), batch=20, cap=21, steps=10)
-    expected = [(draw, sorted(data.read(sampling.sample(plan, SECRET, draw)).tokens.tolist())) for draw in range(10)]
+    expected = [(draw, sorted(data.read(schemes.of(plan).sample(SECRET, draw)).tokens.tolist())) for draw in range(10)]
     assert list(real_rows(data, plan, microbatch=microbatch, devices=devices)) == expected
 
 

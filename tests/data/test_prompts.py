@@ -15,7 +15,7 @@ from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.data.speeches import speeches
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
-from vaultgemma.train import inputs
+from vaultgemma.train import texts
 from vaultgemma.train.settings import DataConfig
 
 ROWS = [{"ask": "What is 5 µg?", "text": "A dose."}, {"ask": "", "text": "No question."}, {"ask": "", "text": ""}]
@@ -112,4 +112,4 @@ def test_the_training_text_without_its_prompts_is_no_held_out_data(tmp_path):
     parts(source := write(tmp_path / "rows.jsonl", ROWS), prompt_field="ask")
     prepare([source], tmp_path / "plain", sequence_length=128, tokenizer=ByteTokenizer(), filters=False, public=True)
     with pytest.raises(InputError, match="same text"):
-        inputs.open_data(DataConfig(train=f"{tmp_path}/out", heldout=f"{tmp_path}/plain"))
+        texts.open_data(DataConfig(train=f"{tmp_path}/out", heldout=f"{tmp_path}/plain"))

@@ -8,8 +8,8 @@ from tests.data.virtual import virtual_folder
 from vaultgemma.data import loader, shards
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
-from vaultgemma.privacy import sampling
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy import schemes
+from vaultgemma.privacy.secret import Secret
 
 
 @pytest.fixture
@@ -49,6 +49,6 @@ def test_a_shard_of_another_length_is_damage(tmp_path):
 def test_a_host_reads_one_stretch_of_the_one_draw():
     plan, secret = small.mechanism(size=10**10, batch=4000, cap=4096), Secret.from_debug_seed(0)
     order = np.random.default_rng(0).permutation(64)
-    units = loader.into_rows(sampling.sample(plan, secret, 0), (32, 128), order).reshape(32, 64, 2)
+    units = loader.into_rows(schemes.of(plan).sample(secret, 0), (32, 128), order).reshape(32, 64, 2)
     hosts = [np.sort(units[:, lanes][units[:, lanes] >= 0]) for lanes in order.reshape(16, 4)]
-    assert np.concatenate(hosts).tolist() == sampling.sample(plan, secret, 0).tolist()
+    assert np.concatenate(hosts).tolist() == schemes.of(plan).sample(secret, 0).tolist()

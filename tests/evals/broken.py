@@ -10,9 +10,10 @@ import jax.numpy as jnp
 
 from vaultgemma.privacy import gradient, randomness, sampling
 from vaultgemma.privacy.options import bookkeeping
+from vaultgemma.privacy.secret import Secret
 
 _normals, _clip_and_sum, _sample = randomness.normals, gradient.clip_and_sum, sampling.sample
-_noise_key, _squared_norm = randomness.Secret.noise_key, gradient._squared_norm
+_noise_key, _squared_norm = Secret.noise_key, gradient._squared_norm
 
 
 def _noise_times(factor):
@@ -42,8 +43,8 @@ FAULTS = {
     "no_clipping": (gradient, "clip_and_sum", lambda grads, is_real, _: _clip_and_sum(grads, is_real, 1e8)),
     "each_weight_clipped": (gradient, "clip_and_sum", _clip_each_weight),
     "no_cross_terms": (bookkeeping, "squared_norm", _without_cross_terms),
-    "one_batch": (sampling, "sample", lambda mechanism, secret, _: _sample(mechanism, secret, 0)),
-    "one_noise": (randomness.Secret, "noise_key", lambda secret, _: _noise_key(secret, 0)),
+    "one_batch": (sampling, "sample", lambda phase, population, secret, _: _sample(phase, population, secret, 0)),
+    "one_noise": (Secret, "noise_key", lambda secret, _: _noise_key(secret, 0)),
     "scales_not_in_norm": (gradient, "_squared_norm", _without_scales),
 }
 

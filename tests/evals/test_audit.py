@@ -35,8 +35,7 @@ from vaultgemma.model import decoder, lora
 from vaultgemma.privacy import accounting
 from vaultgemma.privacy.options.bookkeeping import Factors
 from vaultgemma.storage import files
-from vaultgemma.train import clipping
-from vaultgemma.train.stepper import Stepper
+from vaultgemma.train import clipping, debugging
 
 # Every unit is in each step, and this noise gives ε = 1. Calibrating it would take longer than the audit.
 SMALL = (
@@ -270,7 +269,7 @@ def test_a_resumed_audit_equals_an_uninterrupted_one(honest, tmp_path):
 @pytest.mark.slow
 def test_banded_noise_stays_under_its_claim_across_a_resume_and_too_little_of_it_does_not(monkeypatch, tmp_path, fault):
     """Each unit is in two of the 8 steps, as in SMALL. The resume drops its history, as with no debug seed."""
-    monkeypatch.setattr(Stepper, "_replay", lambda stepper, state: None)
+    monkeypatch.setattr(debugging, "replayed_history", lambda *given: given[-1])
     if fault:
         monkeypatch.setattr(*FAULTS[fault])
     banded = "privacy.bands=4 privacy.batch_size=250 privacy.steps=8 train.clipping=bookkeeping".split()

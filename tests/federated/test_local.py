@@ -14,7 +14,7 @@ from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.errors import InputError
 from vaultgemma.federated import server
 from vaultgemma.federated.local import LocalLink
-from vaultgemma.privacy import accounting, report
+from vaultgemma.privacy import accounting, federation
 from vaultgemma.privacy.lineage import Lineage, Spending
 
 SHORT = ("privacy.steps=120", "federation.rounds=1")
@@ -59,7 +59,7 @@ def test_no_silos_declaration_takes_another_out_of_the_composition(declared):
         Spending(run_id=name, mechanism=mechanism, draws=5, data_id=name, earlier_data=declared, silo=name)
         for name, mechanism in zip("ab", mechanisms, strict=True)
     ]
-    guarantee = report.of_lineage(Lineage().federated(silos))
+    guarantee = federation.report_of(federation.joined(Lineage(), silos)).as_dict()
     assert guarantee["private"] and guarantee["epsilon"] == accounting.composed([(own, 5)] * 2, own.delta)
 
 

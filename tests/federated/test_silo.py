@@ -20,6 +20,7 @@ from vaultgemma.federated.status import Status
 from vaultgemma.federated.transport import messages as wire
 from vaultgemma.privacy import report
 from vaultgemma.train import loop, memory, saving
+from vaultgemma.train.start import Options
 
 
 class Crash(BaseException):
@@ -116,9 +117,9 @@ def test_a_crash_before_the_reply_is_stored_costs_nothing_more(silos, unbroken, 
 
 def test_a_crash_between_the_charge_and_the_checkpoint_is_paid_for_twice(silos, monkeypatch):
     silos.start("c", "train.checkpoint_every=2")
-    asker, saves = Asker(silos), iter([saving.save, crash])
+    asker, saves = Asker(silos), iter([saving.Saver.save, crash])
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(saving, "save", lambda *given, **notes: next(saves)(*given, **notes))
+        patch.setattr(saving.Saver, "save", lambda *given, **notes: next(saves)(*given, **notes))
         asker.train(1)
     silos.start("c")
     assert (asker.train(1).header["stretch"], silos.charged("c")) == ([2, 4, 4], 8)
@@ -210,6 +211,6 @@ def test_steps_are_fitted_on_full_synthetic_batches_and_kept_on_a_resume(tiny, m
     assert (steps, run.privacy.steps) == (40, 120)
     assert [int(batch.is_real.sum()) for batch in batches] == [48] * 4
 
-    with loop.opened(run, devices=jax.devices()[:1], silo="c"):
+    with loop.opened(run, Options(devices=jax.devices()[:1], driver="c")):
         monkeypatch.setattr(trainer, "step_seconds", crash)
     assert trainer.planned(config, None) == (run, 40)

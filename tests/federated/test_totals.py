@@ -15,9 +15,8 @@ from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import DivergedError, InputError
 from vaultgemma.federated import server
-from vaultgemma.huggingface import guarantee
-from vaultgemma.privacy import accounting, gradient, report
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy import accounting, gradient, report, statement
+from vaultgemma.privacy.secret import Secret
 from vaultgemma.train import memory
 
 PRIVATE = ("debug.seed=null", "privacy.steps=120", "federation.rounds=1")
@@ -29,7 +28,7 @@ def agreed(result, name, folder):
     entries = [entry for entry in runs.read_report(result.run_dir)["silos"] if entry["silo"] == name]
     for place in (*entries, runs.read_report(folder), json.loads((folder / "privacy.json").read_text())):
         assert {key: place[key] for key in stated} == stated
-    line = f"- {name}: {report.claim(result.silos[name])}"
+    line = f"- {name}: {statement.claim(stated['planned_epsilon'], 1e-4)}"
     assert line in str(result) and line in (RunFolder(result.model).path / "README.md").read_text()
     return stated["epsilon"]
 
@@ -65,14 +64,14 @@ def test_the_report_after_a_kill_counts_all_that_was_spent_and_more_rounds_resum
     with monkeypatch.context() as killed, pytest.raises(OSError, match="power"):
         killed.setattr(server, "_write", crash)
         tiny.federate(*settings, "federation.stop_after=1")
-    assert "No model is stored" in guarantee.in_words(runs.read_report(tiny.folder / "local"))
+    assert "No model is stored" in report.in_words(runs.read_report(tiny.folder / "local"))
     tiny.federate(*settings, "federation.stop_after=1")
     with monkeypatch.context() as killed, pytest.raises(OSError, match="power"):
         killed.setattr(server.fednova, "server_step", crash)
         tiny.federate(*settings)
     found = runs.read_report(tiny.folder / "local")
     assert [silo["steps"] for silo in found["silos"]] == [8, 8, 8]
-    assert "The stored model is from round 1." in guarantee.in_words(found)
+    assert "The stored model is from round 1." in report.in_words(found)
     result = tiny.federate(*settings, "federation.rounds=20")
     assert result.finished and [silo["steps"] for silo in result.silos.values()] == [12, 12, 12]
 
@@ -119,7 +118,6 @@ def test_a_steady_step_does_the_same_work_for_any_sample(tiny, monkeypatch, size
 
     batch = gradient.Batch(np.ones((4, 2), np.float32), units >= 0)
     read.clear()
-    sums = jax.jit(
-        lambda: gradient.clipped_sums(loss, {"w": np.float32(1)}, batch, 1, small.mesh(1), ("fsdp",), steady=True)
-    )()
+    objective = gradient.Objective(loss, {"w": np.float32(1)}, None, small.mesh(1), ("fsdp",), steady=True)
+    sums = jax.jit(lambda: gradient.clipped_sums(objective, batch, 1))()
     assert float(sums[0]["w"].sum()) == size and len(read) == 8

@@ -31,7 +31,7 @@ def card(folder):
 
 
 def test_the_card_carries_the_report(exported):
-    folder, expected = exported(), report.of_lineage(PRIVATE)
+    folder, expected = exported(), report.of_lineage(PRIVATE).as_dict()
     header, body = card(folder)
     assert expected["private"] and runs.read_report(folder) == expected
     assert all(line in body for line in report.in_words(expected).splitlines())
@@ -54,7 +54,7 @@ def test_anybodys_model_has_no_guarantee_and_no_path(exported, tmp_path):
     assert "NO GUARANTEE" in card(tmp_path / "out")[1]
     for content in (runs.read_report(folder), runs.read_report(tmp_path / "out")):
         assert (content["private"], content["epsilon"]) == (False, None)
-        assert "NO GUARANTEE" in guarantee.in_words(content) and "NOT PRIVATE" in report.in_words(content)
+        assert "NO GUARANTEE" in report.in_words(content) and "NOT PRIVATE" in report.in_words(content)
 
 
 def test_weights_that_changed_keep_their_runs_and_lose_their_guarantee(exported, tmp_path):
@@ -67,7 +67,7 @@ def test_weights_that_changed_keep_their_runs_and_lose_their_guarantee(exported,
     assert "NOT PRIVATE" in card(again)[1]
     for content in (runs.read_report(folder), runs.read_report(again)):
         assert (content["private"], content["epsilon"]) == (False, None)
-        assert "changed after their export" in guarantee.in_words(content)
+        assert "changed after their export" in report.in_words(content)
 
     later = dataclasses.replace(RUN, run_id="c" * 32, earlier_data="disjoint")
     content = guarantee.of_lineage(dataclasses.replace(tuned.lineage, runs=(RUN, later)))
@@ -94,7 +94,7 @@ def test_an_export_of_format_2_keeps_its_bands_and_holds_the_averaged_weights():
 
 def test_the_report_does_not_trust_privacy_json(exported):
     edit_json((folder := exported()) / "privacy.json", {"epsilon": 1e-9})
-    assert runs.read_report(folder) == report.of_lineage(PRIVATE)
+    assert runs.read_report(folder) == report.of_lineage(PRIVATE).as_dict()
 
 
 @pytest.mark.parametrize(

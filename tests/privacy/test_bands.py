@@ -12,17 +12,18 @@ from scipy import linalg
 
 from tests import small
 from vaultgemma.errors import InputError
-from vaultgemma.privacy import accounting, calibration, draft, gradient, sampling
-from vaultgemma.privacy.options import bands, groups
-from vaultgemma.privacy.randomness import Secret
-from vaultgemma.privacy.settings import PrivacyConfig
+from vaultgemma.privacy import accounting, calibration, gradient
+from vaultgemma.privacy.options import bands
+from vaultgemma.privacy.schemes import History
+from vaultgemma.privacy.secret import Secret
+from vaultgemma.privacy.settings import PrivacyConfig, uncalibrated
 
 SECRET = Secret.from_debug_seed(0)
 VALUES = 200_000
 
 
 def banded(count, **settings):
-    return dataclasses.replace(small.mechanism(**settings), strategy=draft.strategy(count))
+    return dataclasses.replace(small.mechanism(**settings), strategy=bands.strategy(count))
 
 
 def matrix(strategy, steps):
@@ -32,7 +33,7 @@ def matrix(strategy, steps):
 def noise(plan, draws):
     """A row for each draw, from a new history, and the variances that the optimizer is told."""
     add = jax.jit(functools.partial(gradient.noisy_mean, {"a": np.zeros(VALUES, np.float32)}, plan))
-    history = bands.History({"a": np.zeros((plan.bands - 1, VALUES), np.float32)}, np.int32(0))
+    history = History({"a": np.zeros((plan.bands - 1, VALUES), np.float32)}, np.int32(0))
     rows, variances = [], []
     for draw in draws:
         mean, variance, history = add(SECRET.noise_key(draw), np.int32(draw), history)
@@ -43,7 +44,7 @@ def noise(plan, draws):
 
 @pytest.mark.parametrize("count", [2, 3, 8, 64, 256])
 def test_the_strategy_is_the_banded_square_root_with_a_norm_just_under_one(count):
-    strategy = draft.strategy(count)
+    strategy = bands.strategy(count)
     square = np.linalg.matrix_power(matrix(strategy, count) / strategy[0], 2)
     np.testing.assert_allclose(square, np.tril(np.ones((count, count))), atol=1e-3)
     assert 1 - 1e-4 < np.linalg.norm(np.float32(strategy).astype(float)) <= 1
@@ -76,7 +77,7 @@ def test_the_strategy_turns_each_phases_noise_back_into_that_of_plain_dp_sgd():
 def test_a_unit_joins_only_its_groups_draws_and_there_at_the_accounted_rate():
     plan, joined = banded(4, size=103, batch=13, steps=4000), np.zeros((4, 103))
     for draw in range(4000):
-        joined[draw % 4, sampling.sample(plan, SECRET, draw)] += 1
+        joined[draw % 4, bands.Banded(plan).places(SECRET, draw)] += 1
     own = np.arange(103) % 4 == np.arange(4)[:, None]
     assert not joined[~own].any()
     assert np.abs(joined[own] / 1000 - 13 / 26).max() < 4 * 0.5 / np.sqrt(1000)
@@ -84,12 +85,12 @@ def test_a_unit_joins_only_its_groups_draws_and_there_at_the_accounted_rate():
 
 @pytest.mark.parametrize("size", [1, 2, 10, 17, 1000, 10_001])
 def test_every_unit_has_one_place(size):
-    assert groups.Shuffle(b"k" * 32, size).units_at(np.arange(size)).tolist() == list(range(size))
+    assert bands.Shuffle(b"k" * 32, size).units_at(np.arange(size)).tolist() == list(range(size))
 
 
 def test_a_group_shows_nothing_of_the_order_of_the_units():
     keys = (number.to_bytes(32) for number in range(3000))
-    members = np.array([np.isin(range(50), groups.Shuffle(key, 50).units_at(np.arange(0, 50, 2))) for key in keys])
+    members = np.array([np.isin(range(50), bands.Shuffle(key, 50).units_at(np.arange(0, 50, 2))) for key in keys])
     assert np.abs(members.mean(0) - 0.5).max() < 4 * 0.5 / np.sqrt(3000)
     assert np.abs(np.corrcoef(members.T)[np.triu_indices(50, 1)] + 1 / 49).max() < 4.5 / np.sqrt(3000)
 
@@ -97,8 +98,8 @@ def test_a_group_shows_nothing_of_the_order_of_the_units():
 def test_the_blank_of_a_short_group_keeps_its_place_under_the_cap():
     whole, short = (banded(4, size=size, batch=20, cap=20, steps=200) for size in (104, 101))
     for draw in range(200):
-        units = sampling.sample(whole, SECRET, draw)
-        assert sampling.sample(short, SECRET, draw).tolist() == units[units < 101].tolist()
+        units = bands.Banded(whole).places(SECRET, draw)
+        assert bands.Banded(short).places(SECRET, draw).tolist() == units[units < 101].tolist()
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,7 @@ def test_epsilon_is_jax_privacys(size, count, steps, cap):
 def test_every_group_is_charged_for_all_its_draws_in_every_phase():
     plan = banded(4, phases=[(10, 20, 1.0, 5), (20, 40, 2.0, 6), (30, 50, 1.0, 3)])
     for draws in range(15):
-        charged = dict(plan.draws_of_a_unit(draws))
+        charged = {event.phase: event.repeats for event in bands.Banded(plan).events(draws)}
         for group in range(4):
             met = [plan.phase(draw) for draw in range(group, draws, 4)]
             assert all(met.count(phase) <= charged[phase] for phase in met)
@@ -151,7 +152,7 @@ def test_calibration_keeps_the_target_over_bands_and_phases():
 @pytest.mark.parametrize(("size", "steps", "expected"), [(1000, 100, 8), (100, 100, 3), (1000, 5, 5), (40, 100, 1)])
 def test_a_run_has_no_more_bands_than_steps_or_batches(size, steps, expected):
     asked = PrivacyConfig(batch_size=32, steps=steps, delta=1e-5, noise_multiplier=1, bands=8)
-    assert draft.uncalibrated(asked, size).bands == expected
+    assert uncalibrated(asked, size).bands == expected
 
 
 @pytest.mark.parametrize(

@@ -9,23 +9,24 @@ from scipy import stats
 
 from tests import small
 from tests.train.stepping import take_step
-from vaultgemma.privacy import draft, gradient, randomness
+from vaultgemma.privacy import gradient, randomness
 from vaultgemma.privacy.mechanism import Curves
 from vaultgemma.privacy.options import bands, curves
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy.schemes import History
+from vaultgemma.privacy.secret import Secret
 
 KEY = Secret.from_debug_seed(0).noise_key(0)
 PLAIN = small.mechanism(batch=64, noise=1.37, clip=0.1)
 PLANS = {
     "plain": PLAIN,
     "a later phase": small.mechanism(phases=[(64, 99, 0.01, 1), (50, 99, 13.7, 9)], clip=0.1),
-    "bands": dataclasses.replace(PLAIN, strategy=draft.strategy(2)),
+    "bands": dataclasses.replace(PLAIN, strategy=bands.strategy(2)),
 }
 
 
 def released(plan, total, key=KEY):
     """The second draw. With bands, the observer even knows the noise of the first."""
-    history = bands.History(np.full((1, *total.shape), 0.3, np.float32), np.int32(1)) if plan.bands > 1 else None
+    history = History(np.full((1, *total.shape), 0.3, np.float32), np.int32(1)) if plan.bands > 1 else None
     noisy_mean = jax.jit(lambda total, key, history: gradient.noisy_mean(total, plan, key, 1, history).mean)
     return np.asarray(noisy_mean(total, key, history))
 

@@ -16,7 +16,7 @@ from tests import small
 from tests.small import MODEL, distance, flat
 from vaultgemma.model import decoder
 from vaultgemma.privacy import gradient
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy.secret import Secret
 from vaultgemma.runtime.sharding import ROWS
 
 SECRET = Secret.from_debug_seed(0)
@@ -150,7 +150,8 @@ def test_padding_microbatches_are_not_computed():
         return weight * row
 
     batch = gradient.Batch(np.ones((50, 1), np.float32), np.arange(50)[:, None] < 3)
-    total, _ = jax.jit(lambda batch: gradient.clipped_sums(loss, jnp.ones(()), batch, 0.5, small.mesh(1), ROWS))(batch)
+    objective = gradient.Objective(loss, jnp.ones(()), None, small.mesh(1), ROWS)
+    total, _ = jax.jit(lambda batch: gradient.clipped_sums(objective, batch, 0.5))(batch)
     assert total == 1.5
     jax.effects_barrier()
     assert len(calls) == 3

@@ -18,7 +18,7 @@ def spending(plan, draws=None, data_id="id", **more):
 
 
 def of(*runs, foreign=()):
-    return report.of_lineage(Lineage(foreign=foreign, runs=runs))
+    return report.of_lineage(Lineage(foreign=foreign, runs=runs)).as_dict()
 
 
 def second_opinion(*runs):

@@ -12,7 +12,7 @@ from scipy import stats
 
 from tests import small
 from vaultgemma.privacy import randomness
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy.secret import Secret
 
 KEY = Secret.from_debug_seed(0).noise_key(0)
 normals = jax.jit(randomness.normals, static_argnums=1)
@@ -27,15 +27,13 @@ def test_block_function_matches_rfc_8439_section_2_3_2():
     )
 
 
-@pytest.mark.parametrize(
-    ("layout", "runs"), [(randomness._by_row, [1250, 1, 2]), (randomness._in_chunks, [4 * 938, 938, 938])]
-)
-def test_noise_is_box_muller_of_openssls_key_stream(layout, runs):
-    shapes = [(3, 10_000), (5,), (2, 2, 16)]
-    for stream, noise in enumerate(jax.jit(lambda key: layout(shapes, key))(KEY)):
+@pytest.mark.parametrize("generate", [randomness._at_once, randomness._in_chunks])
+def test_noise_is_box_muller_of_openssls_key_stream_on_any_device(generate, monkeypatch):
+    monkeypatch.setattr(randomness, "_in_chunks", generate)
+    shapes, runs, rows = [(3, 10_000), (5,), (2, 2, 16)], [1250, 1, 2], 4
+    for stream, noise in enumerate(jax.jit(lambda key: randomness.normals(key, shapes))(KEY)):
         position = np.array([0, stream, 0, 0], "<u4").tobytes()
         cipher = Cipher(algorithms.ChaCha20(KEY.tobytes(), position), mode=None).encryptor()
-        rows = 1 if layout is randomness._in_chunks else 4
         words = np.frombuffer(cipher.update(bytes(64 * rows * runs[stream])), "<u4").astype(float)
         high, middle, low, turn = words.reshape(rows, runs[stream], 4, 4).transpose(3, 0, 2, 1)
         radius = np.sqrt(-2 * np.log(high / 2**32 + middle / 2**64 + (low + 0.5) / 2**96))
@@ -45,10 +43,12 @@ def test_noise_is_box_muller_of_openssls_key_stream(layout, runs):
         np.testing.assert_allclose(noise.ravel(), expected[: noise.size], atol=3e-6)
 
 
-def test_an_accelerators_layout_generates_each_shard_on_its_own_device():
+def test_an_accelerator_generates_each_shard_on_its_own_device(monkeypatch):
+    monkeypatch.setattr(randomness, "_in_chunks", randomness._at_once)
+
     def program(devices):
         placement = NamedSharding(small.mesh(devices), P("fsdp"))
-        noise = jax.jit(lambda key: randomness._by_row([(4096, 512)], key), out_shardings=placement)
+        noise = jax.jit(lambda key: randomness.normals(key, [(4096, 512)]), out_shardings=placement)
         return noise.lower(KEY).compile().memory_analysis().temp_size_in_bytes
 
     assert program(8) < program(1) / 7

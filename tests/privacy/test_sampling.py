@@ -6,8 +6,8 @@ from scipy import stats
 
 from tests.small import mechanism
 from vaultgemma.errors import InputError
-from vaultgemma.privacy import sampling
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy import sampling, schemes
+from vaultgemma.privacy.secret import Secret
 
 SECRET = Secret.from_debug_seed(0)
 
@@ -15,7 +15,7 @@ SECRET = Secret.from_debug_seed(0)
 def membership(plan):
     joined = np.zeros((plan.steps, plan.dataset_size), bool)
     for draw in range(plan.steps):
-        joined[draw, sampling.sample(plan, SECRET, draw)] = True
+        joined[draw, schemes.of(plan).sample(SECRET, draw)] = True
     return joined
 
 
@@ -48,7 +48,7 @@ def test_empty_batches_are_not_redrawn():
 
 def test_published_scale_needs_memory_for_the_batch_only():
     size = 12_695_312_500
-    indices = sampling.sample(mechanism(size=size, batch=517_989, cap=524_288), SECRET, 0)
+    indices = schemes.of(mechanism(size=size, batch=517_989, cap=524_288)).sample(SECRET, 0)
     assert abs(len(indices) - 517_989) < 4 * np.sqrt(517_989)
     assert stats.kstest(indices / size, "uniform").pvalue > 0.01
     assert stats.chisquare(np.bincount(indices % 256)).pvalue > 0.01
@@ -56,9 +56,9 @@ def test_published_scale_needs_memory_for_the_batch_only():
 
 def test_each_phase_samples_at_its_own_rate_and_none_past_the_budget():
     plan = mechanism(size=10_000, phases=[(10, 30, 1.0, 2), (1000, 1200, 1.0, 2)])
-    assert [len(sampling.sample(plan, SECRET, draw)) > 500 for draw in range(4)] == [False, False, True, True]
+    assert [len(schemes.of(plan).sample(SECRET, draw)) > 500 for draw in range(4)] == [False, False, True, True]
     with pytest.raises(InputError):
-        sampling.sample(plan, SECRET, 4)
+        schemes.of(plan).sample(SECRET, 4)
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -66,9 +66,9 @@ def test_each_phase_samples_at_its_own_rate_and_none_past_the_budget():
 def test_any_draw_is_a_repeatable_set_of_units_within_the_cap(size, batch, spare, draw, seed):
     batch = min(batch, size)
     plan = mechanism(size=size, batch=batch, cap=batch + spare)
-    indices = sampling.sample(plan, Secret.from_debug_seed(seed), draw)
+    indices = schemes.of(plan).sample(Secret.from_debug_seed(seed), draw)
     assert len(indices) <= batch + spare
     assert np.all(np.diff(indices) > 0) and np.all((indices >= 0) & (indices < size))
-    assert np.array_equal(indices, sampling.sample(plan, Secret.from_debug_seed(seed), draw))
+    assert np.array_equal(indices, schemes.of(plan).sample(Secret.from_debug_seed(seed), draw))
     shares = sampling.dealt(indices, lanes := spare + 1, -(-(batch + spare) // lanes))
     assert shares[shares >= 0].tolist() == indices.tolist() and np.ptp(np.sum(shares >= 0, axis=1)) <= 1

@@ -10,9 +10,9 @@ from dp_accounting.pld import PLDAccountant
 from scipy import optimize, stats
 
 from tests.small import mechanism
-from vaultgemma.privacy import accounting, adaptive, report
-from vaultgemma.privacy.lineage import Lineage, Spending
-from vaultgemma.privacy.totals import total
+from vaultgemma.privacy import accounting, federation, report, statement
+from vaultgemma.privacy.lineage import Lineage, Spending, total
+from vaultgemma.privacy.options import adaptive
 
 DELTA = 1e-5
 SMOOTH, SPIKY = mechanism(batch=1000, noise=3.0, steps=1), mechanism(batch=5, noise=0.7, steps=200)
@@ -30,10 +30,10 @@ def library(plan):
 
 def test_the_curve_of_deltas_is_the_librarys_and_never_under_it():
     epsilons = np.linspace(0, 3, 13)
-    ours, theirs = accounting.deltas([(SPIKY, 200)], epsilons, 1e-8), library(SPIKY).get_delta_for_epsilon(epsilons)
+    ours, theirs = adaptive.deltas([(SPIKY, 200)], epsilons, 1e-8), library(SPIKY).get_delta_for_epsilon(epsilons)
     assert ours == pytest.approx(theirs, rel=0.03)
     exact = stats.norm.cdf(1 / 6 - 3 * epsilons) - np.exp(epsilons) * stats.norm.cdf(-1 / 6 - 3 * epsilons)
-    assert np.all(accounting.deltas([(SMOOTH, 1)], epsilons, 1e-8) >= exact)
+    assert np.all(adaptive.deltas([(SMOOTH, 1)], epsilons, 1e-8) >= exact)
 
 
 def test_gaussians_add_in_squares_for_half_of_delta():
@@ -72,22 +72,20 @@ def test_runs_that_were_planned_together_compose_as_one():
 
 
 def test_a_claim_leads_with_the_planned_epsilon_and_says_what_it_covers():
-    found = report.of_lineage(Lineage(runs=(run("a", SPIKY, draws=20),)))
+    found = report.of_lineage(Lineage(runs=(run("a", SPIKY, draws=20),))).as_dict()
     first, second = report.in_words(found).splitlines()[:2]
-    assert f"ε = {report.format_epsilon(accounting.epsilon(SPIKY))}," in first
-    assert f"spent ε = {report.format_epsilon(found['epsilon'])}" in second and "no stop" in second
+    assert f"ε = {statement.format_epsilon(accounting.epsilon(SPIKY))}," in first
+    assert f"spent ε = {statement.format_epsilon(found['epsilon'])}" in second and "no stop" in second
     assert "not whether it is in the data" in found["covers"] and found["covers"] in report.in_words(found)
-    assert report.format_delta(1 / 950_001) == "1.06e-06"
+    assert statement.format_delta(1 / 950_001) == "1.06e-06"
 
 
 def test_every_data_set_behind_a_model_has_its_total():
     other = {"data_id": "other", "earlier_data": "disjoint"}
-    found = report.of_lineage(Lineage(runs=(run("a"), run("b"), run("c", **other))))
+    found = report.of_lineage(Lineage(runs=(run("a"), run("b"), run("c", **other)))).as_dict()
     assert [(data["data_id"], data["runs"]) for data in found["data_sets"]] == [("id", 2), ("other", 1)]
-    assert f"data id has {report.claim(report.of_lineage(Lineage(runs=(run('a'), run('b')))))}" in report.in_words(
-        found
-    )
-    found = report.of_lineage(Lineage(runs=(run("a"), run("c", **other), run("d", data_id="third"))))
+    assert f"data id has {report.of_lineage(Lineage(runs=(run('a'), run('b')))).claim}" in report.in_words(found)
+    found = report.of_lineage(Lineage(runs=(run("a"), run("c", **other), run("d", data_id="third")))).as_dict()
     assert [data["runs"] for data in found["data_sets"]] == [2, 2, 3]
 
 
@@ -96,7 +94,7 @@ def test_every_data_set_behind_a_model_has_its_total():
 )
 def test_each_silo_has_the_total_of_its_own_declaration(north, south, counts):
     silos = [run(name, data_id=name, silo=name, earlier_data=said) for name, said in (("n", north), ("s", south))]
-    stored = dataclasses.asdict(Lineage(runs=(run("first"),)).federated(silos))
-    found = report.of_lineage(Lineage.from_dict(stored))
+    stored = dataclasses.asdict(federation.joined(Lineage(runs=(run("first"),)), silos))
+    found = federation.report_of(Lineage.from_dict(stored)).as_dict()
     expected = [accounting.composed([(SMOOTH, 1)] * count, DELTA) for count in counts]
     assert [*(silo["epsilon"] for silo in found["silos"]), found["epsilon"]] == expected

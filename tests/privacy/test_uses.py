@@ -5,7 +5,7 @@ import pytest
 
 from tests import small
 from vaultgemma.model import decoder
-from vaultgemma.privacy.options import uses
+from vaultgemma.privacy.options import bookkeeping
 
 
 @pytest.mark.parametrize("scan_layers", [True, False])
@@ -19,13 +19,13 @@ def test_a_loss_that_uses_its_weights_twice_gets_the_right_gradient_and_the_deco
         rows = small.batch(small.rows(2), 2)
         return lambda: small.clipped_sum(model, "bookkeeping", small.mesh(1), 1.0, small.weights(), rows, loss=loss)
 
-    def noted(loss, weights, slots, example, real=uses.once_only):
+    def noted(loss, weights, slots, example, real=bookkeeping.used_once):
         usable = real(loss, weights, slots, example)
         kept.append(jax.tree.structure(usable) == jax.tree.structure(slots))
         return usable
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(uses, "once_only", noted)
+        patch.setattr(bookkeeping, "used_once", noted)
         jax.eval_shape(summed(None))
     assert kept == [True]
     if scan_layers:

@@ -9,10 +9,11 @@ from tests import small
 from tests.small import MODEL
 from vaultgemma.model import decoder
 from vaultgemma.privacy import gradient
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy.secret import Secret
 from vaultgemma.runtime import sharding
 from vaultgemma.train.optimizer import OptimizerConfig
-from vaultgemma.train.step import init_state, make_step
+from vaultgemma.train.state import init_state
+from vaultgemma.train.step import make_step
 
 PLAIN = OptimizerConfig(name="sgd", learning_rate=1, momentum=0, decay="none")
 SECRET = Secret.from_debug_seed(0)

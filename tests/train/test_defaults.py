@@ -12,16 +12,16 @@ from tests.running import crash
 from vaultgemma import config, runs
 from vaultgemma.checkpoints import checkpoint
 from vaultgemma.errors import DivergedError, InputError, RunError
-from vaultgemma.privacy import calibration
+from vaultgemma.privacy.settings import uncalibrated
 from vaultgemma.storage import digests
-from vaultgemma.train import loop
+from vaultgemma.train import results
 from vaultgemma.train.settings import RunConfig
 
 
 @pytest.mark.parametrize(("units", "delta"), [(1000, 1e-5), (950_001, 1 / 950_001)])
 def test_delta_follows_the_size_of_the_data(units, delta):
     asked = config.load(RunConfig, "tiny", ["privacy.epsilon=null", "privacy.noise_multiplier=9", "privacy.steps=1"])
-    assert calibration.uncalibrated(asked.privacy, units).delta == delta
+    assert uncalibrated(asked.privacy, units).delta == delta
 
 
 def test_a_large_delta_is_refused_for_a_new_run_and_a_begun_one_keeps_its_own(run, ask):
@@ -62,7 +62,7 @@ def test_a_dead_run_stops_and_keeps_its_last_good_checkpoint(run, rate, heldout,
 
 def test_the_best_checkpoint_stays_and_can_be_exported(run, monkeypatch, ask, call):
     losses = {0: 1.0, 1: 3.0, 2: 2.0, 3: 2.5, 4: 3.0, 5: 4.0, 6: 4.5}
-    monkeypatch.setattr(loop.Job, "evaluate", lambda _, state: losses[int(state.step)])
+    monkeypatch.setattr(results, "evaluate", lambda _, state: losses[int(state.step)])
     settings = "train.checkpoint_every=1", "train.keep_checkpoints=1"
     best = run.train(*settings, "train.stop_after=2")
     assert run.train(*settings).best_step == 2 and run.saved() == [2, 6]

@@ -71,7 +71,7 @@ def test_hosts_share_one_secret_and_show_it_to_nobody(run, tmp_path):
     """Each host writes down the keys that it uses, which nothing else may hold."""
     (tmp_path / "sitecustomize.py").write_text(
         "import os\n"
-        "from vaultgemma.privacy.randomness import Secret\n"
+        "from vaultgemma.privacy.secret import Secret\n"
         "derive = Secret._key\n"
         "def noting(secret, stream, draw):\n"
         f"    print(secret._bits.hex(), file=open(f'{tmp_path}/{{os.getpid()}}.key', 'w'))\n"

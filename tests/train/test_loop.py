@@ -19,7 +19,7 @@ from vaultgemma.errors import InputError, RunError
 from vaultgemma.model import decoder
 from vaultgemma.privacy import accounting
 from vaultgemma.privacy.ledger import Ledger, LostRaceError
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy.secret import Secret
 from vaultgemma.storage import digests, files
 from vaultgemma.train.heldout import heldout_loss, unigram_loss
 from vaultgemma.train.settings import RunConfig

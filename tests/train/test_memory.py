@@ -13,7 +13,8 @@ from vaultgemma.privacy.options.bookkeeping import Factors
 from vaultgemma.train import clipping, memory
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import abstract_state, make_step
+from vaultgemma.train.state import abstract_state
+from vaultgemma.train.step import make_step
 
 
 @pytest.mark.slow

@@ -39,9 +39,9 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("devices", [1, (2, 2, 2)])
-def test_sound_devices_pass_with_an_accelerators_layout_too(devices, monkeypatch):
+def test_sound_devices_pass_with_an_accelerators_program_too(devices, monkeypatch):
     if devices != 1:
-        monkeypatch.setattr(randomness, "_in_chunks", randomness._by_row)
+        monkeypatch.setattr(randomness, "_in_chunks", randomness._at_once)
     found = {name: check(small.mesh(devices)) for name, check in noise_checks.CHECKS.items()}
     assert "11.60 deviations" in found["noise_tails"] and "among 32 shards" in found["noise_independence"]
     assert float(found["noise_deviation"].split()[0]) == pytest.approx(1, abs=0.003)

@@ -15,14 +15,15 @@ from vaultgemma.checkpoints import checkpoint
 from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.privacy import accounting, draft, report, sampling
-from vaultgemma.privacy.options import groups
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy import accounting, report, sampling
+from vaultgemma.privacy.options import bands
+from vaultgemma.privacy.secret import Secret
 from vaultgemma.storage import digests
-from vaultgemma.train import loop
-from vaultgemma.train.step import abstract_history
-from vaultgemma.train.stepper import Stepper
+from vaultgemma.train import loop, memory
+from vaultgemma.train.start import Options
+from vaultgemma.train.state import abstract_history
 
+ON_ONE = Options(devices=jax.devices()[:1])
 ALL = (
     "privacy.bands=4 privacy.early_batch_sizes=8 privacy.early_steps=3 privacy.curve_share=0.5 optimizer.average=0.9 "
     "optimizer.subtract_noise=true train.checkpoint_every=3"
@@ -32,15 +33,13 @@ ALL = (
 @pytest.fixture
 def histories(monkeypatch):
     """The history that each step was given."""
-    seen, make = [], Stepper._make
+    seen, compile_for_run = [], memory.compile_for_run
 
-    def watched(stepper, *arguments):
-        seen.append(jax.tree.map(np.array, stepper._history))
-        stepped = make(stepper, *arguments)
-        assert stepped.history is None
-        return stepped
+    def watched(*settings):
+        size, step = compile_for_run(*settings)
+        return size, lambda *given: seen.append(jax.tree.map(np.array, given[-1])) or step(*given)
 
-    monkeypatch.setattr(Stepper, "_make", watched)
+    monkeypatch.setattr(memory, "compile_for_run", watched)
     return seen
 
 
@@ -58,7 +57,7 @@ def test_a_resume_begins_a_new_history_keeps_the_cycle_and_saves_no_noise(run, h
     result = run.train(*ALL)
     assert [int(history.age) for history in histories] == [0, 1, 2, 3, 4, 0, 1, 2]
     assert small.flat(histories[4].noise).all() and not small.flat(histories[5].noise).any()
-    shuffle = groups.Shuffle(data.group_key, data.units)
+    shuffle = bands.Shuffle(data.group_key, data.units)
     assert all(seen <= {*shuffle.units_at(np.arange(draw % 4, data.units, 4))} for draw, seen in sampled.items())
     assert sampled[5] and data.group_key.hex().encode() not in b"".join(snapshot(run.path).values())
 
@@ -98,15 +97,13 @@ def test_users_that_were_prepared_without_a_key_are_refused(run):
         run.train(f"data.train={Path(__file__).parents[1]}/stored/version_2/train", "data.heldout=null", *ALL)
 
 
-def test_a_job_cannot_go_on_past_a_draw_that_failed(run, monkeypatch):
-    with loop.opened(run.config(*ALL), devices=jax.devices()[:1]) as job:
-        state = job.state
-        with monkeypatch.context() as patch, pytest.raises(OSError, match="power"):
-            patch.setattr(Stepper, "_make", crash)
-            job.advance(1)
-        job.state = state
+def test_a_step_hands_out_no_history_and_no_draw_is_made_twice(run):
+    with loop.opened(run.config(*ALL), ON_ONE) as (_, paid, advance):
+        _, take_step = advance.args
+        stepped = take_step(paid.state, 0)
+        assert stepped.history is None
         with pytest.raises(RunError, match="Open the run again"):
-            job.advance(1)
+            advance(paid._replace(state=stepped.state), 1)
 
 
 def test_with_a_debug_seed_a_resume_draws_the_history_again(run):
@@ -117,7 +114,7 @@ def test_with_a_debug_seed_a_resume_draws_the_history_again(run):
 
 
 def test_the_history_is_sharded_like_the_weights():
-    plan = dataclasses.replace(small.mechanism(), strategy=draft.strategy(5))
+    plan = dataclasses.replace(small.mechanism(), strategy=bands.strategy(5))
     noise = abstract_history(small.MODEL, plan, small.mesh(8)).noise
     assert noise["embedding.table"].sharding.shard_shape((4, 40, 24)) == (4, 5, 24)
     assert noise["blocks.mlp.up.kernel"].sharding.shard_shape((4, 2, 24, 48)) == (4, 2, 3, 48)
@@ -126,11 +123,12 @@ def test_the_history_is_sharded_like_the_weights():
 @pytest.mark.slow
 def test_an_average_may_begin_at_a_resume_and_is_then_the_model(run):
     run.train("train.stop_after=2")
-    with loop.opened(
-        run.config("optimizer.average=0.1", "optimizer.subtract_noise=true"), devices=jax.devices()[:1]
-    ) as job:
-        before = small.flat(job.state.weights)
-        job.advance(1)
-        expected = 0.1 * before + 0.9 * small.flat(job.state.weights)
+    with loop.opened(run.config("optimizer.average=0.1", "optimizer.subtract_noise=true"), ON_ONE) as (
+        _,
+        paid,
+        advance,
+    ):
+        before = small.flat(paid.state.weights)
+        expected = 0.1 * before + 0.9 * small.flat(advance(paid, 1).state.weights)
     np.testing.assert_allclose(small.flat(runs.load_model(run.path).weights), expected, atol=1e-6)
     assert json.loads(run.folder.report.read_text())["mechanism"]["strategy"] == [1.0]

@@ -13,7 +13,7 @@ from tests.data.corpus import note, prepared, write_notes
 from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.privacy import accounting, sampling
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy.secret import Secret
 
 SECRET = Secret.from_debug_seed(0)
 MODEL = dataclasses.replace(small.MODEL, layers=1, vocab_size=260, sequence_length=16)

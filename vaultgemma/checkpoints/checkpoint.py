@@ -5,6 +5,7 @@ until then a marker beside the folder tells an unfinished checkpoint from one th
 """
 
 import contextlib
+import datetime
 import errno
 import itertools
 import json
@@ -21,6 +22,7 @@ import google_crc32c
 import jax
 import orbax.checkpoint as ocp
 from backports import zstd
+from orbax.checkpoint.checkpoint_manager import CheckpointInfo
 
 from vaultgemma import hosts
 from vaultgemma.errors import RunError
@@ -102,10 +104,17 @@ def finished(parent: Path) -> list[str]:
 
 
 def prune(parent: Path, keep: int, spared: Path | None = None) -> None:
-    """Delete all but the newest checkpoints and the `spared` one, and whatever an interrupted save or deletion left."""
-    names = finished(parent)
-    for name in names[:-keep]:
-        if parent / name != spared:
+    """Delete all but the newest checkpoints and the `spared` one, and whatever an interrupted save or deletion left.
+
+    Orbax's policies choose. Its manager does not delete, since a kill would then leave what looks like damage.
+    """
+    names, policies = finished(parent), ocp.checkpoint_managers
+    policy = policies.AnyPreservationPolicy(
+        [policies.LatestN(keep), policies.CustomSteps([int(spared.name)] if spared else [])]
+    )
+    saved = [CheckpointInfo(int(name), datetime.datetime.min, None) for name in names]
+    for name, is_kept in zip(names, policy.should_preserve(saved, context=policies.PreservationContext()), strict=True):
+        if not is_kept:
             # In this order, a kill at any moment leaves a whole checkpoint or an unfinished one.
             files.write(_marker(parent / name), b"", replace=True)
             files.remove(parent / name / _RECORD)

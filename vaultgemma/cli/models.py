@@ -113,14 +113,14 @@ def export(
     """Write a model as a folder that transformers loads, with its privacy report."""
     from vaultgemma import runs
     from vaultgemma.huggingface import exporting
-    from vaultgemma.privacy.report import claim
+    from vaultgemma.privacy.statement import claim
 
     folder = exporting.destination(out)
     weights = runs.read_model(model)
     report = exporting.export(weights, folder, dtype=dtype.value if dtype else None)
     verdict = "These weights are NOT PRIVATE; README.md there says why."
     if report["private"]:
-        verdict = f"{claim(report)}, for each {report['unit']}."
+        verdict = f"{claim(report['planned_epsilon'], report['delta'])}, for each {report['unit']}."
     values = {key: report[key] for key in ("private", "epsilon", "planned_epsilon", "delta", "unit")}
     show(as_json, {"path": str(folder), "step": weights.step, **values}, f"Exported to {out}. {verdict}")
 

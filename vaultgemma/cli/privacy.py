@@ -22,7 +22,7 @@ def epsilon(
 ) -> None:
     """Compute ε for a noise multiplier, or the noise multiplier for an ε."""
     from vaultgemma.privacy import calibration
-    from vaultgemma.privacy.report import format_epsilon
+    from vaultgemma.privacy.statement import format_epsilon
 
     answer = calibration.solve(
         dataset_size=dataset_size,
@@ -47,7 +47,7 @@ def report(
 ) -> None:
     """State a model's guarantee, computed afresh from its ledger or, for an export, its lineage."""
     from vaultgemma import runs
-    from vaultgemma.huggingface.guarantee import in_words
+    from vaultgemma.privacy.report import in_words
 
     guarantee = runs.read_report(run)
     show(as_json, guarantee, wrap(in_words(guarantee)))

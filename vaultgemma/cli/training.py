@@ -31,7 +31,7 @@ def demo(
 
         result = demos.demo(out, overrides or [], stop=stop)
     baseline = f"A unigram model fitted on the held-out text scores {result.unigram_loss:.3f}."
-    show(as_json, dataclasses.asdict(result), _outcome(result, baseline, f"\nSample: {result.sample}"))
+    show(as_json, result.summary(), _outcome(result, baseline, f"\nSample: {result.sample}"))
 
 
 def train(
@@ -59,7 +59,7 @@ def train(
 
             result = loop.train(settings, stop=stop)
     if job.is_leader():
-        show(as_json, dataclasses.asdict(result), "" if as_json else _outcome(result))
+        show(as_json, result.summary(), "" if as_json else _outcome(result))
     if not result.finished and (settings.train.stop_after is None or result.step < settings.train.stop_after):
         raise typer.Exit(stopped_status)
 

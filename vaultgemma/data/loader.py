@@ -14,11 +14,10 @@ from jax.sharding import Mesh, NamedSharding
 
 from vaultgemma.data.example import Example
 from vaultgemma.data.sequences import NO_SEQUENCE, Sequences
-from vaultgemma.privacy import sampling
+from vaultgemma.privacy import sampling, schemes
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.mechanism import Mechanism
-from vaultgemma.privacy.options import groups
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy.secret import Secret
 from vaultgemma.runtime import sharding
 
 # An element is a whole batch, and Grain's default buffer would hold 500 of them.
@@ -51,9 +50,10 @@ def batches(
     if data.units != mechanism.dataset_size:
         raise ValueError(f"The mechanism is for {mechanism.dataset_size} units, and the data has {data.units}.")
     shape = sharding.batch_shape(mechanism.max_batch_size, microbatch_size, mesh)
+    scheme = schemes.of(mechanism, b"" if repeatable else data.group_key)
     source = _Draws(
         steps=mechanism.steps,
-        sample=_sampler(data, mechanism, secret, repeatable),
+        sample=functools.partial(scheme.sample, secret),
         read=functools.partial(read_units, data, most=sequences_per_unit, secret=secret, steady=steady),
         shape=shape,
         lane_order=sharding.lanes_by_host(mesh),
@@ -97,15 +97,6 @@ class _Draws:
         # Every host makes the one whole draw: sampling on each would multiply the batch, and need a cap on each.
         units = into_rows(self.sample(draw), self.shape, self.lane_order)[:, self.own_rows]
         return Batch(self.read(units, draw=draw), units != sampling.NO_UNIT)
-
-
-def _sampler(data: Sequences, mechanism: Mechanism, secret: Secret, repeatable: bool) -> Callable[[int], np.ndarray]:
-    """A function from a draw's number to its units, in ascending order."""
-    if mechanism.bands == 1:
-        return lambda draw: sampling.sample(mechanism, secret, draw)
-    is_secret = bool(data.group_key) and not repeatable
-    shuffle = groups.Shuffle(data.group_key if is_secret else groups.PUBLIC_KEY, data.units)
-    return lambda draw: shuffle.units_at(sampling.sample(mechanism, secret, draw))
 
 
 def into_rows(units: np.ndarray, shape: tuple[int, int], lane_order: np.ndarray) -> np.ndarray:

@@ -22,14 +22,19 @@ from vaultgemma.evals.auditing.evidence import Scores, Stretch
 from vaultgemma.evals.auditing.folder import AuditFolder
 from vaultgemma.evals.auditing.settings import AuditConfig
 from vaultgemma.model import decoder
-from vaultgemma.privacy.report import format_epsilon
+from vaultgemma.privacy.statement import format_epsilon
 from vaultgemma.runtime import sharding, signals
 from vaultgemma.train import loop
+from vaultgemma.train.mesh import for_mesh
 from vaultgemma.train.optimizer import OptimizerConfig
+from vaultgemma.train.releases import Paid
 from vaultgemma.train.settings import OutputConfig, RunConfig
-from vaultgemma.train.step import Loss, for_mesh
+from vaultgemma.train.start import Options, Run
+from vaultgemma.train.state import State
+from vaultgemma.train.step import Loss
 
 _log = logging.getLogger(__name__)
+_Losses = Callable[[State], np.ndarray]  # Of every canary.
 _MOST_RELEASES = 64  # Each costs a checkpoint and a score for every canary.
 
 
@@ -102,16 +107,17 @@ def audit(config: AuditConfig, *, devices: Sequence[Any] | None = None, stop: th
             rows = example.from_tokens(numbers[:, None])
         else:
             rows = Sequences(folder.canaries).read(numbers)
-        job = held.enter_context(loop.opened(_run_config(config, folder), devices=devices, stop=stop, loss=loss))
-        losses = functools.partial(_losses, settings.kind, loss, job, rows)
+        options = Options(devices=devices, stop=stop, loss=loss)
+        run, paid, advance = held.enter_context(loop.opened(_run_config(config, folder), options))
+        losses = functools.partial(_losses, settings.kind, loss, run, rows)
         if settings.kind == "gradient" and version > 1:
-            scores = _from_every_release(job, folder, losses, config, len(included))
+            paid, scores = _from_every_release(run, paid, advance, folder, losses, config)
         else:
-            scores = Scores.alike(_from_first_and_last(job, folder, losses))
-        guarantee, mechanism = job.releases.guarantee, job.ledger.plan.mechanism
+            paid, scores = _from_first_and_last(paid, advance, folder, losses)
 
     # No run behind the starting weights saw the canaries, so the claim to test is this run's own.
-    claimed, delta, draws = guarantee["own_epsilon"], guarantee["delta"], guarantee["steps_charged"]
+    claimed, delta, draws = paid.report.own_epsilon, run.mechanism.delta, paid.draws
+    mechanism = run.mechanism
     perfect = included.astype(float)
     for_any_curve = bound.lower_bound(scores.ratios, included, delta)
     if version == 1:  # Another test of the same coins would be a second chance of a false alarm.
@@ -132,39 +138,41 @@ def audit(config: AuditConfig, *, devices: Sequence[Any] | None = None, stop: th
         guesses=found.guesses,
         correct=found.correct,
         steps=draws,
-        finished=draws == guarantee["steps_planned"],
+        finished=draws == mechanism.steps,
         from_private_data=settings.mix,
         audit_dir=settings.dir and str(folder.path),
     )
 
 
 def _from_every_release(
-    job: loop.Job, folder: AuditFolder, losses: Callable[[], np.ndarray], config: AuditConfig, count: int
-) -> Scores:
+    run: Run, paid: Paid, advance: loop.Advance, folder: AuditFolder, losses: _Losses, config: AuditConfig
+) -> tuple[Paid, Scores]:
     """Train, and score the canaries by each release. `advance` has charged for the weights before they are read."""
-    mechanism, clip_norm_fall = job.ledger.plan.mechanism, config.audit.norm * config.privacy.clip_norm
-    stride, before = math.ceil(mechanism.steps / _MOST_RELEASES), losses()
+    mechanism, clip_norm_fall = run.mechanism, config.audit.norm * config.privacy.clip_norm
+    stride, before = math.ceil(mechanism.steps / _MOST_RELEASES), losses(paid.state)
     while True:
-        first = job.draws
-        job.advance(stride - first % stride)
-        if job.draws == first:
+        first = paid.draws
+        paid = advance(paid, stride - first % stride)
+        if paid.draws == first:
             break
-        after = losses()
-        folder.keep_stretch(Stretch(first, job.draws, (before - after) / clip_norm_fall))
+        after = losses(paid.state)
+        folder.keep_stretch(Stretch(first, paid.draws, (before - after) / clip_norm_fall))
         before = after
     stretches = folder.stretches()
-    if lost := job.draws - sum(stretch.end - stretch.first for stretch in stretches):
+    if lost := paid.draws - sum(stretch.end - stretch.first for stretch in stretches):
         _log.warning("%d of the charged steps left no evidence in %s, which lowers the bound.", lost, folder.path)
-    return evidence.scores(stretches, mechanism) if stretches else Scores.alike(np.zeros(count))
+    return paid, evidence.scores(stretches, mechanism) if stretches else Scores.alike(np.zeros(len(before)))
 
 
-def _from_first_and_last(job: loop.Job, folder: AuditFolder, losses: Callable[[], np.ndarray]) -> np.ndarray:
+def _from_first_and_last(
+    paid: Paid, advance: loop.Advance, folder: AuditFolder, losses: _Losses
+) -> tuple[Paid, Scores]:
     """Train, and score the canaries by how far their losses fell in all."""
-    if not job.state.step:
-        folder.keep_initial_losses(losses())
+    if not paid.state.step:
+        folder.keep_initial_losses(losses(paid.state))
     initial = folder.initial_losses()
-    job.advance()
-    return initial - losses()
+    paid = advance(paid, None)
+    return paid, Scores.alike(initial - losses(paid.state))
 
 
 def _loss(config: AuditConfig, version: int) -> Loss:
@@ -196,12 +204,12 @@ def _run_config(config: AuditConfig, folder: AuditFolder) -> RunConfig:
     )
 
 
-def _losses(kind: str, loss: Loss, job: loop.Job, rows: example.Example) -> np.ndarray:
+def _losses(kind: str, loss: Loss, run: Run, rows: example.Example, state: State) -> np.ndarray:
     # In float32, like the master weights. GSPMD cannot split a fused attention kernel among the devices.
-    model = for_mesh(dataclasses.replace(job.config.model, dtype="float32", attention="plain"), job.mesh)
-    weights = job.state.frozen | job.state.weights
+    model = for_mesh(dataclasses.replace(run.config.model, dtype="float32", attention="plain"), run.mesh)
+    weights = state.frozen | state.weights
     gathered = jax.device_put(
-        weights, sharding.shardings(weights, decoder.declarations(model), job.mesh, gathered=True)
+        weights, sharding.shardings(weights, decoder.declarations(model), run.mesh, gathered=True)
     )
     at_a_time = directions.at_a_time(model) if kind == "gradient" else None
     losses = np.asarray(canaries.losses(loss, model, gathered, rows, at_a_time))

@@ -29,7 +29,7 @@ from vaultgemma.federated.transport.messages import Reply
 from vaultgemma.privacy.federation import SERVER, last_round
 from vaultgemma.runtime import logs, signals
 from vaultgemma.storage import files
-from vaultgemma.train import inputs
+from vaultgemma.train import texts
 
 _log = logging.getLogger(__name__)
 
@@ -100,9 +100,9 @@ def _server_config(config: LocalConfig) -> ServerConfig:
             if settings.silo.name != name:
                 raise InputError("silo.name is the section's name here. Remove that key.")
             _check_one_model(config, settings)
-            train, heldout = inputs.open_data(dataclasses.replace(settings.data, heldout=data.heldout))
+            train, heldout = texts.open_data(dataclasses.replace(settings.data, heldout=data.heldout))
             if heldout is not None and public.shares_text(heldout, train):
-                inputs.refuse_shared_text(heldout, Path(config.run.dir or ""), is_known=has_begun)
+                texts.refuse_shared_text(heldout, Path(config.run.dir or ""), is_known=has_begun)
                 data = dataclasses.replace(data, heldout=None)
         if not (data.heldout or data.tokenizer or config.train.init_from):
             saved = [str(path) for path in sorted(train.folder.glob("tokenizer.*"))]

@@ -10,7 +10,8 @@ from vaultgemma.federated import fednova
 from vaultgemma.federated.settings import MOST_LOCAL_STEPS, FederationConfig, Member
 from vaultgemma.federated.status import Status, Stretch
 from vaultgemma.federated.transport.messages import Message, ProtocolError
-from vaultgemma.privacy.lineage import Lineage, Spending, related
+from vaultgemma.privacy.federation import related
+from vaultgemma.privacy.lineage import Lineage, Spending
 
 _log = logging.getLogger(__name__)
 _GONE_BACK = "its ledger has gone back, so its own ε is too low; it can return with a new run.dir"

@@ -20,8 +20,8 @@ from vaultgemma.federated.switchboard import StoppedError, Switchboard
 from vaultgemma.federated.transport.messages import Link
 from vaultgemma.huggingface import exporting
 from vaultgemma.model.pretrained import Model
-from vaultgemma.privacy import report
-from vaultgemma.privacy.federation import MODELS_ROUND, SERVER, SERVERS_MODEL, SILOS
+from vaultgemma.privacy import statement
+from vaultgemma.privacy.federation import MODELS_ROUND, SERVER, SERVERS_MODEL, SILOS, joined
 from vaultgemma.runtime import signals
 from vaultgemma.storage import digests, files
 
@@ -121,7 +121,7 @@ def _run(config: FederationConfig, model: SharedModel, store: Store, roster: Ros
 
 
 def _result(model: SharedModel, store: Store, roster: Roster, board: Switchboard, finished: bool) -> Result:
-    trained, folder = model.model(model.start.federated(roster.runs(), roster.together)), store.folder.parent
+    trained, folder = model.model(joined(model.start, roster.runs(), roster.together)), store.folder.parent
     composed, silos = _write(trained, folder / SERVERS_MODEL, store.round), {}
     for entry in composed.get("silos", ()):
         own = roster.runs(name := entry["silo"])
@@ -157,5 +157,5 @@ def _write(model: Model, folder: Path, number: int) -> dict[str, Any]:
 
 
 def _spent(guarantee: dict[str, Any]) -> str:
-    spent = f" ({report.format_epsilon(guarantee['epsilon'])} spent)" if guarantee["private"] else ""
-    return report.claim(guarantee) + spent
+    spent = f" ({statement.format_epsilon(guarantee['epsilon'])} spent)" if guarantee["private"] else ""
+    return statement.claim(guarantee["planned_epsilon"], guarantee["delta"], private=guarantee["private"]) + spent

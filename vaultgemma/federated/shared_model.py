@@ -22,7 +22,7 @@ from vaultgemma.privacy import federation
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.runtime import sharding
 from vaultgemma.storage import digests, files
-from vaultgemma.train import health, memory, metrics, starting
+from vaultgemma.train import health, memory, metrics, origin
 from vaultgemma.train.heldout import heldout_loss, random_loss
 
 
@@ -75,12 +75,12 @@ class SharedModel:
     def __init__(self, config: ServerConfig) -> None:
         self._settings, self._heldout = config.train, _open_heldout(config)
         self.heldout_id = None if self._heldout is None else self._heldout.id
-        start = starting.read(config.train.init_from) if config.train.init_from else None
+        start = origin.read(config.train.init_from) if config.train.init_from else None
         self._tokenizer = tokenizer = _tokenizer(config, start, self._heldout)
         fixed = start.config.inherited() if start else {"vocab_size": tokenizer.vocab_size, "bos_id": tokenizer.bos_id}
         length = config.model.sequence_length if self._heldout is None else self._heldout.sequence_length
         self._config = model = dataclasses.replace(config.model, sequence_length=length, **fixed)
-        starting.check_lora(model, config.train.init_from)
+        origin.check_lora(model, config.train.init_from)
         if model.width % model.heads:
             raise InputError(
                 "A federation's model is a Hugging Face folder. Make model.width a multiple of model.heads."

@@ -29,12 +29,15 @@ from vaultgemma.federated.shared_model import SharedWeights
 from vaultgemma.model import decoder
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.lineage import Lineage, Spending
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy.secret import Secret
 from vaultgemma.runtime import sharding
-from vaultgemma.train import inputs, layout, loop, memory, optimizer
+from vaultgemma.train import loop, memory, optimizer, origin, texts
+from vaultgemma.train.mesh import fit_mesh
+from vaultgemma.train.releases import Paid
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.starting import Origin
-from vaultgemma.train.step import abstract_history, init_state, stand_in_for, zeros
+from vaultgemma.train.stand_ins import stand_in_for
+from vaultgemma.train.start import Options, Run
+from vaultgemma.train.state import abstract_history, init_state, zeros
 
 _log = logging.getLogger(__name__)
 _TICK_SECONDS = 2
@@ -44,30 +47,31 @@ _SHARE_FOR_STEPS = 0.8  # The rest of a round is for saving and encoding.
 @contextlib.contextmanager
 def opened(config: SiloConfig, devices: Sequence[Any] | None, stop: threading.Event) -> Iterator["Trainer"]:
     """Start or resume the silo's run. Every host of the silo calls this."""
-    run, local_steps = planned(config, devices)
-    with loop.opened(run, devices=devices, stop=stop, silo=config.silo.name) as job:
-        job.releases.settle()
-        shared = hosts.together(lambda: SharedWeights(job.config.model, config.silo.personal, "silo.personal"))
-        with Trainer(job, shared, local_steps, stop) as trainer:
+    settings, local_steps = planned(config, devices)
+    options = Options(devices=devices, stop=stop, driver=config.silo.name)
+    with loop.opened(settings, options) as (run, paid, advance):
+        run.saver.wait()
+        shared = hosts.together(lambda: SharedWeights(run.config.model, config.silo.personal, "silo.personal"))
+        with Trainer(run, paid, advance, shared, local_steps) as trainer:
             yield trainer
 
 
 class Trainer:
     """An open run, as the rest of the silo sees it."""
 
-    def __init__(self, job: loop.Job, shared: SharedWeights, local_steps: int, stop: threading.Event) -> None:
-        self._job, self._stop = job, stop
+    def __init__(self, run: Run, paid: Paid, advance: loop.Advance, shared: SharedWeights, local_steps: int) -> None:
+        self._run, self._paid, self._advance, self._stop = run, paid, advance, run.stop
         self.shared = shared
         self.local_steps = local_steps
-        self.folder = job.folder.path
-        self.units = job.data.units
-        self.optimizer = job.config.optimizer
-        start = job.ledger.plan.start
+        self.folder = run.folder.path
+        self.units = run.data.units
+        self.optimizer = run.config.optimizer
+        start = run.ledger.plan.start
         start_digest = start.weights_digest if start else None
-        self.identity = shared.identity(job.config.model, job.data.tokenizer.identity, start_digest)
+        self.identity = shared.identity(run.config.model, run.data.tokenizer.identity, start_digest)
 
-        placements = jax.tree.map(lambda array: array.sharding, job.state.optimizer)
-        restart = functools.partial(optimizer.for_new_round, self.optimizer, decoder.declarations(job.config.model))
+        placements = jax.tree.map(lambda array: array.sharding, paid.state.optimizer)
+        restart = functools.partial(optimizer.for_new_round, self.optimizer, decoder.declarations(run.config.model))
         self._for_new_round = jax.jit(restart, donate_argnums=0, out_shardings=placements)
         self._lock, self._ended = threading.Lock(), threading.Event()
         self._ticker = threading.Thread(target=self._tick, daemon=True)
@@ -87,19 +91,20 @@ class Trainer:
     @property
     def step(self) -> int:
         """The number of updates in the weights."""
-        return int(self._job.state.step)
+        return int(self._paid.state.step)
 
     @property
     def draws(self) -> int:
         """The number of draws charged. It is ahead of `step` once a crash has lost some."""
-        return self._job.draws
+        return self._paid.draws
 
     def spending(self) -> Spending:
-        return self._job.ledger.own()
+        return self._run.ledger.own()
 
     def note_other_runs(self, others: Lineage) -> None:
         """Enter in the ledger the other runs on this silo's data, so that its report counts them."""
-        self._job.releases.note_beside(others)
+        if self._run.ledger.note_beside(others):
+            self._run.folder.write_report(self._run.ledger)
 
     def train(self, start: np.ndarray | None, steps: int) -> np.ndarray:
         """The shared weights after so many steps from `start`, or without one from where they are.
@@ -134,16 +139,16 @@ class Trainer:
             raise
 
     def _train(self, start: np.ndarray | None, steps: int) -> np.ndarray:
-        job = self._job
+        state = self._paid.state
         if start is not None:
-            weights = dict(job.state.weights)
+            weights = dict(state.weights)
             for name, values in self.shared.named(start).items():
                 weights[name] = _placed_like(weights[name], values)
-            restarted = self._for_new_round(job.state.optimizer, weights)
-            job.state = job.state._replace(weights=weights, optimizer=restarted)
-        job.advance(steps)
-        job.releases.settle()
-        return self.shared.flat({name: _gathered(job.state.weights[name]) for name in self.shared.shapes})
+            restarted = self._for_new_round(state.optimizer, weights)
+            state = state._replace(weights=weights, optimizer=restarted)
+        self._paid = self._advance(self._paid._replace(state=state), steps)
+        self._run.saver.wait()
+        return self.shared.flat({name: _gathered(self._paid.state.weights[name]) for name in self.shared.shapes})
 
 
 def _placed_like(array: jax.Array, values: np.ndarray) -> jax.Array:
@@ -190,11 +195,11 @@ def _steps_that_fit(config: SiloConfig, devices: Sequence[Any] | None) -> int:
 
 def step_seconds(config: SiloConfig, folder: RunFolder, devices: Sequence[Any] | None) -> float:
     """Guarantee: timed on random tokens, with every row under the cap in use. A real batch's time tells its size."""
-    data, heldout = hosts.together(lambda: inputs.open_data(config.data))
-    start = hosts.together(lambda: Origin(config, folder, data, heldout).start)
-    model = inputs.fit_model(config.model, data, start)
-    privacy, row = config.privacy, inputs.row_shape(config.data, data)
-    mesh = hosts.together(lambda: layout.fit_mesh(config.mesh, model, privacy.batch_size, devices))
+    data, heldout = hosts.together(lambda: texts.open_data(config.data))
+    start = hosts.together(lambda: origin.find(config, folder, data, heldout).start)
+    model = texts.fit_model(config.model, data, start)
+    privacy, row = config.privacy, texts.row_shape(config.data, data)
+    mesh = hosts.together(lambda: fit_mesh(config.mesh, model, privacy.batch_size, devices))
     mechanism, room = stand_in_for(privacy, data.units), hosts.on_leader(lambda: memory.available(mesh))
     size, step = memory.fit_run(dataclasses.replace(config, model=model), mechanism, row, mesh, room)
 

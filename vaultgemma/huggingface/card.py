@@ -7,6 +7,7 @@ from vaultgemma.huggingface import guarantee
 from vaultgemma.huggingface.configuration import ARCHITECTURES
 from vaultgemma.huggingface.source import is_hub_name
 from vaultgemma.model.pretrained import Model
+from vaultgemma.privacy.report import Report
 from vaultgemma.runtime.markup import in_markdown
 
 _USE = """```python
@@ -23,8 +24,8 @@ _AFTERWARDS = (
 )
 
 
-def text(model: Model, report: dict[str, Any], dtype: str) -> str:
-    config, foreign, is_private = model.config, model.lineage.foreign, report["private"]
+def text(model: Model, report: Report, dtype: str) -> str:
+    config, foreign, is_private = model.config, model.lineage.foreign, report.private
     header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation"}
     if is_private:
         header["tags"] = ["differential-privacy", "dp-sgd"]
@@ -42,7 +43,7 @@ def text(model: Model, report: dict[str, Any], dtype: str) -> str:
         *([] if is_private else [_WARNING]),
         about,
         "## Privacy",
-        *map(in_markdown, filter(None, guarantee.in_words(_on_one_line(report)).split("\n"))),
+        *map(in_markdown, filter(None, report.from_dict(_on_one_line(report.as_dict())).in_words().split("\n"))),
         _AFTERWARDS,
         "## Use",
         _USE,

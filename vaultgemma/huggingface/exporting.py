@@ -11,6 +11,7 @@ from vaultgemma.errors import InputError
 from vaultgemma.huggingface import card, configuration, guarantee, tokenizing, weights
 from vaultgemma.huggingface.source import CONFIG, GENERATION_CONFIG, write_json
 from vaultgemma.model.pretrained import Model
+from vaultgemma.privacy.report import Report
 from vaultgemma.storage import files
 
 Dtype = Literal["float32", "bfloat16", "float16"]
@@ -41,7 +42,7 @@ def export(
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     files.sync(folder.parent)
-    return report
+    return report.as_dict()
 
 
 def destination(out: str | Path) -> Path:
@@ -55,7 +56,7 @@ def destination(out: str | Path) -> Path:
     return folder
 
 
-def _write(folder: Path, model: Model, dtype: str, shard_bytes: int, report: dict[str, Any]) -> None:
+def _write(folder: Path, model: Model, dtype: str, shard_bytes: int, report: Report) -> None:
     """Guarantee: reads the model alone, which holds nothing of the run folder or of the data's."""
     with np.errstate(over="ignore"):
         arrays = {name: np.asarray(weight).astype(dtype, copy=False) for name, weight in model.weights.items()}
@@ -68,7 +69,7 @@ def _write(folder: Path, model: Model, dtype: str, shard_bytes: int, report: dic
     config = configuration.describe(model.config) | ids | {"pad_token_id": None, "dtype": dtype, "torch_dtype": dtype}
     write_json(folder / CONFIG, config | guarantee.stamp(model.lineage, arrays))
     write_json(folder / GENERATION_CONFIG, ids | {"pad_token_id": ends[0]})
-    write_json(folder / guarantee.REPORT, report)
+    write_json(folder / guarantee.REPORT, report.as_dict())
     (folder / "README.md").write_text(card.text(model, report, dtype), encoding="utf-8")
     tokenizing.write(folder, model)
     weights.write(folder, model.config, arrays, shard_bytes)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vaultgemma.huggingface.source import CONFIG, OUR_KEY, Source
-from vaultgemma.privacy import report
+from vaultgemma.privacy import federation, report
 from vaultgemma.privacy.lineage import Lineage
+from vaultgemma.privacy.report import Report
 from vaultgemma.storage import digests, files
 
 REPORT = "privacy.json"
 _VERSION = 3
-_UNSEEN = "No run of vaultgemma lies behind these weights, so nothing here bounds what they reveal of their text."
 _CHANGED = "The weights changed after their export, and no ledger saw how. They may reveal any text used since."
 
 
@@ -49,27 +49,17 @@ def read_stamp(source: Source) -> Stamp | None:
         raise source.damaged(CONFIG, "holds no valid lineage") from None
 
 
-def of_lineage(lineage: Lineage) -> dict[str, Any]:
+def of_lineage(lineage: Lineage) -> Report:
     """Guarantee: weights are private only if the last thing that changed them was a private run of ours."""
-    unbounded = {"private": False, "epsilon": None, "planned_epsilon": None}
     if not lineage.runs:
-        blank = {"version": 1, "delta": None, "unit": None, "mechanism": None, "steps_charged": 0, "steps_planned": 0}
-        return blank | unbounded | {"not_private_because": [_UNSEEN]}
-    content = report.of_lineage(lineage)
+        return Report()
+    found = federation.report_of(lineage) if lineage.side_by_side else report.of_lineage(lineage)
     if any(name.endswith(_change_mark(lineage)) for name in lineage.foreign):
-        return content | unbounded | {"not_private_because": [_CHANGED, *content["not_private_because"]]}
-    return content
-
-
-def in_words(content: dict[str, Any]) -> str:
-    words = report.in_words(content) if content["mechanism"] else f"This model has NO GUARANTEE. {_UNSEEN}"
-    return f"{words}\n\n{_about_rounds(**content['federation'])}" if "federation" in content else words
-
-
-def _about_rounds(rounds: int | None, model_round: int | None, has_model: bool) -> str:
-    stored = "from a round that it does not record" if model_round is None else f"from round {model_round:,}"
-    model = f"The stored model is {stored}." if has_model else "No model is stored yet."
-    return f"These figures count all that the silos are known to have spent, in {rounds or 0:,} rounds. {model}"
+        reasons = [_CHANGED, *found.not_private_because]
+        return dataclasses.replace(
+            found, private=False, epsilon=None, planned_epsilon=None, not_private_because=reasons
+        )
+    return found
 
 
 def _change_mark(lineage: Lineage) -> str:

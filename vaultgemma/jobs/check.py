@@ -22,7 +22,8 @@ from vaultgemma.errors import InputError, RunError
 from vaultgemma.jobs.check_sum import SumCheck
 from vaultgemma.runtime import sharding, signals
 from vaultgemma.storage import files
-from vaultgemma.train import layout, memory, noise_checks
+from vaultgemma.train import memory, noise_checks
+from vaultgemma.train import mesh as meshes
 from vaultgemma.train.settings import RunConfig
 
 _log = logging.getLogger(__name__)
@@ -92,9 +93,9 @@ def check(config: str | None = None, overrides: configs.Overrides = (), *, scrat
         return result
     settings, parent = hosts.together(lambda: _read_arguments(config, overrides, scratch))
     hosts.check_agreement({"the config": repr(settings), "--scratch": scratch})
-    mesh = hosts.together(lambda: layout.fit_mesh(settings.mesh, settings.model, settings.privacy.largest_batch_size))
+    mesh = hosts.together(lambda: meshes.fit_mesh(settings.mesh, settings.model, settings.privacy.largest_batch_size))
     result.device = f"{mesh.size} × {mesh.devices.flat[0].device_kind}"
-    result.setting["mesh"] = layout.as_overrides(mesh.devices.shape)
+    result.setting["mesh"] = meshes.as_overrides(mesh.devices.shape)
 
     for name, of_noise in noise_checks.CHECKS.items():
         _make(result, name, functools.partial(of_noise, mesh))

@@ -20,7 +20,7 @@ from vaultgemma.data.example import Example
 from vaultgemma.errors import RunError
 from vaultgemma.model import decoder, lora
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.privacy.gradient import Batch
+from vaultgemma.privacy.gradient import Batch, clipped_sums
 from vaultgemma.runtime import sharding
 from vaultgemma.train import step
 from vaultgemma.train.clipping import Method
@@ -108,7 +108,8 @@ class SumCheck:
         @functools.partial(jax.jit, out_shardings=NamedSharding(mesh, P()))
         def total(trained: decoder.Weights, frozen: decoder.Weights, batch: Batch) -> tuple[Any, jax.Array]:
             trained, frozen = decoder.for_compute(model, trained), decoder.for_compute(model, frozen)
-            by_lane, _ = step.clipped_sums_by_lane(model, method, mesh, clip_norm, trained, batch, frozen)
+            objective = step.objective_of(model, method, mesh, trained, frozen, batch)
+            by_lane = decoder.stacked(clipped_sums(objective, batch, clip_norm)[0], axis=1)
             return sharding.add_lanes(by_lane, decoder.declarations(model), mesh), jax.vmap(optax.tree.norm)(by_lane)
 
         weights = (self._trained, self._frozen)

@@ -12,7 +12,7 @@ from vaultgemma import hosts
 from vaultgemma.data import speeches
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import RunError
-from vaultgemma.privacy import report
+from vaultgemma.privacy import statement
 from vaultgemma.storage import files
 from vaultgemma.train import heldout, loop
 from vaultgemma.train.settings import RunConfig
@@ -59,7 +59,10 @@ def train_and_resume(folder: Path, dtype: str, mesh: Mesh, stop: threading.Event
     if ended.heldout_loss is None or not ended.heldout_loss < unigram:
         raise RunError(f"The held-out loss of {ended.heldout_loss} is not under a unigram model's {unigram:.3f}.")
     found = f"held-out loss {ended.heldout_loss:.3f}, where a unigram model has {unigram:.3f}"
-    return f"{found}; ε {report.format_epsilon(ended.epsilon)}; {_STEPS} steps, resumed at {half}", ended.heldout_loss
+    return (
+        f"{found}; ε {statement.format_epsilon(ended.epsilon)}; {_STEPS} steps, resumed at {half}",
+        ended.heldout_loss,
+    )
 
 
 def _prepare(config: RunConfig, folder: Path) -> None:

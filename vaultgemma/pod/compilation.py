@@ -16,9 +16,12 @@ from vaultgemma.pod import collectives, topology
 from vaultgemma.privacy import calibration
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.runtime import sharding
-from vaultgemma.train import inputs, layout, memory, starting
+from vaultgemma.train import memory, origin, texts
+from vaultgemma.train import mesh as meshes
+from vaultgemma.train.mesh import for_mesh
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import abstract_history, for_mesh, stand_in_for
+from vaultgemma.train.stand_ins import stand_in_for
+from vaultgemma.train.state import abstract_history
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +51,7 @@ class Compiled:
     def __str__(self) -> str:
         needed = "more than" if self.hbm_gib_per_chip is None else f"{self.hbm_gib_per_chip:.1f} GiB of"
         lines = [
-            f"{self.parameters:,} parameters on {self.chips:,} chips: {layout.as_overrides((*self.mesh.values(),))}",
+            f"{self.parameters:,} parameters on {self.chips:,} chips: {meshes.as_overrides((*self.mesh.values(),))}",
             f"  batch        up to {self.max_batch_size:,}, as {self.microbatches:,} microbatches of "
             f"{self.microbatch_size} on each chip; {self.attention} attention",
             f"  memory       {needed} a chip's {topology.HBM_BYTES / 2**30} GiB: "
@@ -74,11 +77,11 @@ class Compiled:
 
 def compile_for(config: RunConfig, topology_name: str, slices: int = 1) -> Compiled:
     """With `data.train` set, its manifest gives the shapes; no text is read. Otherwise the config's stand-ins do."""
-    data = inputs.open_data(config.data)[0] if config.data.train else None
-    model = config.model if data is None else inputs.fit_model(config.model, data)
-    model = starting.shaped(model, config.train)
-    row = (1, model.sequence_length) if data is None else inputs.row_shape(config.data, data)
-    mesh = layout.fit_mesh(
+    data = texts.open_data(config.data)[0] if config.data.train else None
+    model = config.model if data is None else texts.fit_model(config.model, data)
+    model = origin.shaped(model, config.train)
+    row = (1, model.sequence_length) if data is None else texts.row_shape(config.data, data)
+    mesh = meshes.fit_mesh(
         config.mesh, model, config.privacy.largest_batch_size, topology.devices(topology_name, slices)
     )
     attention, mechanism = for_mesh(model, mesh).attention, _mechanism(config, data)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import fft, optimize
 
 from vaultgemma.errors import InputError
-from vaultgemma.privacy import losses
+from vaultgemma.privacy import losses, schemes
 from vaultgemma.privacy.losses import Losses
 from vaultgemma.privacy.mechanism import Mechanism, Phase
 
@@ -40,39 +40,27 @@ def composed(runs: Sequence[tuple[Mechanism, int]], delta: float) -> float:
 def _composed(runs: tuple[tuple[Mechanism, int], ...], delta: float) -> float:
     if not any(draws for _, draws in runs):
         return 0.0
-    if (found := _draws(runs, delta)) is None:
+    if (found := losses_of(runs, delta)) is None:
         return math.inf
     directions, repeats, grid = found
-    totals = [_compose(direction, repeats, grid, delta) for direction in directions]
+    totals = [compose(direction, repeats, grid, delta) for direction in directions]
     # Losses above the window were counted as infinite, and those below it matter to no epsilon inside it.
     return round_up(max(max(_least_epsilon(total, grid, delta), total.first * grid) for total in totals), _DECIMALS)
 
 
-def deltas(runs: Sequence[tuple[Mechanism, int]], epsilons: np.ndarray, least: float) -> np.ndarray:
-    """The composed delta at each epsilon, tight from 1 down to `least`. Guarantee: never under the true one."""
-    if (found := _draws(tuple(runs), least)) is None:
-        return np.ones(len(epsilons))
-    directions, repeats, grid = found
-    # One composition is accurate in the tail, and the other in the bulk.
-    bounds = [
-        [_deltas(_compose(direction, repeats, grid, focus), grid, epsilons) for focus in (least, 0.5)]
-        for direction in directions
-    ]
-    return np.min(bounds, axis=1).max(axis=0)
-
-
-def _draws(
+def losses_of(
     runs: tuple[tuple[Mechanism, int], ...], delta: float
 ) -> tuple[list[tuple[Losses, ...]], list[int], float] | None:
     """Each phase's losses in both directions, how often each is drawn, and their grid. None for too little noise."""
-    counts = [(phase, run.group_size, count) for run, draws in runs for phase, count in run.draws_of_a_unit(draws)]
-    if any(phase.noise_multiplier < _LEAST_NOISE for phase, _, _ in counts):
+    events = [event for run, draws in runs for event in schemes.of(run).events(draws)]
+    if any(event.phase.noise_multiplier < _LEAST_NOISE for event in events):
         return None
-    grid = min(_grid(phase, run.group_size) for run, _ in runs for phase in run.phases)
+    planned = [event for run, _ in runs for event in schemes.of(run).events(run.steps)]
+    grid = min(_grid(event.phase, event.population) for event in planned)
     negligible = 1e-5 * delta / sum(run.steps for run, _ in runs)
-    one_draw = [losses.of_one_draw(phase, dataset_size, grid, negligible) for phase, dataset_size, _ in counts]
+    one_draw = [losses.of_one_draw(event.phase, event.population, grid, negligible) for event in events]
     # The real data set against the blanked one, and the blanked one against the real.
-    return list(zip(*one_draw, strict=True)), [count for _, _, count in counts], grid
+    return list(zip(*one_draw, strict=True)), [event.repeats for event in events], grid
 
 
 def round_up(value: float, decimals: int) -> float:
@@ -94,7 +82,7 @@ def _grid(phase: Phase, dataset_size: int) -> float:
     return 2.0 ** math.floor(math.log2(max(0.1 * spread, reach / 1e5, 2e-6)))
 
 
-def _compose(phases: tuple[Losses, ...], repeats: list[int], grid: float, delta: float) -> Losses:
+def compose(phases: tuple[Losses, ...], repeats: list[int], grid: float, delta: float) -> Losses:
     """Upper bounds on the summed losses' probabilities, in a window about the tail that decides this delta.
 
     An FFT's round-off is relative to the distribution's peak, and after 100,000 draws it is as large as the tail that
@@ -128,20 +116,6 @@ def _compose(phases: tuple[Losses, ...], repeats: list[int], grid: float, delta:
     infinite = sum(count * phase.infinite for phase, count in zip(phases, repeats, strict=True))
     infinite += _OUTSIDE_WINDOW * math.exp(min(log_untilt[-1], -math.log(_OUTSIDE_WINDOW)))
     return Losses(first, probabilities, infinite)
-
-
-def _deltas(total: Losses, grid: float, epsilons: np.ndarray) -> np.ndarray:
-    """The delta of these losses at each epsilon. Below their window, nothing is known."""
-    from scipy import signal  # Late: it takes half a second, and a run by itself does not need it.
-
-    # A step down the grid turns a delta d into d * e^-grid + (1 - e^-grid) * the probability above the new point.
-    descending = signal.lfilter([-math.expm1(-grid)], [1, -math.exp(-grid)], np.cumsum(total.probabilities[::-1]))
-    on_grid = np.append(descending[::-1], 0)  # From the point under the first loss.
-    points, beyond = np.divmod(epsilons, grid)
-    places = points.astype(np.int64) - total.first + 1
-    lower, upper = (on_grid[np.clip(places + step, 0, len(on_grid) - 1)] for step in (0, 1))
-    between = lower + (upper - lower) * np.expm1(beyond) / math.expm1(grid)  # It is linear in e^epsilon there.
-    return np.where(places < 0, 1, np.minimum((total.infinite + between) * (1 + 1e-9), 1))
 
 
 def _least_epsilon(total: Losses, grid: float, delta: float) -> float:

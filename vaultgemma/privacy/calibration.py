@@ -8,9 +8,8 @@ from scipy import optimize, stats
 
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.privacy import accounting
-from vaultgemma.privacy.draft import banded, uncalibrated
 from vaultgemma.privacy.mechanism import Mechanism, Phase
-from vaultgemma.privacy.settings import MOST_BANDS, PrivacyConfig
+from vaultgemma.privacy.settings import MOST_BANDS, PrivacyConfig, banded, uncalibrated
 
 _SHARE_WITHOUT_CAP = 0.99  # The rest of the target pays for truncation.
 _NOISE_RANGE = (0.1, 1e5)

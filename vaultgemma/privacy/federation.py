@@ -1,16 +1,158 @@
-"""What a federation's folder shows to have been spent, which may be more than lies behind its stored model."""
+"""The guarantee of a federation's model: each silo's total, and one for a person who is in them all.
 
+Its silos are the last runs of its lineage, side by side. A run that starts from the model takes them for a chain.
+"""
+
+import collections
 import contextlib
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from vaultgemma.privacy import report, schemes, statement
 from vaultgemma.privacy.ledger import Ledger
-from vaultgemma.privacy.lineage import Lineage, furthest
+from vaultgemma.privacy.lineage import Lineage, Spending, furthest, total
+from vaultgemma.privacy.report import Report, RunSummary
 from vaultgemma.storage import files
 
 SERVER, SERVERS_MODEL, SILOS = "server", "model", "silos"  # In a federation's folder.
 ROUND, ROUND_VERSION = "round.json", 2  # In each of the server's saves.
 MODELS_ROUND = "federation.json"  # In the model's folder.
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiloSummary(RunSummary):
+    """One run of a silo. The last four fields are the silo's total over every run on its data, as its own report's."""
+
+    mechanism: dict[str, Any]
+    epsilon: float | None = None
+    planned_epsilon: float | None = None
+    private: bool = True
+    total_delta: float | None = None
+
+    @property
+    def claim(self) -> str:
+        return statement.claim(self.planned_epsilon, self.total_delta or self.delta, private=self.private)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FederationReport(Report):
+    silos: list[SiloSummary] = field(default_factory=list)
+    federation: dict[str, Any] | None = None  # For a federation's folder: its rounds, and those of its stored model.
+
+    def as_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in super().as_dict().items() if key != "federation" or value}
+
+    def in_words(self) -> str:
+        lines = self._silos_in_words() if self.private else [super().in_words()]
+        if self.federation:
+            lines += ["", _about_rounds(**self.federation)]
+        return "\n".join(lines)
+
+    @classmethod
+    def from_dict(cls, content: dict[str, Any]) -> Self:
+        return super().from_dict(content | {"silos": [SiloSummary(**run) for run in content["silos"]]})
+
+    def _silos_in_words(self) -> list[str]:
+        by_silo = collections.defaultdict(list)
+        for run in self.silos:
+            by_silo[run.silo].append(run)
+        lines = [
+            f"This model was trained across silos, by {(self.mechanism or {})['name']}. Each has its own guarantee, "
+            "under zero-out adjacency, which counts every run on its data:"
+        ]
+        for name, runs in by_silo.items():
+            last, steps = runs[-1], sum(run.steps for run in runs)
+            spent = statement.format_epsilon(last.epsilon)
+            lines.append(
+                f"- {name}: {last.claim} for each {last.unit}. After {steps:,} steps it has spent ε = {spent}."
+            )
+        in_all = f"{statement.SILOS} With one {self.unit} in every silo it is {self.claim}."
+        lines += ["", statement.covers(self.unit), in_all, statement.spent(self), ""]
+        return lines + statement.limits(self, {run.data_id for run in self.silos})
+
+
+def joined(start: Lineage, silos: Sequence[Spending], together: Iterable[tuple[str, ...]] = ()) -> Lineage:
+    """The lineage of a model that these silos' runs trained from the `start`."""
+    declared = tuple(run.earlier_data for run in silos)
+    return dataclasses.replace(start.followed_by(silos, together), side_by_side=len(silos), declared=declared)
+
+
+def parts(lineage: Lineage) -> tuple[Lineage, list[Spending]]:
+    """The inverse of `joined`: the start, and the silos' runs as their own ledgers have them."""
+    count = len(lineage.runs) - lineage.side_by_side
+    silos, declared = lineage.runs[count:], lineage.declared
+    if not declared:  # Exports before version 3 keep only what all the silos agreed on, in the first.
+        declared = tuple(silos[0].earlier_data for _ in silos)
+    as_declared = [dataclasses.replace(run, earlier_data=said) for run, said in zip(silos, declared, strict=True)]
+    return Lineage(lineage.foreign, lineage.runs[:count], together=lineage.together), as_declared
+
+
+def related(runs: Sequence[Spending], silo: str | None) -> list[Spending]:
+    """Among a federation's runs, those of one silo and those of any other on the same data."""
+    own = {run.data_id for run in runs if run.silo == silo}
+    return [run for run in runs if run.data_id in own]
+
+
+def report_of(lineage: Lineage) -> FederationReport:
+    """Guarantee: epsilon is for a person who has one unit in every silo, whatever each silo takes for a unit."""
+    start, silos = parts(lineage)
+    histories = [start.followed_by([silo]) for silo in silos]
+    met = {run.run_id for history in histories for run in history.composed()}
+    composed = [run for run in lineage.runs if run.run_id in met]
+    unit = " or ".join(sorted({run.mechanism.unit for run in composed}))
+    delta = max(run.mechanism.delta for run in silos)
+    spent, planned = total(composed, delta, lineage.together)
+    methods = " or ".join(sorted({schemes.of(run.mechanism).name for run in silos}))
+    earlier = [report.summary(run, lineage, composed) for run in start.runs]
+
+    # The runs taken as a chain, with one name for their units, give the verdict and the limits.
+    alike = [dataclasses.replace(run, mechanism=dataclasses.replace(run.mechanism, unit=unit)) for run in lineage.runs]
+    chain = report.of_lineage(Lineage(lineage.foreign, tuple(alike), together=lineage.together))
+    return FederationReport(
+        private=chain.private,
+        not_private_because=chain.not_private_because,
+        epsilon=spent,
+        planned_epsilon=planned,
+        own_epsilon=total(silos, delta, lineage.together).spent,
+        delta=delta,
+        unit=unit,
+        covers=chain.covers,
+        steps_charged=sum(run.draws for run in silos),
+        steps_planned=sum(run.mechanism.steps for run in silos),
+        mechanism={"name": f"{methods}, in each silo"},
+        earlier_runs=earlier,
+        data_sets=report.data_totals(lineage, report.histories(start) + histories),
+        starting_weights=statement.about_starting_weights(lineage.foreign, earlier, unit),
+        outside_the_guarantee=chain.outside_the_guarantee,
+        silos=[_silo_summary(run, lineage, composed) for run in lineage.runs[len(start.runs) :]],
+    )
+
+
+def _silo_summary(run: Spending, lineage: Lineage, composed: Sequence[Spending]) -> SiloSummary:
+    start, silos = parts(lineage)
+    own_last = sorted(related(silos, run.silo), key=lambda other: other.silo == run.silo)
+    own = report.of_lineage(start.followed_by(own_last))
+    return SiloSummary(
+        **vars(report.summary(run, lineage, composed)),
+        mechanism=dataclasses.asdict(run.mechanism),
+        epsilon=own.epsilon,
+        planned_epsilon=own.planned_epsilon,
+        private=own.private,
+        total_delta=own.delta,
+    )
+
+
+def _about_rounds(rounds: int | None, model_round: int | None, has_model: bool) -> str:
+    stored = "from a round that it does not record" if model_round is None else f"from round {model_round:,}"
+    model = f"The stored model is {stored}." if has_model else "No model is stored yet."
+    return f"These figures count all that the silos are known to have spent, in {rounds or 0:,} rounds. {model}"
+
+
+def is_folder(path: Path) -> bool:
+    return (path / SERVER).is_dir() and not (path / "ledger").exists()
 
 
 def last_round(server: Path) -> dict[str, Any] | None:
@@ -21,7 +163,7 @@ def last_round(server: Path) -> dict[str, Any] | None:
     return None
 
 
-def spent(folder: Path, stored: Lineage | None) -> tuple[Lineage, dict[str, int | None]]:
+def spent(folder: Path, stored: Lineage | None) -> tuple[Lineage, dict[str, Any]]:
     """The lineage with every charge, and the rounds behind the server and behind the `stored` model.
 
     Guarantee: no count of draws is under the model's, the server's, or that of a silo's ledger in this folder.
@@ -30,12 +172,12 @@ def spent(folder: Path, stored: Lineage | None) -> tuple[Lineage, dict[str, int 
     heard = Lineage.from_dict({"foreign": [], "runs": []} | record.get("roster", {}))
     ledgers = [folder / SILOS / name / "ledger" for name in files.entries(folder / SILOS)]
     opened = [Ledger.open(path) for path in ledgers if path.is_dir() and files.entries(path)]
-    start, written = (stored or Lineage()).parts()
+    start, written = parts(stored or Lineage())
     if stored is None:
         own = next((ledger.plan.start.lineage for ledger in opened if ledger.plan.start), Lineage())
         start = Lineage.from_dict(record["start"]) if "start" in record else own
     runs = furthest(heard.runs, written, (ledger.own() for ledger in opened))
-    rounds = {"rounds": record.get("round"), "model_round": None}
+    rounds = {"rounds": record.get("round"), "model_round": None, "has_model": stored is not None}
     with contextlib.suppress(files.DamagedError):
         rounds["model_round"] = files.read_sealed(folder / SERVERS_MODEL / MODELS_ROUND, 1)["round"]
-    return start.federated(sorted(runs, key=lambda run: run.silo or ""), heard.together), rounds
+    return joined(start, sorted(runs, key=lambda run: run.silo or ""), heard.together), rounds

@@ -1,9 +1,11 @@
-"""What lies behind a set of weights: our runs, with what each has spent, and training by others."""
+"""What lies behind a set of weights: our runs, with what each has spent, and the total that follows for a unit."""
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 from vaultgemma.errors import InputError
 from vaultgemma.privacy.mechanism import Mechanism
@@ -35,8 +37,8 @@ class Spending:
 class Lineage:
     foreign: tuple[str, ...] = ()  # Names of weights whose training no ledger of ours saw.
     runs: tuple[Spending, ...] = ()  # Oldest first.
-    side_by_side: int = 0  # In a federation's model, how many of the last runs are its silos.
-    declared: tuple[EarlierData, ...] = ()  # What each of those silos said of the runs before the federation.
+    side_by_side: int = 0  # How many of the last runs trained the weights at once. federation.py reads them.
+    declared: tuple[EarlierData, ...] = ()  # What each of those said of the runs before them.
     together: tuple[tuple[str, ...], ...] = ()  # Sets of runs, by id, that were all planned before any made a step.
 
     def followed_by(self, runs: Sequence[Spending], together: Iterable[tuple[str, ...]] = ()) -> "Lineage":
@@ -47,27 +49,10 @@ class Lineage:
         """
         said = {run.earlier_data for run in runs}
         first = said.pop() if len(said) == 1 else "overlapping"
-        beside = (dataclasses.replace(run, earlier_data="overlapping" if i else first) for i, run in enumerate(runs))
-        return Lineage(self.foreign, (*self.runs, *beside), together=tuple(dict.fromkeys((*self.together, *together))))
-
-    def federated(self, silos: Sequence[Spending], together: Iterable[tuple[str, ...]] = ()) -> "Lineage":
-        """That of a federation's model, which began from these weights."""
-        declared = tuple(run.earlier_data for run in silos)
-        return dataclasses.replace(self.followed_by(silos, together), side_by_side=len(silos), declared=declared)
-
-    def parts(self) -> tuple["Lineage", tuple[Spending, ...]]:
-        """The inverse of `federated`: the starting weights' lineage, and the silos' runs as their ledgers have them."""
-        count = len(self.runs) - self.side_by_side
-        silos = self.runs[count:]
-        # Exports before version 3 keep only what all the silos agreed on.
-        said = self.declared or [run.earlier_data for run in silos[:1]] * len(silos)
-        silos = tuple(dataclasses.replace(run, earlier_data=own) for run, own in zip(silos, said, strict=True))
-        return Lineage(self.foreign, self.runs[:count], together=self.together), silos
-
-    def of_silo(self, name: str) -> "Lineage":
-        """The runs of a federation that count for one silo's units, with its own newest run last."""
-        start, silos = self.parts()
-        return start.followed_by(sorted(related(silos, name), key=lambda run: run.silo == name))
+        beside = [dataclasses.replace(run, earlier_data=first) for run in runs[:1]]
+        beside += [dataclasses.replace(run, earlier_data="overlapping") for run in runs[1:]]
+        sets = tuple(dict.fromkeys((*self.together, *together)))
+        return Lineage(self.foreign, (*self.runs, *beside), together=sets)
 
     def protected(self) -> tuple[Spending, ...]:
         """The runs whose data no later run has declared public."""
@@ -75,24 +60,8 @@ class Lineage:
         return self.runs[first:]
 
     def composed(self) -> tuple[Spending, ...]:
-        """The runs that a unit of the last one, or of every silo, may have been in."""
-        if not self.side_by_side:
-            return self.sharing(self.runs[-1].data_id)
-        start, silos = self.parts()
-        met = {run.run_id for silo in silos for run in start.followed_by([silo]).composed()}
-        return tuple(run for run in self.runs if run.run_id in met)
-
-    def of_data(self, data_id: str) -> tuple[Spending, ...]:
-        """The runs that a unit of any protected run's data may have been in, whether before that run or after it."""
-        start, silos = self.parts()
-        views = [Lineage(runs=start.runs[:end]) for end in range(1, len(start.runs) + 1)]
-        met: set[str] = set()
-        for view in [*views, *(start.followed_by([silo]) for silo in silos)]:
-            if view.runs[-1].data_id == data_id:
-                met.update(run.run_id for run in view.composed())
-            elif any(run.data_id == data_id for run in view.composed()):
-                met.add(view.runs[-1].run_id)
-        return tuple(run for run in self.protected() if run.run_id in met)
+        """The runs that a unit of the last one may have been in."""
+        return self.sharing(self.runs[-1].data_id)
 
     def sharing(self, data_id: str) -> tuple[Spending, ...]:
         """The runs that a unit of this data may have been in.
@@ -111,31 +80,54 @@ class Lineage:
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`."""
-        runs = (
-            run | {"mechanism": Mechanism.from_dict(run["mechanism"]), "not_private": tuple(run["not_private"])}
-            for run in record["runs"]
-        )
+        runs = []
+        for run in record["runs"]:
+            typed = {"mechanism": Mechanism.from_dict(run["mechanism"]), "not_private": tuple(run["not_private"])}
+            runs.append(Spending(**(run | typed)))
         return cls(
             tuple(record["foreign"]),
-            tuple(Spending(**run) for run in runs),
+            tuple(runs),
             record.get("side_by_side", 0),
             tuple(record.get("declared", ())),
             tuple(map(tuple, record.get("together", ()))),
         )
 
 
-def related(runs: Sequence[Spending], silo: str) -> list[Spending]:
-    """Among a federation's runs, those of one silo and those of any other on the same data."""
-    own = {run.data_id for run in runs if run.silo == silo}
-    return [run for run in runs if run.data_id in own]
-
-
 def furthest(*records: Iterable[Spending]) -> tuple[Spending, ...]:
     """Each run once, with the most draws that any record gives it, and every reason why it is not private."""
     found: dict[str, Spending] = {}
-    for run in (run for record in records for run in record):
+    for run in itertools.chain(*records):
         known = found.get(run.run_id, run)
         reasons = tuple(dict.fromkeys((*known.not_private, *run.not_private)))
         draws = min(max(known.draws, run.draws), known.mechanism.steps)
         found[run.run_id] = dataclasses.replace(known, draws=draws, not_private=reasons)
     return tuple(found.values())
+
+
+class Total(NamedTuple):
+    """None stands for no finite ε."""
+
+    spent: float | None  # Of the charged steps. It holds only if no stop and no setting was chosen from a result.
+    planned: float | None  # Of the whole plans. It holds however they were.
+
+
+def total(runs: Sequence[Spending], delta: float, together: Sequence[tuple[str, ...]] = ()) -> Total:
+    """The one source of every ε that is stated for data that was trained on.
+
+    Guarantee: it is for a unit that is in all these runs. Only those in one set of `together` count as planned at once.
+    """
+    from vaultgemma.privacy import accounting  # Late: it takes a second, and opening a model needs no ε.
+    from vaultgemma.privacy.options import adaptive
+
+    runs = sorted(runs, key=lambda run: run.run_id)  # Or the last digit could depend on who asks.
+    choices: dict[object, tuple[Mechanism, ...]] = {}
+    for place, run in enumerate(runs):
+        choice = next((ids for ids in together if run.run_id in ids), place)
+        choices[choice] = (*choices.get(choice, ()), run.mechanism)
+    if len(choices) == 1:
+        planned = accounting.composed([(run.mechanism, run.mechanism.steps) for run in runs], delta)
+    else:
+        planned = adaptive.total(list(choices.values()), delta)
+    if math.isinf(planned):
+        return Total(None, None)
+    return Total(accounting.composed([(run.mechanism, run.draws) for run in runs], delta), planned)

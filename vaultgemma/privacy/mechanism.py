@@ -11,8 +11,8 @@ nothing. One draw of the mechanism
 That is the truncated subsampled Gaussian mechanism. Everything a run releases is computed from these noisy sums and
 public inputs, so its privacy loss is at most that of the draws composed (accounting.py), which the ledger counts.
 
-With b bands, draw t samples only from the units whose place (groups.py) is t modulo b, and the noise is correlated
-over b draws (bands.py). A unit then meets one draw in b, each the same mechanism on `group_size` units.
+schemes.py ties those parts together. Two options change them, and each has its own argument: a `strategy` of several
+bands (options/bands.py), and `curves` (options/curves.py).
 """
 
 import math
@@ -113,10 +113,6 @@ class Mechanism:
                 counts.append((phase, count))
             draws -= count
         return counts
-
-    def draws_of_a_unit(self, draws: int) -> list[tuple[Phase, int]]:
-        """Guarantee: among the first `draws` draws, no group is sampled more often than this in any phase."""
-        return [(phase, -(-count // self.bands)) for phase, count in self.draws_by_phase(draws)]
 
     def phase(self, draw: int) -> Phase:
         """The phase of a draw. Draws are numbered from 0."""

@@ -1,14 +1,11 @@
-"""The in-memory secret, and the Gaussian noise that ChaCha20 (RFC 8439) makes of it."""
+"""Gaussian noise from a key, by ChaCha20 (RFC 8439) and the Box-Muller transform."""
 
 from __future__ import annotations
 
 import functools
-import hashlib
-import hmac
 import math
-import secrets
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -24,59 +21,23 @@ _NORMALS_PER_BLOCK = 8
 _MOST_BLOCKS_PER_CHUNK = 8192
 
 
-class Secret:
-    """256 bits from which a job derives all its samples and noise.
-
-    Guarantee: it cannot be printed, pickled or copied, and each draw has one key for sampling and another for noise,
-    from which neither the secret nor any other key can be computed.
-    """
-
-    __slots__ = ("_bits",)
-
-    def __init__(self) -> None:
-        self._bits = secrets.token_bytes(32)
-
-    @classmethod
-    def from_debug_seed(cls, seed: int) -> Self:
-        """A repeatable stand-in. Anyone can compute it, so it gives no privacy."""
-        secret = cls()
-        secret._bits = hashlib.sha256(f"vaultgemma debug seed {seed}".encode()).digest()
-        return secret
-
-    def share(self, from_leader: Callable[[np.ndarray], np.ndarray]) -> None:
-        """Take the leader's bits. Hosts with a secret each could sample one unit twice in a step."""
-        self._bits = from_leader(np.frombuffer(self._bits, "<u4")).astype("<u4").tobytes()
-
-    def choice_key(self, draw: int, unit: int) -> bytes:
-        return self._key(f"unit {unit:d}", draw)
-
-    def sampling_key(self, draw: int) -> bytes:
-        return self._key("sampling", draw)
-
-    def noise_key(self, draw: int) -> np.ndarray:
-        """Eight words. Pass them to a jitted function as an argument: a captured key is compiled into the program."""
-        return np.frombuffer(self._key("noise", draw), "<u4")
-
-    def _key(self, stream: str, draw: int) -> bytes:
-        return hmac.digest(self._bits, f"{stream} {draw:d}".encode(), "sha256")
-
-    def __repr__(self) -> str:
-        return "Secret(...)"
-
-    def __reduce_ex__(self, _protocol: object) -> NoReturn:
-        raise TypeError("The secret stays in this process's memory: it cannot be pickled or copied.")
-
-
 def normals(key: UInt32[Array, "8"], shapes: Sequence[tuple[int, ...]]) -> list[Float32[Array, "..."]]:
     """Standard normal noise, an array for each shape.
 
     Guarantee: every pair of values comes from key stream bits of its own: the nonce is the array's number, and the
     counter follows the place in the whole array, whichever device computes it.
     """
-    if any(math.prod(shape[:-1]) * -(-math.prod(shape[-1:]) // _NORMALS_PER_BLOCK) > 2**31 for shape in shapes):
+    # A block gives eight values. They lie in one row, so that each device can generate its own shard.
+    grids = [(*shape[:-1], -(-math.prod(shape[-1:]) // _NORMALS_PER_BLOCK)) for shape in shapes]
+    if any(math.prod(grid) > 2**31 for grid in grids):
         raise ValueError("A weight of over 2**34 values could exhaust ChaCha20's counter. Split it.")
+
+    def laid_out(generate: Callable[..., list[list[Array]]], key: Array) -> list[Array]:
+        rows = [jnp.concatenate(values, axis=-1) for values in generate(grids, key)]
+        return [row[..., : math.prod(shape[-1:])].reshape(shape) for row, shape in zip(rows, shapes, strict=True)]
+
     return jax.lax.platform_dependent(
-        key, cpu=functools.partial(_in_chunks, shapes), default=functools.partial(_by_row, shapes)
+        key, cpu=functools.partial(laid_out, _in_chunks), default=functools.partial(laid_out, _at_once)
     )
 
 
@@ -139,26 +100,23 @@ def _normal_blocks(key: Array, counters: Array, stream: Any) -> list[Array]:
     return [values for first in range(0, 16, 4) for values in box_muller(*words[first : first + 4])]
 
 
-def _by_row(shapes: Sequence[tuple[int, ...]], key: Array) -> list[Array]:
-    """In the weights' own shapes, so that each device of an accelerator generates only its shard."""
-    noise = []
-    for stream, shape in enumerate(shapes):
-        *rows, width = shape or (1,)
-        grid = (*rows, -(-width // _NORMALS_PER_BLOCK))
-        counters = jnp.arange(math.prod(grid), dtype=jnp.uint32).reshape(grid)
-        noise.append(jnp.concatenate(_normal_blocks(key, counters, stream), axis=-1)[..., :width].reshape(shape))
-    return noise
+def _at_once(grids: Sequence[tuple[int, ...]], key: Array) -> list[list[Array]]:
+    """The blocks of each array, in a grid of that shape."""
+    return [
+        _normal_blocks(key, jnp.arange(math.prod(grid), dtype=jnp.uint32).reshape(grid), stream)
+        for stream, grid in enumerate(grids)
+    ]
 
 
-def _in_chunks(shapes: Sequence[tuple[int, ...]], key: Array) -> list[Array]:
-    """From one loop over chunks that fit a CPU's cache: quicker both to compile and to run."""
-    sizes = [-(-math.prod(shape) // _NORMALS_PER_BLOCK) for shape in shapes]
+def _in_chunks(grids: Sequence[tuple[int, ...]], key: Array) -> list[list[Array]]:
+    """The same values, from one loop over chunks that fit a CPU's cache: quicker both to compile and to run."""
+    sizes = [math.prod(grid) for grid in grids]
     blocks = min(-(-max(sizes) // 4), _MOST_BLOCKS_PER_CHUNK)  # Small arrays are padded to a whole chunk.
     counts = [-(-size // blocks) for size in sizes]
     places = np.array([(stream, chunk) for stream, count in enumerate(counts) for chunk in range(count)], np.uint32)
     offsets = jnp.arange(blocks, dtype=jnp.uint32)
     runs = jax.lax.map(lambda place: _normal_blocks(key, place[1] * blocks + offsets, place[0]), places)
-    return [
-        jnp.concatenate([run[end - count : end] for run in runs]).ravel()[: math.prod(shape)].reshape(shape)
-        for shape, count, end in zip(shapes, counts, np.cumsum(counts), strict=True)
-    ]
+    arrays = []
+    for grid, size, count, end in zip(grids, sizes, counts, np.cumsum(counts), strict=True):
+        arrays.append([run[end - count : end].ravel()[:size].reshape(grid) for run in runs])
+    return arrays

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 
-from vaultgemma.privacy.mechanism import Mechanism
-from vaultgemma.privacy.randomness import Secret
+from vaultgemma.privacy.mechanism import Phase
+from vaultgemma.privacy.secret import Secret
 
 NO_UNIT = -1
 
@@ -21,23 +21,19 @@ class KeyStream:
         return np.frombuffer(self._cipher.update(bytes(8 * count)), "<u8")
 
 
-def sample(mechanism: Mechanism, secret: Secret, draw: int) -> np.ndarray:
-    """The indices of a draw's units, ascending, or with several bands their places (groups.py). They are as secret
-    as the noise.
+def sample(phase: Phase, population: int, secret: Secret, draw: int) -> np.ndarray:
+    """The indices under `population` that a draw takes, ascending.
 
-    Guarantee: each unit of the draw's group joins independently with probability batch_size / group_size, and no other
-    does. A batch over the cap loses a uniformly random subset. An empty batch is returned as it is. The result depends
-    on the arguments alone, and costs time in proportion to the batch, not the data set.
+    Guarantee: each joins independently with probability batch_size / population. A batch over the cap loses a
+    uniformly random subset. An empty batch is returned as it is. The result depends on the arguments alone, and costs
+    time in proportion to the batch, not the data set.
     """
-    phase = mechanism.phase(draw)
     stream = KeyStream(secret.sampling_key(draw))
-    indices = _poisson(stream, mechanism.group_size, phase.batch_size)
+    indices = _poisson(stream, population, phase.batch_size)
     if phase.max_batch_size is not None and len(indices) > phase.max_batch_size:
         shuffled = np.argsort(stream.words(len(indices)), kind="stable")
         indices = indices[np.sort(shuffled[: phase.max_batch_size])]
-    # The group follows the draw's number, which a resume continues. A short group's blank leaves only after the cap.
-    indices = indices * mechanism.bands + draw % mechanism.bands
-    return indices[indices < mechanism.dataset_size]
+    return indices
 
 
 def dealt(indices: np.ndarray, lanes: int, places: int) -> np.ndarray:

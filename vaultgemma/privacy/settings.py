@@ -1,8 +1,10 @@
 """The `privacy` section of a config: what a user asks for, before calibration makes a Mechanism of it."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from vaultgemma.errors import InputError, check_range
+from vaultgemma.privacy.mechanism import Curves, Mechanism, Phase
 
 MOST_BANDS = 256
 _USUAL_DELTA = 1e-5
@@ -66,3 +68,33 @@ class PrivacyConfig:
                 f"privacy.early_steps add up to {sum(self.early_steps)}, which leaves none of privacy.steps "
                 f"({self.steps}) for privacy.batch_size. Shorten them."
             )
+
+
+def uncalibrated(config: PrivacyConfig, dataset_size: int, unit: str = "sequence") -> Mechanism:
+    """The mechanism that a config describes, with no noise or no cap where it leaves them open. It promises no ε."""
+    noise = (config.noise_multiplier or 0.0) if config.enabled else 0.0
+    phases = tuple(
+        Phase(batch_size=size, max_batch_size=config.max_batch_size, noise_multiplier=noise, steps=steps)
+        for size, steps in config.schedule()
+    )
+    draft = Mechanism(
+        unit=unit,
+        dataset_size=dataset_size,
+        clip_norm=config.clip_norm if config.enabled else None,
+        delta=config.delta_for(dataset_size),
+        phases=phases,
+    )
+    if not config.enabled:
+        return draft
+    curves = Curves(share=config.curve_share, max_loss=config.curve_max_loss) if config.curve_share else None
+    return dataclasses.replace(banded(draft, min(config.bands, draft.steps)), curves=curves)
+
+
+def banded(draft: Mechanism, most: int) -> Mechanism:
+    """With so many bands, or fewer if a group would otherwise be smaller than a batch."""
+    batches = draft.dataset_size // max(phase.batch_size for phase in draft.phases)
+    if min(most, batches) == 1:
+        return draft
+    from vaultgemma.privacy.options import bands  # Late: it imports JAX.
+
+    return dataclasses.replace(draft, strategy=bands.strategy(min(most, batches)))

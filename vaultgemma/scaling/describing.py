@@ -2,7 +2,7 @@
 
 import textwrap
 
-from vaultgemma.privacy.report import format_epsilon
+from vaultgemma.privacy.statement import format_epsilon
 from vaultgemma.scaling.law import CONFIDENCE
 from vaultgemma.scaling.planning import Planned, Run
 

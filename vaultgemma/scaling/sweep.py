@@ -22,9 +22,10 @@ from vaultgemma.runtime import signals
 from vaultgemma.scaling.family import Family
 from vaultgemma.scaling.settings import SweepConfig
 from vaultgemma.storage import files
-from vaultgemma.train import inputs, loop
-from vaultgemma.train.settings import DebugConfig, OutputConfig, RunConfig
-from vaultgemma.train.step import stand_in_mechanism
+from vaultgemma.train import loop, texts
+from vaultgemma.train.settings import DebugConfig, OutputConfig, RunConfig, check_unchanged
+from vaultgemma.train.stand_ins import stand_in_mechanism
+from vaultgemma.train.start import Options
 
 _log = logging.getLogger(__name__)
 _VERSION = 1
@@ -94,7 +95,7 @@ def sweep(
         data=config.sweep.label or data.folder.name,
         unit=data.unit,
         units=data.units,
-        sequences_per_unit=inputs.row_shape(config.data, data)[0],
+        sequences_per_unit=texts.row_shape(config.data, data)[0],
         batch_size=config.sweep.batch_size,
         clip_norm=config.sweep.clip_norm,
         bands=config.sweep.bands,
@@ -116,12 +117,12 @@ def _open(config: SweepConfig, out: Path) -> tuple[SweepConfig, Sequences, dict[
     names = config.data.train, config.data.heldout
     train, heldout = (speeches.folder(name, out / "text", *shape, all_public=True) for name in names)
     folders = dataclasses.replace(config.data, train=train, heldout=heldout)
-    data, held = inputs.open_data(folders, completions_only=config.train.loss_on == "completions")
+    data, held = texts.open_data(folders, completions_only=config.train.loss_on == "completions")
     if not (out / "sweep.json").exists():  # A begun sweep is held to its text below.
         for key, text in (("data.train", data), ("data.heldout", held)):
             if text is not None:
                 public.check_declared(key, text, "a sweep has no privacy guarantee")
-    config, grid = dataclasses.replace(config, data=folders, model=inputs.fit_model(config.model, data)), config.sweep
+    config, grid = dataclasses.replace(config, data=folders, model=texts.fit_model(config.model, data)), config.sweep
     Family(config.model, grid.widths, _layers(config)).at(math.gcd(*grid.widths))
     if grid.batch_size * grid.bands > data.units:
         raise InputError(f"data.train has only {data.units:,} {data.unit}s. Lower sweep.batch_size or sweep.bands.")
@@ -133,14 +134,14 @@ def _open(config: SweepConfig, out: Path) -> tuple[SweepConfig, Sequences, dict[
         "sweep": {name: getattr(grid, name) for name in ("batch_size", "clip_norm", "bands")},
         "train": {name: getattr(config.train, name) for name in ("seed", "loss_on", "heldout_sequences")},
     }
-    sections["data"]["sequences_per_unit"] = inputs.row_shape(folders, data)[0]
+    sections["data"]["sequences_per_unit"] = texts.row_shape(folders, data)[0]
     with contextlib.suppress(FileExistsError):
         files.write_sealed(out / "sweep.json", {"version": _VERSION, "recipe": sections})
     recipe = _read_sealed(out / "sweep.json")["recipe"]
     if any(recipe["data"][part] != sections["data"][part] for part in ("train", "heldout", "unit")):
         raise InputError(f"The sweep in {out} began with other text. Name that text, or choose another run.dir.")
     for name, recorded in recipe.items():
-        inputs.check_unchanged(name, recorded, sections[name])
+        check_unchanged(name, recorded, sections[name])
     return config, data, recipe
 
 
@@ -191,20 +192,20 @@ def _train(
     """The loss at each of the trial's steps, and None from where it diverged. Nothing if it was stopped."""
     path = files.stored_path(config.run.dir or "")
     try:
-        with loop.opened(config, devices=devices, stop=stop, all_public=True) as job:
+        with loop.opened(config, Options(devices=devices, stop=stop, all_public=True)) as (run, paid, advance):
             # A crash can lose charged steps, and sweep.steps can gain a point that this run has passed.
-            passed = {step for step in trial.steps if step <= job.draws}
-            if usable := int(job.state.step) == job.draws and passed <= set(job.releases.heldout_losses):
+            passed = {step for step in trial.steps if step <= paid.draws}
+            if usable := int(paid.state.step) == paid.draws and passed <= set(run.metrics.losses):
                 for step in sorted(set(trial.steps) - passed):
-                    job.advance(step - job.draws)
-                    if job.draws < step:
+                    paid = advance(paid, step - paid.draws)
+                    if paid.draws < step:
                         return None
     except DivergedError:
         _log.warning("The run %s diverged.", trial.name)
     if not usable:
         files.remove(path)
         return _train(config, trial, devices, stop)
-    return {str(step): job.releases.heldout_losses.get(step) for step in trial.steps}
+    return {str(step): run.metrics.losses.get(step) for step in trial.steps}
 
 
 def _result(out: Path, trial: _Trial) -> Path:

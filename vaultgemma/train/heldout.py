@@ -16,7 +16,7 @@ from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.runtime import sharding
-from vaultgemma.train.step import for_mesh
+from vaultgemma.train.mesh import for_mesh
 
 
 def heldout_loss(

@@ -1,6 +1,7 @@
 """What fits on a device, and `train.microbatch_size: auto`, from the compiler's own estimate of memory."""
 
 import contextlib
+import logging
 import math
 import os
 import re
@@ -11,17 +12,20 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
+from vaultgemma import hosts
 from vaultgemma.data import example
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.mechanism import Mechanism
-from vaultgemma.privacy.options.bands import History
+from vaultgemma.privacy.schemes import History
 from vaultgemma.runtime import sharding
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.step import Loss, State, abstract_history, abstract_state, make_step
+from vaultgemma.train.state import State, abstract_history, abstract_state
+from vaultgemma.train.step import Loss, make_step
 
+_log = logging.getLogger(__name__)
 # Tokens in a microbatch past which a device is no faster. Measured for a CPU, and an estimate for the others.
 _ENOUGH_TOKENS = {"cpu": 512, "gpu": 16_384, "tpu": 8192}
 _AUTO_SHARE = 0.85  # The rest is for batches read ahead, the held-out loss and fragmentation.
@@ -70,6 +74,17 @@ def largest_microbatch(requested: int | str, tokens_per_row: int, mesh: Mesh) ->
     if isinstance(requested, int):
         return requested
     return max(_ENOUGH_TOKENS.get(sharding.platform(mesh), 0) // tokens_per_row, 1)
+
+
+def compile_for_run(
+    config: RunConfig, mechanism: Mechanism, row: tuple[int, int], mesh: Mesh, loss: Loss | None, steady: bool
+) -> tuple[int, Any]:
+    """The microbatch size and the compiled step of a job, on which all its hosts agree."""
+    room = hosts.on_leader(lambda: available(mesh))
+    _log.info("Compiling the step.")
+    size, step = fit_run(config, mechanism, row, mesh, room, loss, steady)
+    _log.info("Microbatches of %d need %.3g GiB on each device.", size, peak(step) / 2**30)
+    return size, step
 
 
 def fit_run(

@@ -10,22 +10,10 @@ from typing import Any
 
 from tensorboardX import SummaryWriter
 
-from vaultgemma.privacy import report
-from vaultgemma.privacy.gradient import RawStatistics
+from vaultgemma.privacy.report import Report
 from vaultgemma.storage import files
 
 _PLOT_EVERY = 10  # Seconds, at least. Drawing takes longer than a small model's checkpoint.
-
-
-def raw(statistics: RawStatistics) -> dict[str, float]:
-    """The unnoised statistics of one batch, under names that say so."""
-    examples = float(statistics.examples)
-    return {
-        "not_private/batch_size": examples,
-        "not_private/train_loss": float(statistics.loss) / max(examples, 1),
-        "not_private/clipped_share": float(statistics.clipped) / max(examples, 1),
-        "not_private/non_finite_examples": float(statistics.non_finite),
-    }
 
 
 def finite_or_none(value: Any) -> Any:
@@ -38,7 +26,8 @@ class MetricsLog:
 
     def __init__(self, path: Path) -> None:
         self._path, self._folder = path, path.parent
-        self.losses: dict[int, float] = {}
+        self.rows: list[dict[str, Any]] = []
+        self.losses: dict[int, float] = {}  # Held out, by step, of every release that the weights descend from.
         self._lines = path.read_bytes() if path.exists() else b""
         self._lines = self._lines[: self._lines.rfind(b"\n") + 1]  # Or a torn line would spoil the next one too.
         for line in self._lines.splitlines():
@@ -48,9 +37,9 @@ class MetricsLog:
                 continue
         self._events: SummaryWriter | None = None
         self._opened = self._plotted = time.time()
-        self._unplotted: dict[str, Any] | None = None  # The report, while the plot lacks some losses.
+        self._unplotted: Report | None = None  # The report, while the plot lacks some losses.
 
-    def write(self, rows: list[dict[str, Any]], guarantee: dict[str, Any]) -> None:
+    def write(self, rows: list[dict[str, Any]], report: Report) -> None:
         """Append rows, each with a `step`, and redraw the plot under the run's current guarantee."""
         rows = [{name: finite_or_none(value) for name, value in row.items()} for row in rows]
         self._lines += "".join(json.dumps(row) + "\n" for row in rows).encode()
@@ -62,7 +51,7 @@ class MetricsLog:
         else:
             self._events = self._events or SummaryWriter(str(self._folder / "tensorboard"))
             self._add_events(self._events, rows)
-        self._unplotted = guarantee
+        self._unplotted = report
         if time.time() - self._plotted >= _PLOT_EVERY:
             self.update_plot()
 
@@ -94,8 +83,9 @@ class MetricsLog:
             # After a rollback, later points belong to weights that the run no longer descends from.
             self.losses = {step: loss for step, loss in self.losses.items() if step < row["step"]}
             self.losses[row["step"]] = row["heldout_loss"]
+        self.rows.append(row)
 
-    def _plot(self, guarantee: dict[str, Any]) -> None:
+    def _plot(self, report: Report) -> None:
         from matplotlib.figure import Figure  # Late: a run without held-out data draws nothing.
         from matplotlib.ticker import MaxNLocator
 
@@ -103,7 +93,7 @@ class MetricsLog:
         axes = figure.add_axes((0.11, 0.12, 0.86, 0.8))
         axes.plot(list(self.losses), list(self.losses.values()), marker="o", markersize=3)
         axes.set(xlabel="step", ylabel="held-out loss (nats per token)")
-        axes.set_title(report.claim(guarantee))
+        axes.set_title(report.claim)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
         picture = io.BytesIO()

@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 from vaultgemma.errors import RunError
 from vaultgemma.privacy import gradient, randomness
 from vaultgemma.privacy.mechanism import Mechanism, Phase
+from vaultgemma.privacy.secret import Secret
 from vaultgemma.runtime import sharding
 
 # RFC 8439, section 2.3.2 and the first vector of appendix A.1: a key, a counter and a nonce, and their block.
@@ -91,18 +92,18 @@ def values(mesh: Mesh) -> str:
     """The step's noise for a weight that is sharded like a run's, value by value, against NumPy's."""
     shape = (2, 8 * sharding.lanes(mesh), 128 * mesh.shape[sharding.MODEL])
     placement = NamedSharding(mesh, P(None, sharding.ROWS, sharding.MODEL))
-    key = randomness.Secret.from_debug_seed(0).noise_key(0)
+    key = Secret.from_debug_seed(0).noise_key(0)
     blocks = _normals_in_numpy(key, math.prod(shape) // 8).astype(np.float32)
-    # An accelerator spreads a block's eight values along a row, and a CPU along the whole weight. Either is sound.
-    layouts = [blocks.reshape(8, *shape[:-1], -1).transpose(1, 2, 0, 3).reshape(shape), blocks.reshape(shape)]
+    # A block's eight values are spread along a row.
+    laid_out = blocks.reshape(8, *shape[:-1], -1).transpose(1, 2, 0, 3).reshape(shape)
 
-    def distance(key: jax.Array, layouts: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def distance(key: jax.Array, expected: jax.Array) -> tuple[jax.Array, jax.Array]:
         noise = gradient.noisy_mean(jnp.zeros(shape), _MECHANISM, key, jnp.int32(0)).mean
         noise = jnp.nan_to_num(jax.lax.with_sharding_constraint(noise, placement) / _DEVIATION, nan=jnp.inf)
         cells = noise * (_DEVIATION / _CELL)
-        return jnp.minimum(*(jnp.abs(noise - each).max() for each in layouts)), jnp.abs(cells - jnp.round(cells)).max()
+        return jnp.abs(noise - expected).max(), jnp.abs(cells - jnp.round(cells)).max()
 
-    expected = [sharding.placed(layout, placement) for layout in layouts]
+    expected = sharding.placed(laid_out, placement)
     furthest, off_grid = map(float, jax.jit(distance, out_shardings=NamedSharding(mesh, P()))(key, expected))
     found = f"{math.prod(shape):,} values are within {furthest:.1e} deviations of NumPy's"
     if not furthest < _VALUE_ERROR:
@@ -191,6 +192,6 @@ def _noise_by_shard(mesh: Mesh) -> jax.Array:
         noise = jax.lax.with_sharding_constraint(gradient.noisy_mean(zeros, _MECHANISM, key, draw).mean, placement)
         return [weight.reshape(pieces, -1) / _DEVIATION for weight in noise]
 
-    secret, step = randomness.Secret.from_debug_seed(0), jax.jit(of_step, out_shardings=placement)
+    secret, step = Secret.from_debug_seed(0), jax.jit(of_step, out_shardings=placement)
     weights = [weight for draw in range(2) for weight in step(secret.noise_key(draw), np.int32(draw))]
     return jax.jit(lambda weights: jnp.stack(weights, 1).reshape(4 * pieces, -1), out_shardings=placement)(weights)

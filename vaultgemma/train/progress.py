@@ -2,14 +2,16 @@
 
 import datetime
 import logging
+import math
 import statistics
 import time
-from typing import Any, Self
+from typing import Self
 
 from rich import progress as bars
 from rich.console import Console
 
-from vaultgemma.privacy import report
+from vaultgemma.privacy.report import Report
+from vaultgemma.privacy.statement import format_epsilon
 
 _log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 30
@@ -18,17 +20,20 @@ _SECONDS_BETWEEN_LINES = 30
 class Progress:
     """Shows only public numbers, timings and what has been released. Throughput counts the expected batch."""
 
-    def __init__(self, *, draws: int, budget: int, end: int, every: int, guarantee: dict[str, Any]) -> None:
-        self._draws, self._budget, self._end = draws, budget, end
+    def __init__(self, draws: range, *, budget: int, every: int, has_bar: bool = True) -> None:
+        """`draws` are those to be made, with a checkpoint at `every` so many. A terminal has room for one bar."""
+        self._draws, self._budget, self._end = draws.start, budget, draws.stop
+        self.report = Report()  # As of the last charge.
         self._every, self._checkpoints = every, list[float]()  # The seconds that the last few took.
-        self._guarantee = guarantee
-        self._timed: list[float] = []  # Steps, tokens and seconds.
-        self._warm = False
+        self._steps = 0
+        self._timed_steps, self._timed_tokens, self._timed_seconds = 0, 0, 0.0
         self._last_line = time.monotonic()
         console = Console(stderr=True)
         columns = (bars.BarColumn(bar_width=12), bars.TextColumn("{task.description}"))
-        self._bar = bars.Progress(*columns, console=console, disable=not console.is_terminal, transient=True)
-        self._task = self._bar.add_task("starting", total=budget, completed=draws)
+        self._bar = bars.Progress(
+            *columns, console=console, disable=not (has_bar and console.is_terminal), transient=True
+        )
+        self._task = self._bar.add_task("starting", total=budget, completed=draws.start)
 
     def __enter__(self) -> Self:
         if not self._bar.disable:
@@ -42,20 +47,23 @@ class Progress:
     @property
     def tokens_per_second(self) -> float | None:
         """Over this start's steps; the first, which warms up, counts only while it is alone."""
-        return self._timed[1] / self._timed[2] if self._timed else None
+        return self._timed_tokens / self._timed_seconds if self._steps else None
 
     def stepped(self, tokens: int, seconds: float) -> None:
-        before = self._timed if self._warm else [0, 0, 0]
-        self._warm = bool(self._timed)
-        self._timed = [before[0] + 1, before[1] + tokens, before[2] + seconds]
+        if self._steps == 1:
+            self._timed_steps, self._timed_tokens, self._timed_seconds = 0, 0, 0.0
+        self._steps += 1
+        self._timed_steps += 1
+        self._timed_tokens += tokens
+        self._timed_seconds += seconds
         self._draws += 1
         self._bar.update(self._task, completed=self._draws, description=self._status())
         if self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._line("")
 
-    def released(self, guarantee: dict[str, Any], loss: float | None, seconds: float) -> None:
-        self._guarantee = guarantee
-        if self._timed:  # One before the first step compiles the evaluation.
+    def released(self, report: Report, loss: float | None, seconds: float) -> None:
+        self.report = report
+        if self._steps:  # One before the first step compiles the evaluation.
             self._checkpoints = [*self._checkpoints[-8:], seconds]
         self._bar.update(self._task, description=self._status())
         self._line("  saved" if loss is None else f"  held-out loss {loss:.3f}")
@@ -65,13 +73,17 @@ class Progress:
         self._last_line = time.monotonic()
 
     def _status(self) -> str:
-        epsilons = (report.format_epsilon(self._guarantee[key]) for key in ("planned_epsilon", "epsilon"))
-        spent = "ε {} ({} spent)".format(*epsilons)
-        parts = [f"step {self._draws}/{self._budget}", spent if self._guarantee["private"] else "NOT PRIVATE"]
-        if self._warm:
-            steps, tokens, seconds = self._timed
-            to_come = -(-self._end // self._every) - self._draws // self._every if self._draws < self._end else 0
-            saving = to_come * statistics.mean(self._checkpoints or [0])
-            left = datetime.timedelta(seconds=round((self._end - self._draws) * seconds / steps + saving))
-            parts += [f"{tokens / seconds:,.0f} tokens/s", f"{left} left"]
+        report, parts = self.report, [f"step {self._draws}/{self._budget}"]
+        if report.private:
+            parts.append(f"ε {format_epsilon(report.planned_epsilon)} ({format_epsilon(report.epsilon)} spent)")
+        else:
+            parts.append("NOT PRIVATE")
+        if self._steps > 1:
+            parts += [f"{self.tokens_per_second:,.0f} tokens/s", f"{self._time_left()} left"]
         return "  ".join(parts)
+
+    def _time_left(self) -> datetime.timedelta:
+        steps = self._end - self._draws
+        checkpoints = math.ceil(self._end / self._every) - self._draws // self._every if steps else 0
+        stepping = steps * self._timed_seconds / self._timed_steps
+        return datetime.timedelta(seconds=round(stepping + checkpoints * statistics.mean(self._checkpoints or [0])))

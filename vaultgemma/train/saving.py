@@ -12,42 +12,75 @@ from jax.sharding import Mesh
 from vaultgemma import hosts
 from vaultgemma.checkpoints import checkpoint
 from vaultgemma.checkpoints.folder import RunFolder
-from vaultgemma.data.sequences import Sequences
 from vaultgemma.model import decoder, lora
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.storage import files
-from vaultgemma.train import inputs
+from vaultgemma.train import origin as origins
 from vaultgemma.train.optimizer import OptimizerConfig
-from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.starting import Origin
-from vaultgemma.train.step import State, abstract_state, init_state
+from vaultgemma.train.origin import Origin
+from vaultgemma.train.settings import RunConfig, check_unchanged
+from vaultgemma.train.state import State, abstract_state, init_state
 
 _log = logging.getLogger(__name__)
 _MAY_BEGIN_LATE = ("average/", "optimizer/noise_variance")  # A resume may turn these on.
 
 
-def save(
-    path: Path, ledger_entry: str, state: State, config: RunConfig, data: Sequences, **notes: Any
-) -> checkpoint.Save:
-    """Begin to save the state that a ledger entry paid for."""
-    record = {
-        "step": int(state.step),
-        "ledger_entry": ledger_entry,
-        "data_id": data.id,
-        "tokenizer": data.tokenizer.identity,
-        "model": dataclasses.asdict(config.model),
-        "optimizer": config.optimizer.name,
-        **notes,
-    }
-    return checkpoint.Save(path, _by_name(state._replace(frozen={})), record)
+class Saver:
+    """Writes a run's checkpoints in the background, one at a time, and retires old ones. Every host calls it alike."""
+
+    def __init__(self, folder: RunFolder, config: RunConfig, notes: dict[str, Any], *, keeps_best: bool) -> None:
+        """Every checkpoint's record holds the `notes`."""
+        self._folder, self._config, self._keeps_best = folder, config, keeps_best
+        self._notes = notes | {"model": dataclasses.asdict(config.model), "optimizer": config.optimizer.name}
+        self._saving: checkpoint.Save | None = None
+
+    def save(self, draws: int, ledger_entry: str, state: State, heldout_loss: float | None) -> None:
+        """Begin to save the state that a ledger entry has paid for."""
+        self._saving = self._begin(self._folder.checkpoint(draws), ledger_entry, state, heldout_loss)
+
+    def try_saving(self, ledger: Ledger, state: State) -> None:
+        """Save a state that is paid for once more, and delete it. A full disk then fails before any new charge."""
+        folder, trial = self._folder, self._folder.checkpoints / "trial"
+
+        def clear() -> None:
+            checkpoint.clear_unfinished(folder.checkpoints, through=folder.checkpoint(ledger.draws_spent).name)
+            files.remove(trial)
+
+        hosts.on_leader(clear)
+        self._begin(trial, ledger.head, state, None).wait()
+        hosts.on_leader(clear)
+
+    def check(self) -> None:
+        """Raise now if the save in the background has failed, instead of training on until the next one."""
+        if self._saving and self._saving.done():
+            self.finish()
+
+    def wait(self) -> None:
+        """Return once the last checkpoint is whole."""
+        # Not inside `together`: a host whose save failed would wait there for hosts that wait for its save.
+        self.finish()
+        hosts.anyone(False)
+
+    def finish(self) -> None:
+        """This host's part of `wait`."""
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.wait()
+            if hosts.is_leader():
+                best = self._folder.best() if self._keeps_best else None
+                checkpoint.prune(self._folder.checkpoints, self._config.train.keep_checkpoints, best)
+
+    def _begin(self, path: Path, ledger_entry: str, state: State, heldout_loss: float | None) -> checkpoint.Save:
+        record = {"step": int(state.step), "ledger_entry": ledger_entry, "heldout_loss": heldout_loss, **self._notes}
+        return checkpoint.Save(path, _by_name(state._replace(frozen={})), record)
 
 
 def first_state(config: RunConfig, folder: RunFolder, ledger: Ledger, origin: Origin, mesh: Mesh) -> State:
     """Where this start begins: at the newest whole checkpoint, or with none at the starting weights."""
     model, optimizer = config.model, config.optimizer
     if not folder.saved():
-        state = init_state(model, optimizer, mesh, config.train.seed, origin.take_weights(mesh))
+        state = init_state(model, optimizer, mesh, config.train.seed, origins.weights(origin, config.train, mesh))
         if state.frozen:
             _save_frozen(folder, ledger, state.frozen)
         return state
@@ -59,7 +92,7 @@ def first_state(config: RunConfig, folder: RunFolder, ledger: Ledger, origin: Or
         frozen = checkpoint.restore(folder.frozen, {name: shape.sharding for name, shape in shapes.items()})
     except files.DamagedError as error:
         _log.warning("The frozen weights are damaged: %s. Reading train.init_from again.", error)
-        _save_frozen(folder, ledger, frozen := lora.split(model, origin.take_weights(mesh))[1])
+        _save_frozen(folder, ledger, frozen := lora.split(model, origins.weights(origin, config.train, mesh))[1])
     return state._replace(frozen=frozen)
 
 
@@ -75,10 +108,10 @@ def _restore(folder: RunFolder, model: ModelConfig, optimizer: OptimizerConfig, 
 
     def load(path: Path) -> State:
         record = checkpoint.read_record(path)
-        inputs.check_unchanged("model", ModelConfig(**record["model"]).architecture(), model.architecture())
-        inputs.check_unchanged("optimizer", {"name": record["optimizer"]}, {"name": optimizer.name})
+        check_unchanged("model", ModelConfig(**record["model"]).architecture(), model.architecture())
+        check_unchanged("optimizer", {"name": record["optimizer"]}, {"name": optimizer.name})
         if any("/anchor/" in name for name in set(placements) - set(record["arrays"])):
-            inputs.check_unchanged("optimizer", {"proximal": 0}, {"proximal": optimizer.proximal})
+            check_unchanged("optimizer", {"proximal": 0}, {"proximal": optimizer.proximal})
         if not optimizer.average and any(name.startswith("average/") for name in record["arrays"]):
             _log.warning("optimizer.average is 0, so this start ignores the saved average, and its next save drops it.")
         begun = {name for name in set(placements) - set(record["arrays"]) if name.startswith(_MAY_BEGIN_LATE)}

@@ -103,3 +103,23 @@ class RunConfig:
         """Starting weights bring their own shape, so a config that names them need not state one."""
         shape = {"layers": 1, "width": 1, "heads": values.get("model.kv_heads", 1), "head_size": 2, "mlp_width": 1}
         return {f"model.{name}": size for name, size in shape.items()} if values.get("train.init_from") else {}
+
+
+def check_unchanged(
+    section: str, recorded: dict[str, Any], requested: dict[str, Any], advice: str = "choose another run.dir"
+) -> None:
+    """Refuse a resume whose settings in a section differ from those recorded, and say how to put them back."""
+    if changed := [name for name, value in recorded.items() if requested[name] != value]:
+        restore = " ".join(f"{section}.{name}={_as_override(recorded[name])}" for name in changed)
+        raise InputError(
+            f"{', '.join(f'{section}.{name}' for name in changed)} changed since this run began. "
+            f"Resume with {restore}, or {advice}."
+        )
+
+
+def _as_override(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(str, value)) or "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "null" if value is None else str(value)

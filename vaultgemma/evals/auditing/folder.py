@@ -20,7 +20,7 @@ from vaultgemma.evals.auditing import canaries, writing
 from vaultgemma.evals.auditing.evidence import Stretch
 from vaultgemma.evals.auditing.settings import AuditConfig
 from vaultgemma.storage import files
-from vaultgemma.train import starting
+from vaultgemma.train import origin
 
 _log = logging.getLogger(__name__)
 _VERSION = 2
@@ -148,7 +148,7 @@ def _real_data(config: AuditConfig) -> Sequences | None:
 def _shape(config: AuditConfig, real: Sequences | None) -> writing.Shape:
     if real is not None:
         return writing.Shape(real.tokenizer, real.sequence_length, real.unit, tuple(real.not_private))
-    tokenizer = starting.read(source).tokenizer if (source := config.train.init_from) else ByteTokenizer()
+    tokenizer = origin.read(source).tokenizer if (source := config.train.init_from) else ByteTokenizer()
     return writing.Shape(tokenizer, config.model.sequence_length, "sequence")
 
 

@@ -5,23 +5,26 @@ needs only T × T Gram matrices, and a microbatch's clipped sum is one matmul of
 
 The model gets a `Tapped` in place of the matrix, and uses it through `matmul`, `look_up` and `logits`. Differentiating
 with respect to its slots then gives the factors. Norm and sum read the same factors, so the clip bound does not depend
-on the model using them rightly. A slot serves one use, and uses.py finds the weights that have more.
+on the model using them rightly. A slot serves one use, and `used_once` finds the weights that have more.
 
 Axes: B examples, T tokens, I and O a matrix's inputs and outputs, V vocabulary, D width; L layers, where stacked.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Float32, Int
 
 
 _LONGEST_RUN = 512
+_MANY = 2  # Uses of a slot.
 
 
 class Factors(NamedTuple):
@@ -45,6 +48,49 @@ def slots_for(weight: Array, tokens: int, *, is_table: bool = False) -> Factors:
     if is_table and inputs > 2**24:
         raise ValueError("Book-keeping holds token ids in float32, which is exact only up to 2**24.")
     return Factors(left, right, jnp.zeros(tokens), right) if is_table else Factors(left, right)
+
+
+def is_factors(leaf: Any) -> bool:
+    return isinstance(leaf, Factors)
+
+
+def tapped_loss(loss: Callable[[Any, Any], Array], weights: Any, slots: Any, example: Any) -> Array:
+    """The loss as a function of `slots`: the weights, with Factors in place of those that use book-keeping."""
+
+    def tap(weight: Array, variable: Array | Factors) -> Array | Tapped:
+        return Tapped(weight, variable) if isinstance(variable, Factors) else variable
+
+    return loss(jax.tree.map(tap, weights, slots), example)
+
+
+def used_once(loss: Callable[[Any, Any], Array], weights: Any, slots: Any, example: Any) -> Any:
+    """The slots, but with the weight itself wherever the loss may use it twice. Its factors would be wrong."""
+    if not any(map(is_factors, jax.tree.leaves(slots, is_leaf=is_factors))):
+        return slots
+    program = jax.make_jaxpr(lambda slots: tapped_loss(loss, weights, slots, example))(slots).jaxpr
+    counts = jax.tree.unflatten(jax.tree.structure(slots), [_uses(program, slot) for slot in program.invars])
+
+    def choose(weight: Array, slot: Any, count: Any) -> Any:
+        return slot if max(jax.tree.leaves(count)) <= 1 else weight
+
+    return jax.tree.map(choose, weights, slots, counts)
+
+
+def _uses(program: Jaxpr, slot: Var) -> int:
+    """Whatever cannot be followed counts as many, which costs speed and never the gradient."""
+    count = _MANY if any(output is slot for output in program.outvars) else 0
+    for equation in program.eqns:
+        for place in (place for place, operand in enumerate(equation.invars) if operand is slot):
+            name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+            if name.startswith("custom_vjp_call") and getattr(inner[0].debug_info, "func_name", "") == "_record":
+                count += 1
+            elif len(inner) != 1 or len(inner[0].invars) != len(equation.invars) or name == "while":
+                count += _MANY
+            elif name == "scan" and inner[0].invars[place].aval.shape == slot.aval.shape:  # type: ignore[attr-defined]
+                count += _MANY  # Every pass gets the whole of it.
+            else:
+                count += _uses(inner[0], inner[0].invars[place])
+    return count
 
 
 def matmul(x: Float[Array, "T I"], weight: Array | Tapped) -> Float[Array, "T O"]:

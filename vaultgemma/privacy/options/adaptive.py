@@ -12,6 +12,7 @@ import numpy as np
 from scipy import special
 
 from vaultgemma.privacy import accounting
+from vaultgemma.privacy.losses import Losses
 from vaultgemma.privacy.mechanism import Mechanism
 
 _SHARE_FOR_TAILS = 0.5  # Of delta. It pays for the runs' tails, which are heavier than any Gaussian's.
@@ -20,13 +21,11 @@ _LARGEST_SHIFT = 1e3
 
 
 def total(choices: Sequence[tuple[Mechanism, ...]], delta: float) -> float:
-    """Epsilon of whole plans, in sets that were each fixed at one time. A single set has the accountant's own.
+    """Epsilon of whole plans, in sets that were each fixed at one time.
 
     Guarantee: whoever fixes a limit and a delta, and begins runs only while this stays within that limit, has that
     limit as their epsilon, however they choose the runs.
     """
-    if len(choices) == 1:
-        return accounting.composed(_whole(choices[0]), delta)
     # The i-th choice may take 1 / (i (i + 1)) of the share, which adds up to 1. Each is held to the last one's part.
     tail = _SHARE_FOR_TAILS * delta / (len(choices) * (len(choices) + 1))
     shift = math.hypot(*(_covering_shift(plans, tail) for plans in choices))
@@ -44,8 +43,35 @@ def _covering_shift(plans: tuple[Mechanism, ...], tail: float) -> float:
         return math.inf
     epsilons = np.linspace(0, last, _POINTS)
     # Both curves fall, so comparing each point with the Gaussian's next covers all between. Past the last, tail does.
-    needed = (accounting.deltas(_whole(plans), epsilons[:-1], tail) - tail) / (1 - tail)
+    needed = (deltas(_whole(plans), epsilons[:-1], tail) - tail) / (1 - tail)
     return _least(lambda shift: float(np.min(_gaussian_deltas(shift, epsilons[1:]) - needed)), _LARGEST_SHIFT)
+
+
+def deltas(runs: Sequence[tuple[Mechanism, int]], epsilons: np.ndarray, least: float) -> np.ndarray:
+    """The composed delta at each epsilon, tight from 1 down to `least`. Guarantee: never under the true one."""
+    if (found := accounting.losses_of(tuple(runs), least)) is None:
+        return np.ones(len(epsilons))
+    directions, repeats, grid = found
+    # One composition is accurate in the tail, and the other in the bulk.
+    worst = np.zeros(len(epsilons))
+    for direction in directions:
+        totals = [accounting.compose(direction, repeats, grid, focus) for focus in (least, 0.5)]
+        worst = np.maximum(worst, np.minimum(*(_deltas(total, grid, epsilons) for total in totals)))
+    return worst
+
+
+def _deltas(total: Losses, grid: float, epsilons: np.ndarray) -> np.ndarray:
+    """The delta of these losses at each epsilon. Below their window, nothing is known."""
+    from scipy import signal  # Late: it takes half a second, and a run by itself does not need it.
+
+    # A step down the grid turns a delta d into d * e^-grid + (1 - e^-grid) * the probability above the new point.
+    descending = signal.lfilter([-math.expm1(-grid)], [1, -math.exp(-grid)], np.cumsum(total.probabilities[::-1]))
+    on_grid = np.append(descending[::-1], 0)  # From the point under the first loss.
+    points, beyond = np.divmod(epsilons, grid)
+    places = points.astype(np.int64) - total.first + 1
+    lower, upper = (on_grid[np.clip(places + step, 0, len(on_grid) - 1)] for step in (0, 1))
+    between = lower + (upper - lower) * np.expm1(beyond) / math.expm1(grid)  # It is linear in e^epsilon there.
+    return np.where(places < 0, 1, np.minimum((total.infinite + between) * (1 + 1e-9), 1))
 
 
 def _whole(plans: tuple[Mechanism, ...]) -> list[tuple[Mechanism, int]]:

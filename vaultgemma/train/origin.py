@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+from typing import NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
@@ -18,65 +19,68 @@ from vaultgemma.privacy.ledger import Start
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.runtime import sharding
 from vaultgemma.storage import digests
-from vaultgemma.train import inputs
-from vaultgemma.train.settings import RunConfig, TrainConfig
+from vaultgemma.train.settings import RunConfig, TrainConfig, check_unchanged
 
 _log = logging.getLogger(__name__)
 
 
-class Origin:
-    """A run's starting point. A resume has it from the ledger, and reads the weights only if it has lost its own."""
+class Origin(NamedTuple):
+    start: Start | None = None  # None for random weights.
+    model: Model | None = None  # A resume takes `start` from its ledger, and reads the model only if it lost its own.
 
-    def __init__(self, config: RunConfig, folder: RunFolder, data: Sequences, heldout: Sequences | None) -> None:
-        self._settings = settings = config.train
-        self._model: Model | None = None
-        self.start: Start | None = None
-        check_lora(config.model, settings.init_from)
-        if not folder.is_new():
-            self.start = folder.open_ledger().plan.start
-            self._check_same()
-        elif settings.init_from:
-            self._model = model = read(settings.init_from)
-            _check_tokenizer(model, data, settings.init_from)
-            _check_earlier_runs(model.lineage, data, settings)
-            self.start = Start(
-                source=settings.init_from,
-                weights_digest=digests.sha256(model.weights),
-                model=model.config.inherited(),
-                stop_ids=list(model.stop_ids),
-                lineage=model.lineage,
-                earlier_data=settings.earlier_data,
-            )
-        if self.start and heldout is not None:
-            _check_heldout(self.start, heldout)
 
-    def take_weights(self, mesh: Mesh) -> decoder.Weights:
-        """On the devices. Guarantee: they are the very weights whose lineage the ledger holds."""
-        if self.start is None:
-            return {}
-        model = hosts.together(lambda: self._model or self._read_again())
-        self._model = None
-        placements = sharding.shardings(model.weights, decoder.declarations(model.config), mesh)
-        return {name: sharding.placed(np.asarray(weight), placements[name]) for name, weight in model.weights.items()}
+def find(config: RunConfig, folder: RunFolder, data: Sequences, heldout: Sequences | None) -> Origin:
+    """What a new run is to start from, or what a begun one did."""
+    settings, found = config.train, Origin()
+    check_lora(config.model, settings.init_from)
+    if not folder.is_new():
+        found = Origin(folder.open_ledger().plan.start)
+        _check_same(found.start, settings)
+    elif settings.init_from:
+        model = read(settings.init_from)
+        _check_tokenizer(model, data, settings.init_from)
+        _check_earlier_runs(model.lineage, data, settings)
+        start = Start(
+            source=settings.init_from,
+            weights_digest=digests.sha256(model.weights),
+            model=model.config.inherited(),
+            stop_ids=list(model.stop_ids),
+            lineage=model.lineage,
+            earlier_data=settings.earlier_data,
+        )
+        found = Origin(start, model)
+    if found.start and heldout is not None:
+        _check_heldout(found.start, heldout)
+    return found
 
-    def _check_same(self) -> None:
-        """The weights may have moved, or gained a hub revision in their name."""
-        start, settings = self.start, self._settings
-        recorded = {"init_from": start.source, "earlier_data": start.earlier_data} if start else {"init_from": None}
-        if start and settings.init_from not in (None, start.source):
-            with contextlib.suppress(InputError):
-                self._read_again()
-                del recorded["init_from"]
-        inputs.check_unchanged("train", recorded, vars(settings))
 
-    def _read_again(self) -> Model:
-        model = read(source := self._settings.init_from or "")
-        if self.start is None or digests.sha256(model.weights) != self.start.weights_digest:
-            raise InputError(
-                f"train.init_from ({source}) no longer holds the weights that this run began from, and the run has "
-                "no copy of them. Put those weights back, or choose another run.dir."
-            )
-        return model
+def weights(origin: Origin, settings: TrainConfig, mesh: Mesh) -> decoder.Weights:
+    """The starting weights, on the devices. Guarantee: they are the very weights whose lineage the ledger holds."""
+    if (start := origin.start) is None:
+        return {}
+    model = hosts.together(lambda: origin.model or _read_again(start, settings))
+    placements = sharding.shardings(model.weights, decoder.declarations(model.config), mesh)
+    return {name: sharding.placed(np.asarray(weight), placements[name]) for name, weight in model.weights.items()}
+
+
+def _check_same(start: Start | None, settings: TrainConfig) -> None:
+    """The weights may have moved, or gained a hub revision in their name."""
+    recorded = {"init_from": start.source, "earlier_data": start.earlier_data} if start else {"init_from": None}
+    if start and settings.init_from not in (None, start.source):
+        with contextlib.suppress(InputError):
+            _read_again(start, settings)
+            del recorded["init_from"]
+    check_unchanged("train", recorded, vars(settings))
+
+
+def _read_again(start: Start, settings: TrainConfig) -> Model:
+    model = read(settings.init_from or "")
+    if digests.sha256(model.weights) != start.weights_digest:
+        raise InputError(
+            f"train.init_from ({settings.init_from}) no longer holds the weights that this run began from, and the run "
+            "has no copy of them. Put those weights back, or choose another run.dir."
+        )
+    return model
 
 
 def read(source: str) -> Model:
@@ -85,8 +89,8 @@ def read(source: str) -> Model:
         model = runs.read_model(source)
     except InputError as error:
         raise InputError(f"train.init_from: {error}") from None
-    weights = {name: weight.astype(np.float32, copy=False) for name, weight in model.weights.items()}
-    return dataclasses.replace(model, weights=weights)
+    wide = {name: weight.astype(np.float32, copy=False) for name, weight in model.weights.items()}
+    return dataclasses.replace(model, weights=wide)
 
 
 def check_lora(model: ModelConfig, init_from: str | None) -> None:

@@ -4,13 +4,13 @@ import pytest
 
 from vaultgemma import config
 from vaultgemma.errors import InputError
-from vaultgemma.train import layout
+from vaultgemma.train import mesh as meshes
 from vaultgemma.train.settings import RunConfig
 
 
 def shape(name, devices, per_slice, *overrides):
     run = config.load(RunConfig, name, overrides)
-    return layout.fit_shape(run.mesh, run.model, run.privacy.batch_size, devices, per_slice)
+    return meshes.fit_shape(run.mesh, run.model, run.privacy.batch_size, devices, per_slice)
 
 
 def test_fsdp_stays_within_a_slice_and_is_as_large_as_the_matrices_allow():
@@ -38,7 +38,7 @@ def test_a_mesh_that_does_not_fit_is_refused_with_one_that_does(devices, per_sli
     with pytest.raises(InputError, match=cause) as refusal:
         shape("tiny", devices, per_slice, *overrides.split())
     offered = re.search(r"This one fits: (.*)\.$", str(refusal.value))[1].split()
-    assert layout.as_overrides(shape("tiny", devices, per_slice, *overrides.split(), *offered)).split() == offered
+    assert meshes.as_overrides(shape("tiny", devices, per_slice, *overrides.split(), *offered)).split() == offered
 
 
 def test_with_too_many_devices_for_any_mesh_fewer_are_offered():

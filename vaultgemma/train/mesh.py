@@ -1,5 +1,6 @@
 """The mesh for a run: the sizes that `mesh` leaves open, or a refusal that names a mesh that fits."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 from jax.sharding import Mesh
 
 from vaultgemma.errors import InputError
+from vaultgemma.model import attention
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.runtime import sharding
 from vaultgemma.runtime.sharding import MeshConfig
@@ -84,3 +86,13 @@ def _obstacle(shape: Shape, model: ModelConfig, batch_size: int, devices: int, p
 
 def _divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if not number % divisor]
+
+
+def for_mesh(model: ModelConfig, mesh: Mesh) -> ModelConfig:
+    """The same model, with the attention kernel and the slices of logits that the devices can use."""
+    if mesh.shape[sharding.MODEL] == 1:
+        return dataclasses.replace(model, attention=attention.choose(model, sharding.platform(mesh)))
+    if model.attention not in ("auto", "plain"):
+        raise InputError(f"model.attention={model.attention} cannot be used with mesh.model above 1. Set it to auto.")
+    # The model axis slices the vocabulary already. Slicing it again would gather the table in every microbatch.
+    return dataclasses.replace(model, attention="plain", max_logits=2**62)

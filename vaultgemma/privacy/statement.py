@@ -1,0 +1,154 @@
+"""The guarantee in words. Every figure in it comes from a `Report`."""
+
+from __future__ import annotations
+
+import collections
+import decimal
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vaultgemma.privacy.report import Report, RunSummary
+
+_PREPARATION = {
+    "sequence": "Preparation that works across units, such as deduplication and packing: the guarantee is about the "
+    "prepared units, and a document that spans several has a weaker one.",
+    "document": "People: one who appears in several documents has the weaker guarantee of that many together.",
+    "user": "What one user's text says about another, a person who has several ids, and records that were skipped "
+    "because their user could not be read.",
+}
+_OUTSIDE = (
+    "Repeated text: what appears in several units has the weaker guarantee of that many units together.",
+    "Tuning runs, other runs on the same text, and training continued from a copy of the run folder: each spends "
+    "privacy that this ledger does not see.",
+    "The tokenizer's training text and the held-out text, which are declared public.",
+    "Timings, such as tokens per second and file times, which vary with the realised batch. Do not publish them.",
+    "The hosts' memory and network, which hold the text, the gradients and the secret while the run lasts.",
+    "Floating-point effects: the proof is for real numbers, and the code computes with floats.",
+)
+STOPPING = "That smaller figure holds only if no stop and no setting was chosen from a result, such as the loss."
+_COVERS = (
+    "This protects what each {unit} says, and not whether it is in the data: the number of {unit}s is disclosed "
+    "exactly, so whoever knows the others can tell."
+)
+_FOREIGN = (
+    "The starting weights descend from {names}, whose training no ledger here saw. They may reveal the text that they "
+    "were trained on, even where that text is in this run's data too."
+)
+_EARLIER = {
+    "overlapping": "ε is composed with {runs} behind the starting weights. It holds for text that is one {unit} in "
+    "each run; text that one of them cut into several has the weaker guarantee of that many together.",
+    "disjoint": "The data of {runs} behind the starting weights is declared disjoint from this run's, and nothing "
+    "checks that. The weights reveal that data as far as those runs' own ε allows.",
+    "public": "The data of {runs} behind the starting weights is declared public, and nothing checks that.",
+}
+UNSEEN = "No run of vaultgemma lies behind these weights, so nothing here bounds what they reveal of their text."
+SILOS = "A person whose text is in several silos bears the composed ε of those silos, which is more than any one's."
+REPLY_TIMES = "What is left of the timing of a silo's replies, once every step does the work of a full batch."
+
+
+def format_epsilon(epsilon: float | None) -> str:
+    """Guarantee: the number shown is never under `epsilon`."""
+    if epsilon is None or math.isinf(epsilon):
+        return "∞"
+    with decimal.localcontext(rounding=decimal.ROUND_CEILING):
+        return f"{decimal.Decimal(repr(float(epsilon))):.3f}"
+
+
+def format_delta(delta: float) -> str:
+    """Guarantee: the number shown is never under `delta`."""
+    return str(float(decimal.Context(3, decimal.ROUND_CEILING).create_decimal(repr(delta))))
+
+
+def claim(planned_epsilon: float | None, delta: float | None, *, private: bool = True) -> str:
+    """A headline. It takes the planned ε, which no choice of when to stop can undo."""
+    if not private or delta is None:
+        return "NOT PRIVATE"
+    return f"ε = {format_epsilon(planned_epsilon)}, δ = {format_delta(delta)}"
+
+
+def covers(unit: str | None) -> str:
+    return _COVERS.format(unit=unit)
+
+
+def outside_the_guarantee(unit: str) -> list[str]:
+    return [_PREPARATION.get(unit, _PREPARATION["sequence"]), *_OUTSIDE]
+
+
+def about_starting_weights(foreign: Sequence[str], earlier: Sequence[RunSummary], unit: str) -> list[str]:
+    sentences = [_FOREIGN.format(names=" and ".join(foreign))] if foreign else []
+    for kind, count in collections.Counter(run.data for run in earlier).items():
+        runs = "the run" if count == 1 else f"the {count} runs"
+        sentences.append(_EARLIER[kind].format(runs=runs, unit=unit))
+    return sentences
+
+
+def in_words(report: Report) -> str:
+    """One paragraph on each line."""
+    if report.mechanism is None:
+        return f"This model is NOT PRIVATE, and has NO GUARANTEE. {UNSEEN}"
+    if not report.private:
+        return _not_private(report)
+    unit, mechanism = report.unit, report.mechanism
+    phases = "; then ".join(
+        f"{phase['steps']:,} steps with an expected batch of {phase['batch_size']:,}, a cap of "
+        f"{phase['max_batch_size'] or mechanism['dataset_size']:,} and noise multiplier {phase['noise_multiplier']}"
+        for phase in mechanism["phases"]
+    )
+    method = f"Mechanism: {mechanism['name']} and clip norm {mechanism['clip_norm']}; {phases}."
+    if curves := mechanism.get("curves"):
+        method += f" The training curves take {curves['share']} of the clip norm, and are covered too."
+    meaning = (
+        f"Had any one {unit} been blanked (zero-out adjacency), the probability of any set of checkpoints and "
+        "held-out losses would be at most e^ε times what it is, plus δ, and the other way round too. "
+        f"There are {mechanism['dataset_size']:,} {unit}s. {covers(unit)}"
+    )
+    headline = f"This run is differentially private with {report.claim}, for each {unit}."
+    return "\n".join([headline, spent(report), "", meaning, "", method, "", *limits(report, {report.data_id})])
+
+
+def spent(report: Report) -> str:
+    if format_epsilon(report.epsilon) == format_epsilon(report.planned_epsilon):
+        return f"{_steps(report)}."
+    return f"{_steps(report)}, which have spent ε = {format_epsilon(report.epsilon)}. {STOPPING}"
+
+
+def limits(report: Report, own_data: set[str | None]) -> list[str]:
+    """The closing lines: the starting weights, with a total for all but `own_data`, and what lies outside."""
+    about = list(report.starting_weights)
+    for data in report.data_sets:
+        if data.data_id not in own_data:
+            about.append(
+                f"The earlier data {data.data_id} has {claim(data.planned_epsilon, data.delta)} for each {data.unit}, "
+                f"over every run that may have read it. Their steps have spent ε = {format_epsilon(data.epsilon)}."
+            )
+    for run in report.earlier_runs:
+        about.append(
+            f"{_called(run.silo, 'An earlier run')}, on {run.data} data: {run.steps:,} steps, which alone give "
+            f"{claim(run.own_epsilon, run.delta)} for each {run.unit}."
+        )
+    if report.earlier_runs:
+        about.append(f"{_called(report.silo, 'This run')} alone has spent ε = {format_epsilon(report.own_epsilon)}.")
+    lines = ["Starting weights:", *_listed(about), ""] if about else []
+    return [*lines, "Outside the guarantee:", *_listed(report.outside_the_guarantee)]
+
+
+def _not_private(report: Report) -> str:
+    lines = ["This run is NOT PRIVATE. It has no guarantee, because:", *_listed(report.not_private_because)]
+    lines.append(f"{_steps(report)}.")
+    if report.planned_epsilon is not None:
+        lines.append(f"A private run with these settings would have {claim(report.planned_epsilon, report.delta)}.")
+    return "\n".join(lines)
+
+
+def _steps(report: Report) -> str:
+    return f"{report.steps_charged:,} of {report.steps_planned:,} steps are charged"
+
+
+def _called(silo: str | None, otherwise: str) -> str:
+    return f"The silo {silo}" if silo else otherwise
+
+
+def _listed(items: Sequence[str]) -> list[str]:
+    return [f"- {item}" for item in items]

@@ -1,0 +1,77 @@
+"""What a run has reached: its loss on public text, and the record that `train` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vaultgemma import hosts
+from vaultgemma.checkpoints import checkpoint
+from vaultgemma.model import decoder
+from vaultgemma.privacy.report import Report
+from vaultgemma.storage import digests
+from vaultgemma.train import heldout, memory
+from vaultgemma.train.metrics import finite_or_none
+from vaultgemma.train.start import Run
+from vaultgemma.train.state import State
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    step: int  # Updates in the weights.
+    steps_charged: int
+    finished: bool  # The budget is spent.
+    private: bool
+    epsilon: float | None  # Spent. None without noise.
+    planned_epsilon: float | None
+    delta: float
+    heldout_loss: float | None
+    best_step: int | None  # Of the kept checkpoint with the lowest held-out loss.
+    tokens_per_second: float | None  # None if this start made no step.
+    weights_digest: str
+    run_dir: str
+    metrics: list[dict[str, Any]] = field(repr=False)  # The rows of metrics.jsonl, from every start. Only on host 0.
+
+    def summary(self) -> dict[str, Any]:
+        """All but the metrics, as `--json` prints it."""
+        return {name: value for name, value in vars(self).items() if name != "metrics"}
+
+
+def of(run: Run, state: State, report: Report, heldout_loss: float | None) -> Result:
+    """`heldout_loss` is that of the last release, if this start made one."""
+
+    def best_step() -> int | None:
+        best = run.folder.best()
+        return checkpoint.read_record(best)["step"] if best else None
+
+    run.saver.wait()
+    return Result(
+        step=int(state.step),
+        steps_charged=report.steps_charged,
+        finished=report.steps_charged == report.steps_planned,
+        private=report.private,
+        epsilon=report.epsilon,
+        planned_epsilon=report.planned_epsilon,
+        delta=run.mechanism.delta,
+        heldout_loss=finite_or_none(evaluate(run, state) if heldout_loss is None else heldout_loss),
+        best_step=hosts.on_leader(best_step),
+        tokens_per_second=run.progress.tokens_per_second,
+        weights_digest=digests.sha256(state.model),
+        run_dir=str(run.folder.path),
+        metrics=run.metrics.rows if hosts.is_leader() else [],
+    )
+
+
+def evaluate(run: Run, state: State) -> float | None:
+    """The held-out loss, if there is held-out data."""
+    if run.heldout is None:
+        return None
+    model, settings = run.config.model, run.config.train
+    size = memory.largest_microbatch(settings.microbatch_size, model.sequence_length, run.mesh)
+    limit = settings.heldout_sequences
+    return heldout.heldout_loss(model, state.model, run.heldout, run.mesh, microbatch_size=size, limit=limit)
+
+
+def judged_loss(run: Run, state: State, heldout_loss: float | None) -> float | None:
+    """The loss that would show divergence. None where a driver chooses the weights, or another loss trains them."""
+    if run.options.driver or run.options.loss not in (None, decoder.unit_loss):
+        return None
+    return heldout.random_loss(run.config.model, state.model, run.mesh) if heldout_loss is None else heldout_loss

@@ -1,0 +1,239 @@
+"""Open a run, new or begun. Whatever does not fit is refused here, before anything is spent."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from vaultgemma import hosts
+from vaultgemma.checkpoints.folder import RunFolder
+from vaultgemma.data.sequences import Sequences
+from vaultgemma.errors import InputError
+from vaultgemma.model import decoder
+from vaultgemma.privacy import calibration
+from vaultgemma.privacy.ledger import Ledger, Plan, Start
+from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.privacy.settings import PrivacyConfig
+from vaultgemma.runtime import signals
+from vaultgemma.train import memory, noise_checks, saving, texts
+from vaultgemma.train import mesh as meshes
+from vaultgemma.train import origin as origins
+from vaultgemma.train.mesh import for_mesh
+from vaultgemma.train.metrics import MetricsLog
+from vaultgemma.train.progress import Progress
+from vaultgemma.train.settings import RunConfig, check_unchanged
+from vaultgemma.train.state import State
+from vaultgemma.train.step import Loss
+
+_log = logging.getLogger(__name__)
+_TRAIN_ON = "choose another run.dir and name this one as train.init_from, so that ε counts both runs"
+_MOST_EXPOSED = 10  # The most that delta times the number of units may be.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What a program can ask of a run, beside its config."""
+
+    devices: Sequence[Any] | None = None  # By default, all.
+    stop: threading.Event | None = None  # By default, SIGTERM and Ctrl-C ask for a stop.
+    loss: Loss | None = None  # Of one unit, in place of the decoder's.
+    # The name under which a caller puts in other weights between steps, and lets others see when steps end. The ledger
+    # records it, every step does the work of a full batch, and judging the model is left to that caller.
+    driver: str | None = None
+    all_public: bool = False  # The caller has seen to it that the training and the held-out text are both public.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """One start of a run: all that is settled before its first step, and where its results go."""
+
+    config: RunConfig  # Its model has the shape of the starting weights, and the data's vocabulary and length.
+    options: Options
+    stop: threading.Event
+    folder: RunFolder
+    ledger: Ledger  # Only the leader's is charged, and so only the leader's stays current.
+    data: Sequences
+    heldout: Sequences | None
+    mesh: Mesh
+    draws: range  # Those that this start may make. They follow the charged ones, whichever step was restored.
+    saver: saving.Saver
+    metrics: MetricsLog
+    progress: Progress
+
+    @property
+    def mechanism(self) -> Mechanism:
+        return self.ledger.plan.mechanism
+
+
+def open_run(config: RunConfig, options: Options, held: contextlib.ExitStack) -> tuple[Run, State]:
+    """The run and the state that it goes on from. Its lock and its handlers of signals last as long as `held`."""
+    if not (path := config.run.dir):
+        raise InputError("run.dir is not set. Pass run.dir=FOLDER.")
+    stop = held.enter_context(signals.stop_requests(options.stop))
+    held.enter_context(hosts.explaining_loss())
+    folder = hosts.together(lambda: RunFolder(path))
+    completions_only = config.train.loss_on == "completions"
+    data, heldout = hosts.together(lambda: texts.open_data(config.data, completions_only=completions_only))
+    origin = hosts.together(lambda: origins.find(config, folder, data, heldout))
+    config = dataclasses.replace(config, model=texts.fit_model(config.model, data, origin.start))
+    hosts.check_agreement(_shared_by_hosts(config, data, heldout))
+    is_scored = heldout is None or options.all_public or hosts.on_leader(lambda: texts.may_score(heldout, data, folder))
+    mesh = hosts.together(lambda: _fit_devices(config, options.devices))
+    noise_checks.before_training(mesh)
+
+    hosts.on_leader(lambda: _claim(folder, config, data, origin.start, options.driver, held))
+    hosts.check_shared(folder.path)
+    ledger = hosts.together(folder.open_ledger)
+    hosts.check_agreement({"the ledger": ledger.head, "the checkpoints": [path.name for path in folder.saved()]})
+    hosts.together(lambda: _check_resume(ledger.plan, config.privacy, data, origin.start, options.driver))
+    budget = ledger.plan.mechanism.steps
+    hosts.together(lambda: _check_used(config, folder, is_finished=ledger.draws_spent == budget))
+
+    held.enter_context(memory.explaining_exhaustion())
+    state = saving.first_state(config, folder, ledger, origin, mesh)
+    _announce(config, ledger, state, mesh)
+    draws = range(ledger.draws_spent, budget)
+    if config.train.stop_after is not None:
+        draws = draws[: max(config.train.stop_after - int(state.step), 0)]
+    notes: dict[str, Any] = {"data_id": data.id, "tokenizer": data.tokenizer.identity}
+    notes |= {
+        "heldout_id": None if heldout is None else heldout.id,
+        "heldout_sequences": config.train.heldout_sequences,
+    }
+    run = Run(
+        config=config,
+        options=options,
+        stop=stop,
+        folder=folder,
+        ledger=ledger,
+        data=data,
+        heldout=heldout if is_scored else None,
+        mesh=mesh,
+        draws=draws,
+        saver=saving.Saver(folder, config, notes, keeps_best=not options.driver),
+        metrics=MetricsLog(folder.metrics),
+        progress=Progress(draws, budget=budget, every=config.train.checkpoint_every, has_bar=not options.driver),
+    )
+    return run, state
+
+
+def _fit_devices(config: RunConfig, devices: Sequence[Any] | None) -> Mesh:
+    mesh = meshes.fit_mesh(config.mesh, config.model, config.privacy.largest_batch_size, devices)
+    if len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
+        raise InputError("`devices` leaves out one of the job's hosts. Give every host's devices, or none.")
+    memory.check_state_fits(config.model, config.optimizer, mesh)
+    for_mesh(config.model, mesh)
+    return mesh
+
+
+def _claim(
+    folder: RunFolder,
+    config: RunConfig,
+    data: Sequences,
+    start: Start | None,
+    driver: str | None,
+    held: contextlib.ExitStack,
+) -> None:
+    """Take the folder for this job, and begin its ledger if the run is new."""
+    plan = _make_plan(config.privacy, data, start, driver) if folder.is_new() else None
+    held.enter_context(folder.claim())
+    if plan and folder.is_new():
+        Ledger.create(folder.ledger, plan, [*data.not_private, *config.debug.not_private()])
+
+
+def _make_plan(config: PrivacyConfig, data: Sequences, start: Start | None, driver: str | None) -> Plan:
+    if config.enabled:
+        if config.bands > 1 and data.unit != "sequence" and not data.group_key:
+            raise InputError(
+                f"data.train is older than banded noise, and has no key to hide the order of its {data.unit}s. "
+                "Prepare it again, or set privacy.bands=1."
+            )
+        if config.delta is not None and config.delta > _MOST_EXPOSED / data.units:
+            raise InputError(
+                f"privacy.delta is {config.delta}, at which a run could publish about {config.delta * data.units:,.0f} "
+                f"of the {data.units:,} {data.unit}s and keep any ε. Set it to {_MOST_EXPOSED}/N or less, or set "
+                f"privacy.delta=null for {dataclasses.replace(config, delta=None).delta_for(data.units):.3g}."
+            )
+        _log.info("Calibrating for %s %ss.", f"{data.units:,}", data.unit)
+    mechanism = calibration.plan(config, data.units, data.unit)
+    return Plan(mechanism=mechanism, data_id=data.id, settings=_request(config), start=start, silo=driver)
+
+
+def _check_resume(plan: Plan, config: PrivacyConfig, data: Sequences, start: Start | None, driver: str | None) -> None:
+    """Guarantee: a run goes on only with the data, the privacy settings and the starting weights that it began with."""
+    if driver != plan.silo:
+        owner = f"the silo {plan.silo}, which only its federation" if plan.silo else "a run that only `train`"
+        raise InputError(f"run.dir holds {owner} can resume. Choose another run.dir.")
+    if data.id != plan.data_id or data.units != plan.mechanism.dataset_size:
+        raise InputError(
+            f"data.train ({data.folder}) is not the prepared folder that this run began with, whose id is "
+            f"{plan.data_id}. Name that one, or choose another run.dir."
+        )
+    if _weights_digest(start) != _weights_digest(plan.start):
+        raise InputError("train.init_from holds other weights than the ledger names. Run the command again.")
+    recorded = plan.settings | {"delta": plan.mechanism.delta}
+    requested = _request(config) | {"delta": config.delta or plan.mechanism.delta}  # Unset, it is the run's own.
+    check_unchanged("privacy", recorded, requested, advice=_TRAIN_ON)
+    defaults = _request(PrivacyConfig(batch_size=1, steps=1, enabled=False))
+    for name, value in _request(config).items():
+        if name not in plan.settings and value != defaults[name]:
+            _log.warning("This run is older than privacy.%s, and keeps the mechanism in its ledger.", name)
+
+
+def _shared_by_hosts(config: RunConfig, data: Sequences, heldout: Sequences | None) -> dict[str, Any]:
+    """What all hosts must agree on. They may mount the same folders at different paths."""
+    settings: dict[str, Any] = {}
+    for name, section in dataclasses.asdict(config).items():
+        settings |= {f"{name}.{key}": value for key, value in section.items()}
+    return settings | {"run.dir": None, "data.train": data.id, "data.heldout": None if heldout is None else heldout.id}
+
+
+def _check_used(config: RunConfig, folder: RunFolder, *, is_finished: bool) -> None:
+    """Refuse a change to a setting that this start would pass over, since the steps that read it are made."""
+    before, now = folder.last_config(), json.loads(json.dumps(dataclasses.asdict(config)))
+    unused = {"train": ["seed"]} if folder.saved() else {}
+    if is_finished:
+        unused = {"optimizer": [*now["optimizer"]], "train": ["seed", "loss_on"], "data": ["sequences_per_unit"]}
+    for section, names in unused.items():
+        recorded = {name: value for name, value in before.get(section, {}).items() if name in names}
+        check_unchanged(section, recorded, now[section], advice=_TRAIN_ON)
+
+
+def _weights_digest(start: Start | None) -> str | None:
+    return start.weights_digest if start else None
+
+
+def _request(config: PrivacyConfig) -> dict[str, Any]:
+    """As the ledger stores it."""
+    return json.loads(json.dumps({name: value for name, value in vars(config).items() if name != "dataset_size"}))
+
+
+def _announce(config: RunConfig, ledger: Ledger, state: State, mesh: Mesh) -> None:
+    model, mechanism, step = config.model, ledger.plan.mechanism, int(state.step)
+    sizes = ", then ".join(f"{phase.batch_size:,}" for phase in mechanism.phases)
+    phase = mechanism.phases[0]
+    banded = f" in {mechanism.bands} bands" if mechanism.bands > 1 else ""
+    split = f" ({meshes.as_overrides(mesh.devices.shape)})" if mesh.size > 1 else ""
+    _log.info(
+        f"{decoder.count_parameters(model):,} parameters, vocabulary {model.vocab_size:,}, sequences of "
+        f"{model.sequence_length:,}, on {mesh.size} × {mesh.devices.flat[0].device_kind}{split}. Expected batch "
+        f"{sizes}, cap {phase.max_batch_size:,}, noise multiplier {phase.noise_multiplier}{banded}."
+    )
+    if mechanism.clip_norm and mechanism.bands < ledger.plan.settings.get("bands", 1):
+        _log.info("That is fewer than privacy.bands: each band needs a step, and a batch of units of its own.")
+    if start := ledger.plan.start:
+        trained = sum(weight.size for weight in state.weights.values())
+        _log.info(f"The shape and the starting weights are those of {start.source}; {trained:,} parameters train.")
+        if len(ledger.lineage().composed()) > 1:
+            _log.info("privacy.epsilon is this run's own budget. The ε that is shown includes the earlier runs.")
+    if ledger.draws_spent:
+        _log.info("Resuming from step %d.", step)
+    if ledger.draws_spent > step:
+        _log.warning("%d charged steps are in no usable checkpoint. They stay spent.", ledger.draws_spent - step)
