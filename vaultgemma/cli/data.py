@@ -115,7 +115,7 @@ def prepare(
         workers=workers,
         ray_address=ray,
     )
-    owners = "" if unit == "sequence" else f" of {prepared.units:,} {unit}s"
+    owners = "" if prepared.unit == "sequence" else f" of {prepared.units:,} {prepared.unit}s"
     lines = [
         f"Wrote {prepared.sequences:,} sequences ({prepared.tokens:,} tokens){owners} to {out}, from "
         f"{prepared.documents_kept:,} of {prepared.documents_read:,} documents.",
