@@ -23,8 +23,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.data.filters import planted
-from vaultgemma.data.filters import benchmarks, duplicates, words
+from vaultgemma.data.filters import duplicates, words
 from vaultgemma.data.filters.chain import Filters
+from vaultgemma.data.filters.contamination import read_items
 from vaultgemma.data.filters.settings import FilterConfig
 
 CONFIG = FilterConfig()
@@ -176,7 +177,7 @@ def contamination(data: Data) -> None:
     }
     for path in sorted(data.benchmarks.glob("*.jsonl")):
         for name, form in forms.items():
-            plants = [form(item.questions[0], item.answers) for item in benchmarks.read([path])]
+            plants = [form(item.questions[0], item.answers) for item in read_items([path])]
             hits = [bool(filters.apply(plant.join(halves(rng.choice(texts), rng))).dropped) for plant in plants]
             print(f"{path.stem}, {name}: {share(hits)}")
 

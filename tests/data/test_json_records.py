@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.data.inputs import read, refused, short, texts
-from vaultgemma.data.sources import json_records, streams
+from vaultgemma.data.sources import json_records, plain_text
 from vaultgemma.data.sources.json_records import MAX_DEPTH
 from vaultgemma.data.sources.record import Broken, ReadConfig, Record
 
@@ -25,7 +25,7 @@ def test_the_layout_does_not_depend_on_the_name(tmp_path, name, content):
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7, 19])
 def test_an_array_is_the_same_wherever_the_chunks_end(tmp_path, monkeypatch, chunk):
-    monkeypatch.setattr(streams, "CHUNK", chunk)
+    monkeypatch.setattr(plain_text, "CHUNK", chunk)
     rows = [{"n": [-1.5e300, None, True, float("-inf")], "text": "x" * size + '\\"]},🧪' * 3} for size in range(70)]
     for indent in (None, 1):
         assert texts(tmp_path / "a.json", json.dumps(rows, indent=indent)) == [row["text"] for row in rows]

@@ -12,7 +12,7 @@ import pytest
 from backports import zstd
 
 from tests.data.inputs import PACKERS, as_bytes, as_text, read, refused, short, texts
-from vaultgemma.data.sources import streams
+from vaultgemma.data.sources import plain_text
 from vaultgemma.data.sources.inputs import find
 from vaultgemma.data.sources.reading import documents, records
 from vaultgemma.data.sources.record import Broken, ReadConfig, Record
@@ -103,6 +103,11 @@ def test_joined_files_are_read_to_the_end(tmp_path, packing):
         assert read(tmp_path / f"a{suffix}{packing}", part * 2, user_field="user") == RECORDS * 2
 
 
+@pytest.mark.parametrize("packing", PACKERS)
+def test_a_name_is_never_taken_for_a_pattern(tmp_path, packing):
+    assert texts(tmp_path / f"a[1]*::b.txt{packing}", PACKERS[packing](b"a")) == ["a"]
+
+
 @pytest.mark.parametrize("suffix", TEXT_FORMATS)
 def test_an_empty_file_has_no_records(tmp_path, caplog, suffix):
     assert read(tmp_path / f"a{suffix}", "") == read(tmp_path / f"a{suffix}", "\n \n") == []
@@ -139,7 +144,7 @@ def test_a_bomb_is_refused_without_being_unpacked(tmp_path, name, start, filler)
 
 
 def test_endless_blank_lines_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "_MAX_BLANK_LINES", 100)
+    monkeypatch.setattr(plain_text, "_MAX_BLANK_LINES", 100)
     refused(tmp_path / "a.jsonl", '{"text": "a"}' + "\n" * 200, "line 2: the blank space")
 
 

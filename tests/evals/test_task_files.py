@@ -66,7 +66,8 @@ def test_a_bad_row_is_refused_by_line_and_field(folder, task, change, message):
     [
         ("piqa.jsonl", None, "has no piqa.jsonl.*`tasks` boolq"),
         ("piqa.jsonl", "\n", "is empty"),
-        ("boolq.jsonl", '\n{"question": "cut sho', "line 2: this is not a JSON object"),
+        ("boolq.jsonl", '\n{"question": "cut sho', "line 2: not valid JSON"),
+        ("boolq.jsonl", "\n7", "line 2: this is not a JSON object"),
         ("piqa-labels.lst", None, "'label' is missing.*-labels.lst"),
         ("piqa-labels.lst", "0\n1\n", "2 labels.*3 rows"),
         ("piqa-labels.lst", "1\n2\n1\n", "label 2 of piqa-labels.lst.*not one of 0, 1"),

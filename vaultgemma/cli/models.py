@@ -12,6 +12,7 @@ import typer
 
 from vaultgemma.cli.output import Json, libraries_to_standard_error, say, show, wrap
 from vaultgemma.errors import InputError, check_range
+from vaultgemma.storage.text import read_text
 
 _Model = Annotated[str, typer.Argument(help="A run folder, a Hugging Face folder or a hub name.")]
 _BatchSize = Annotated[int, typer.Option(help="Prompts that are decoded at once.")]
@@ -83,14 +84,7 @@ def memorization(
 
 
 def _read_prompts(path: Path) -> list[str]:
-    try:
-        lines = path.expanduser().read_text(encoding="utf-8-sig").split("\n")
-    except OSError as error:
-        raise InputError(f"--prompts-file {path} cannot be read: {error.strerror}. Give a text file.") from None
-    except UnicodeError:
-        lines = ["\0"]
-    if any("\0" in line for line in lines):  # As in UTF-16.
-        raise InputError(f"--prompts-file {path} is not UTF-8 text. Save it as UTF-8.")
+    lines = read_text(path.expanduser(), f"--prompts-file {path}").split("\n")
     if prompts := [line for line in lines if line.strip()]:
         return prompts
     raise InputError(f"--prompts-file {path} is empty. Write a prompt on each line.")

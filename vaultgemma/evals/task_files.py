@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vaultgemma.data.filters import textfile
+from vaultgemma.data.sources import json_records
 from vaultgemma.errors import InputError
 from vaultgemma.storage import files
+from vaultgemma.storage.text import PACKED_SUFFIXES, read_text
 
 Row = dict[str, Any]
 _SETTING = "--task-files"
@@ -33,46 +34,51 @@ def read(folder: str | Path, tasks: Sequence[str]) -> dict[str, list[Row]]:
 
 
 def _find(folder: Path, task: str) -> Path | None:
-    names = (f"{stem}.jsonl{suffix}" for stem in (task, *_OTHER_NAMES.get(task, ())) for suffix in ("", ".gz"))
-    return next((folder / name for name in names if (folder / name).exists()), None)
+    for stem in (task, *_OTHER_NAMES.get(task, ())):
+        for suffix in ("", *PACKED_SUFFIXES):
+            if (path := folder / f"{stem}.jsonl{suffix}").exists():
+                return path
+    return None
 
 
 def _rows(path: Path, layout: Callable[[Row], Row]) -> list[Row]:
-    lines, rows = _lines(path), []
-    if not lines:
-        raise InputError(f"{_SETTING}: {path} is empty. Copy it again.")
+    name = f"{_SETTING}: {path}"
+    records = list(json_records.values(read_text(path, name), name))
+    if not records:
+        raise InputError(f"{name} is empty. Copy it again.")
     labels_path = path.with_name(f"{path.name.partition('.')[0]}-labels.lst")
-    labels = list(_lines(labels_path).values()) if labels_path.exists() else None
-    if labels is not None and len(labels) != len(lines):
+    labels = _labels(labels_path) if labels_path.exists() else None
+    if labels is not None and len(labels) != len(records):
         raise InputError(
-            f"{_SETTING}: {labels_path} has {len(labels)} labels, and {path} has {len(lines)} rows. "
+            f"{_SETTING}: {labels_path} has {len(labels)} labels, and {path} has {len(records)} rows. "
             "Use the two files of the same split."
         )
-    for index, (number, line) in enumerate(lines.items()):
+    rows = []
+    for index, (line, record) in enumerate(records):
+        place, label = f"{name}, line {line}", {}
+        if labels:
+            place += f" (with label {index + 1} of {labels_path.name})"
+            label = {"label": labels[index]}
         try:
-            rows.append(layout(_record(line) | ({"label": labels[index]} if labels else {})))
+            rows.append(layout(_checked(record) | label))
         except _BadRowError as error:
-            place = f"{path}, line {number}" + (f" (with label {index + 1} of {labels_path.name})" if labels else "")
-            raise InputError(f"{_SETTING}: {place}: {error}") from None
+            raise InputError(f"{place}: {error}") from None
     return rows
 
 
-def _lines(path: Path) -> dict[int, str]:
-    """Those that are not blank, by number. Files that were joined keep their byte-order marks."""
-    lines = (line.lstrip("\ufeff").strip() for line in textfile.read(path, _SETTING).split("\n"))
-    return {number: line for number, line in enumerate(lines, 1) if line}
+def _labels(path: Path) -> list[str]:
+    """One from each line that is not blank. Files that were joined keep their byte-order marks."""
+    lines = read_text(path, f"{_SETTING}: {path}").replace("\ufeff", "").split("\n")
+    return [line.strip() for line in lines if line.strip()]
 
 
-def _record(line: str) -> Row:
+def _checked(record: Any) -> Row:
+    if not isinstance(record, dict):
+        raise _BadRowError("this is not a JSON object. Write one whole object on each line.")
     try:
-        record = json.loads(line)
         json.dumps(record, ensure_ascii=False).encode()  # JSON can escape half of a surrogate pair.
     except UnicodeError:
         raise _BadRowError("this is not valid Unicode. Correct the row.") from None
-    except (ValueError, RecursionError):
-        record = None
-    if not isinstance(record, dict):
-        raise _BadRowError("this is not a JSON object. Write one whole object on each line.")
     return record
 
 

@@ -74,15 +74,21 @@ def test_a_file_of_labels_matches_nothing_and_says_so_when_alone(tmp_path, caplo
     assert "nothing will match" in caplog.text
 
 
+def test_a_cut_archive_is_refused(tmp_path):
+    (tmp_path / "cut.jsonl.gz").write_bytes(gzip.compress(LAYOUTS["arc.jsonl"].encode())[:-9])
+    with pytest.raises(InputError, match=r"cut\.jsonl\.gz cannot be read: it is cut short"):
+        Filters(FilterConfig.none(), [tmp_path])
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "cannot read"),
+        (None, "cannot be read"),
         (b"", "is empty"),
         (b'{"question": "a"}\n{"question": confidential}\n', "line 2"),
         (b"PAR1\x00\xff", "not UTF-8"),
-        (b"\x1f\x8b\x08", "damaged gzip"),
-        (b"[" * 100_000, "too deep"),
+        (b"\x1f\x8b\x08", r"Add \.gz"),
+        (b"[" * 100_000, "nested deeper"),
     ],
     ids=range(6),
 )

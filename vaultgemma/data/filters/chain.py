@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vaultgemma.data.filters import benchmarks as benchmark_files
-from vaultgemma.data.filters import contamination, personal, quality, unsafe, words
+from vaultgemma.data.filters import contamination, quality, unsafe, words
+from vaultgemma.data.filters.personal.redactor import Redactor
 from vaultgemma.data.filters.settings import FilterConfig
 
 
@@ -17,12 +17,14 @@ class Verdict:
 
 
 class Filters:
+    """The filters that `config` switches on. A document that holds an item of one of the `benchmarks` is dropped."""
+
     def __init__(self, config: FilterConfig, benchmarks: Sequence[Path] = ()) -> None:
         self._config = config
         self._unsafe_words = None if config.unsafe_words is None else unsafe.WordList(config.unsafe_words)
         self._classifier = None if config.classifier is None else unsafe.Classifier(config.classifier)
-        self._benchmarks = contamination.Index(benchmark_files.read(benchmarks), config) if benchmarks else None
-        self._redactor = personal.Redactor(config)
+        self._benchmarks = contamination.Index(contamination.read_items(benchmarks), config) if benchmarks else None
+        self._redactor = Redactor(config)
 
     def apply(self, text: str) -> Verdict:
         """Depends on this text and the settings alone, so that no unit can change what another contributes."""

@@ -6,8 +6,8 @@ import unicodedata
 import numpy as np
 
 from vaultgemma.data.filters import words
-from vaultgemma.data.filters.characters import Table
 from vaultgemma.data.filters.settings import FilterConfig
+from vaultgemma.data.filters.words import Table
 
 # A share means little in a shorter text: "++" is a whole clinical finding.
 _MIN_CHARACTERS = 200
@@ -41,7 +41,8 @@ def flaw(text: str, config: FilterConfig) -> str | None:
     if len(text) < _MIN_CHARACTERS or text.isspace():
         return None
     letters, symbols = kinds.count("w"), kinds.count("s")
-    if (symbols / (letters + symbols) if letters else 1) > config.max_symbols:
+    share_of_symbols = symbols / (letters + symbols) if letters else 1
+    if share_of_symbols > config.max_symbols:
         return "symbols"
     if _unbroken(text) > config.max_unbroken * len(text):
         return "unbroken"
@@ -49,6 +50,7 @@ def flaw(text: str, config: FilterConfig) -> str | None:
 
 
 def _unbroken(text: str) -> int:
+    """How many characters are in long runs with no space, as in base64. Most texts are cleared without the pattern."""
     step = _RUN // 2
     if all(" " in text[start : start + step] for start in range(0, len(text) - step + 1, step)):
         return 0

@@ -30,6 +30,8 @@ _READ_BY = {
 
 @dataclass(frozen=True, kw_only=True)
 class FilterConfig:
+    """Each group is one rule: first what switches it on, and then its thresholds."""
+
     empty: bool = True
     min_characters: int | None = None
     max_characters: int | None = None
@@ -97,15 +99,17 @@ class FilterConfig:
                 f"--filter {'exact' if exact else 'near'}_duplicates=true does not apply to --unit document: one "
                 "unit's text may not decide whether another's is kept. Leave it out."
             )
-        config = replace(
-            self,
-            exact_duplicates=unit != "document" if exact is None else exact,
+        if exact is None:
+            exact = unit != "document"
+        if near is None:
             # Two notes from one template, or two answers to one prompt, differ in the few words that matter.
-            near_duplicates=unit == "sequence" and not has_prompts if near is None else near,
-        )
+            near = unit == "sequence" and not has_prompts
+        config = replace(self, exact_duplicates=exact, near_duplicates=near)
         switches = vars(config) | {"--decontaminate": has_benchmarks}
         for switch, names in _READ_BY.items():
-            for name in () if switches[switch] else names:
+            if switches[switch]:
+                continue
+            for name in names:
                 if getattr(config, name) not in (getattr(FilterConfig, name), None):
                     raise InputError(f"--filter {name} has no effect without {switch}. Set that too, or leave it out.")
         return config

@@ -5,10 +5,11 @@ import math
 import pkgutil
 import re
 
-from vaultgemma.data.filters import textfile, words
-from vaultgemma.data.filters.characters import UNSPACED
+from vaultgemma.data.filters import words
+from vaultgemma.data.filters.words import UNSPACED
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.storage import files
+from vaultgemma.storage.text import read_text
 
 _IN_WORD = rf"[^\W{UNSPACED}]"
 _JOINERS = re.compile(r"(?<=\w)[-'’](?=\w)")
@@ -16,7 +17,7 @@ _JOINERS = re.compile(r"(?<=\w)[-'’](?=\w)")
 
 class WordList:
     def __init__(self, path: str) -> None:
-        lines = map(str.strip, textfile.read(files.local_path(path), "unsafe_words").split("\n"))
+        lines = map(str.strip, read_text(files.local_path(path), f"unsafe_words: {path}").split("\n"))
         entries = [line for line in lines if line and not line.startswith("#")]
         if not entries:
             raise InputError(f"unsafe_words: {path} has no entries. Write one word or phrase on each line.")

@@ -30,6 +30,7 @@ def matches(names: Iterable[str], wanted: str) -> list[int]:
 
 
 def position(names: Iterable[str], wanted: str) -> int | None:
+    """The one position that matches, if any does."""
     found = matches(names, wanted)
     if len(found) > 1:
         raise AmbiguousError(wanted)
@@ -63,6 +64,7 @@ def cells(record: Mapping[str, Any], place: str, config: ReadConfig, outer: Mapp
 
 
 def value(record: Any, wanted: str | None) -> Any:
+    """The field's value, or ABSENT."""
     if wanted is None or (keys := path_to(record, wanted)) is None:
         return ABSENT
     for key in keys:
@@ -88,6 +90,7 @@ def plain(name: object) -> str:
 
 
 def _outside(record: Mapping[str, Any], paths: list[list[str]]) -> Iterator[str]:
+    """The dotted names of the fields to which none of the paths leads."""
     for name, inner in record.items():
         rests = [path[1:] for path in paths if path[0] == name]
         if not rests:

@@ -38,4 +38,4 @@ def _pandas(frame: Any, config: ReadConfig) -> Iterator[Cells]:
     for number, (*values, nulls) in enumerate(zip(*columns, frame.isna().to_numpy(), strict=True), 1):
         record = {name: None if null else value for name, value, null in zip(names, values, nulls, strict=True)}
         cells = fields.cells(record, f"row {number}", config)
-        yield cells._replace(text="") if cells.text is None else cells
+        yield cells._replace(text="") if cells.text is None else cells  # A null is an empty document, as in Parquet.

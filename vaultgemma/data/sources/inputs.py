@@ -1,7 +1,8 @@
-"""From what a user gives as inputs to the sources that they stand for."""
+"""From what a user gives as inputs to the sources that they stand for: folders are listed, and a split is chosen."""
 
 import functools
 import itertools
+import json
 import os
 import re
 import secrets
@@ -11,9 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vaultgemma.data.sources import splits, streams, tfds
+from vaultgemma.data.sources import tfds
 from vaultgemma.errors import InputError
 from vaultgemma.storage import files
+from vaultgemma.storage.text import inner_suffix
 
 _TFDS = "tfds:"
 _SUFFIXES = {
@@ -37,7 +39,7 @@ class Source:
 
     name: str
     path: Path  # Absolute, because a worker may have another working folder.
-    format: str
+    format: str  # A key of _SUFFIXES, "tfds" or "memory".
     size: int
     modified: int
     rows: Any = field(default=None, repr=False, compare=False)
@@ -51,6 +53,7 @@ class Source:
 
     @property
     def stamp(self) -> list[str | int]:
+        """What tells a resumed job that the source is as it was."""
         return [str(self.path), self.size, self.modified]
 
     @functools.cached_property
@@ -70,7 +73,10 @@ def listed(inputs: Inputs) -> list[Any]:
     else:
         rest = iter(inputs)
         items = list(itertools.islice(rest, 1))
-        items = [itertools.chain(items, rest)] if items and isinstance(items[0], Mapping) else [*items, *rest]
+        if items and isinstance(items[0], Mapping):  # Then they are the records of one input.
+            items = [itertools.chain(items, rest)]
+        else:
+            items.extend(rest)
     return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
 
 
@@ -80,6 +86,7 @@ def find(inputs: Inputs, split: str | None = None) -> list[Source]:
 
 
 def find_by_input(inputs: Inputs, split: str | None = None) -> list[list[Source]]:
+    """The same, with a list for each input."""
     items = listed(inputs)
     try:
         found = [_sources(item, number, split) for number, item in enumerate(items, 1)]
@@ -96,8 +103,9 @@ def find_by_input(inputs: Inputs, split: str | None = None) -> list[list[Source]
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}. Repair it or leave it out.") from None
     seen: set[Path | int] = set()
-    for source in (source for sources in found for source in sources):
-        if (target := id(source.rows) if source.format == "memory" else source.path.resolve()) in seen:
+    for source in itertools.chain.from_iterable(found):
+        target = id(source.rows) if source.format == "memory" else source.path.resolve()
+        if target in seen:
             raise InputError(f"{source} is named twice, and repeated text weakens the guarantee. Name it once.")
         seen.add(target)
     if not seen:
@@ -111,8 +119,10 @@ def _sources(item: Any, number: int, split: str | None) -> list[Source]:
             raise InputError(
                 f"Input {number} is of the type {type(item).__name__}. Give a path, dicts or a data frame."
             )
+        if split:
+            return []
         # Nothing shows whether records are those of a stopped job, so their stamp never repeats.
-        return [] if split else [Source(f"input {number}", Path(os.devnull), "memory", 0, secrets.randbits(63), item)]
+        return [Source(f"input {number}", Path(os.devnull), "memory", 0, secrets.randbits(63), item)]
     if item.startswith(_TFDS):
         return [_source(item, tfds.locate(item.removeprefix(_TFDS)), "tfds")]
     path = _existing(item, number)
@@ -129,7 +139,11 @@ def _existing(name: str, number: int) -> Path:
     if name and os.path.lexists(path):
         return path
     in_folder = path.parent.name and os.path.isdir(path.parent)  # noqa: PTH112 (Path.is_dir raises on a long name.)
-    if _PLAIN_NAME.fullmatch(path.name if in_folder else name) and (in_folder or streams.inner_suffix(path) in _KNOWN):
+    if in_folder:
+        is_plainly_a_path = bool(_PLAIN_NAME.fullmatch(path.name))
+    else:
+        is_plainly_a_path = bool(_PLAIN_NAME.fullmatch(name)) and inner_suffix(path) in _KNOWN
+    if is_plainly_a_path:
         raise InputError(f"{path} does not exist. Check the path.")
     raise InputError(
         f"Input {number} does not exist, and is not shown because it may be private text. Check the path. In Python, "
@@ -138,12 +152,13 @@ def _existing(name: str, number: int) -> Path:
 
 
 def _expand(path: Path, split: str | None, within_input: str) -> Iterator[Source]:
+    """The sources at or below a path. `within_input` is the part of it in which the split's name is sought."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     if not path.is_dir():
-        if split is None or splits.is_named_for(split, within_input):
+        if split is None or _is_named_for(split, within_input):
             yield _source(str(path), path, _format(path))
-    elif (saved := splits.saved_files(path, split)) is not None:
+    elif (saved := _saved_files(path, split)) is not None:
         yield from (_source(str(file), file, "columns") for file in saved)
     elif (path / "dataset_info.json").is_file():
         yield _source(str(path), path, "tfds")
@@ -159,7 +174,7 @@ def _is_frame(value: Any) -> bool:
 
 def _format(path: Path) -> str:
     for name, suffixes in _SUFFIXES.items():
-        if streams.inner_suffix(path) in suffixes:
+        if inner_suffix(path) in suffixes:
             return name
     raise InputError(
         f"{path} is not in a known format. Save it as one of {', '.join(_KNOWN)}, with or without .gz or .zst, or "
@@ -171,3 +186,58 @@ def _source(name: str, path: Path, format_name: str) -> Source:
     parts = [part.stat() for part in (path.iterdir() if path.is_dir() else [path])]
     size, modified = sum(part.st_size for part in parts), max(part.st_mtime_ns for part in parts)
     return Source(name, path.absolute(), format_name, size, modified)
+
+
+def _is_named_for(split: str, name: str) -> bool:
+    """As are train.jsonl, data/train-00000-of-00002.parquet and train/a.txt, but not pretrain.txt."""
+    return bool(re.search(rf"(?<![^\W\d_]){re.escape(split)}(?![^\W\d_])", name, re.IGNORECASE))
+
+
+def _saved_files(folder: Path, split: str | None) -> list[Path] | None:
+    """The Arrow files of the split, if `datasets` wrote this folder. The others there would repeat its text."""
+    if (folder / "dataset_dict.json").is_file():
+        names = _saved_names(folder / "dataset_dict.json", "splits")
+        if (split or "train") not in names:
+            raise InputError(
+                f"{folder} has no split {split or 'train'!r}. Pass --split with one of {', '.join(names)}."
+            )
+        return _data_files(folder / (split or "train"))
+    if not (folder / "dataset_info.json").is_file():
+        return None
+    if (folder / "state.json").is_file():
+        paths = _data_files(folder)
+        if (
+            split
+            and split != _saved_object(folder / "state.json").get("_split")
+            and not _is_named_for(split, folder.name)
+        ):
+            raise InputError(f"{folder} holds one data set, which is not the split {split!r}. Leave out --split.")
+        return paths
+    cached = sorted(folder.glob("*.arrow"))
+    shard = re.compile(rf".*-{re.escape(split or 'train')}(-\d+-of-\d+)?")
+    paths = [path for path in cached if shard.fullmatch(path.stem)]
+    if cached and not paths:
+        raise InputError(f"{folder} has no Arrow file of the split {split or 'train'!r}. Name another with --split.")
+    return paths or None
+
+
+def _data_files(folder: Path) -> list[Path]:
+    return [folder / name for name in _saved_names(folder / "state.json", "_data_files")]
+
+
+def _saved_names(path: Path, key: str) -> list[str]:
+    entries = _saved_object(path).get(key)
+    if isinstance(entries, list):
+        names = [entry.get("filename") if isinstance(entry, dict) else entry for entry in entries]
+        plain = [name for name in names if isinstance(name, str) and name.isprintable() and "/" not in name]
+        if plain == names:
+            return plain
+    raise InputError(f"{path} is damaged, or `datasets` did not write it. Save the data set again.")
+
+
+def _saved_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}

@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from vaultgemma.data.sources import fields, streams
+from vaultgemma.data.sources import fields
 from vaultgemma.data.sources.inputs import Source
 from vaultgemma.data.sources.record import ABSENT, Cells, Fault, ReadConfig, too_long
 from vaultgemma.errors import InputError
+from vaultgemma.storage.text import is_packed, open_bytes
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARRO", b"\xff" * 4
 _MAGIC = (_PARQUET, _ARROW_FILE, _ARROW_STREAM)
@@ -95,10 +96,9 @@ class _Columns:
         self._names = source.folder_fields | _tree(schema)
 
     def rows(self, batch: pa.RecordBatch) -> _Rows:
-        columns = [
-            _values(batch, path) if path else itertools.repeat(default, batch.num_rows)
-            for path, default in zip(self.paths, self._defaults, strict=True)
-        ]
+        columns = []
+        for path, default in zip(self.paths, self._defaults, strict=True):
+            columns.append(_values(batch, path) if path else itertools.repeat(default, batch.num_rows))
         for text, *rest in zip(*columns, strict=True):
             yield ["" if text is None else text, *rest], self._names
 
@@ -108,11 +108,11 @@ def _seekable(source: Source, config: ReadConfig) -> Iterator[IO[bytes]]:
     """These formats are read from their end, so a compressed file is unpacked into a nameless temporary file."""
     with source.path.open("rb") as file:
         # Writers also name a file .parquet.gz when only its pages are compressed.
-        if not streams.is_compressed(source.path) or file.peek(4).startswith(_MAGIC):
+        if not is_packed(source.path) or file.peek(4).startswith(_MAGIC):
             yield file
             return
-    with streams.open_bytes(source.path) as packed, tempfile.TemporaryFile() as file:
-        while chunk := packed.read(streams.CHUNK):
+    with open_bytes(source.path, source.name) as packed, tempfile.TemporaryFile() as file:
+        while chunk := packed.read(2**16):
             file.write(chunk)
             if _is_bomb(file.tell(), source.size, config):
                 raise _bomb("row 1", config).error(source)
@@ -122,6 +122,7 @@ def _seekable(source: Source, config: ReadConfig) -> Iterator[IO[bytes]]:
 
 
 def _tree(parts: Any) -> dict[str, Any]:
+    """A schema as nested dicts of types, in which a field is found as in a record."""
     return {part.name: _tree(part.type) if pa.types.is_struct(part.type) else part.type for part in parts}
 
 
@@ -178,7 +179,8 @@ def _values(batch: pa.RecordBatch, path: list[str]) -> Any:
     if pa.types.is_dictionary(column.type):
         # Polars keeps categories as string views, which the library cannot decode.
         is_view = column.type.value_type == pa.string_view()
-        column = (column.dictionary.cast(pa.large_string()) if is_view else column.dictionary).take(column.indices)
+        dictionary = column.dictionary.cast(pa.large_string()) if is_view else column.dictionary
+        column = dictionary.take(column.indices)
     if column.type in (pa.float16(), pa.float32()):
         return column.to_numpy(zero_copy_only=False)  # As Python floats, rounded ids would look exact.
     # As bytes, one value that is not UTF-8 does not take its neighbours with it.

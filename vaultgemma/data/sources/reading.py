@@ -1,14 +1,16 @@
 """The records of a source, checked in the same way whatever its format."""
 
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from vaultgemma.data.sources import fields, in_memory, json_records, streams, tables, tfds, users
+from vaultgemma.data.sources import fields, in_memory, json_records, plain_text, tables, tfds, users
 from vaultgemma.data.sources.inputs import Inputs, Source, find_by_input
 from vaultgemma.data.sources.record import ABSENT, Broken, Cells, Fault, ReadConfig, Record, too_long
 from vaultgemma.errors import InputError
+from vaultgemma.storage.text import refusing_damage
 
 _log = logging.getLogger(__name__)
 _MOST_LISTED, _LONGEST_LISTED = 20, 40
@@ -18,52 +20,55 @@ _LAYOUT = "Write one object for each record, on lines or in one array, as pandas
 def sources_for(inputs: Inputs, config: ReadConfig) -> list[list[Source]]:
     """Each input's sources. A setting that none of them would use is refused."""
     found = find_by_input(inputs, config.split)
-    sources = [source for named in found for source in named]
+    _refuse_unused(config, list(itertools.chain.from_iterable(found)))
+    return found
+
+
+def _refuse_unused(config: ReadConfig, sources: list[Source]) -> None:
     if config.encoding and not any(source.format in ("text", "json", "table") for source in sources):
         raise InputError("--encoding is for text, JSON and CSV files, and no input is one. Leave it out.")
-    for_tables = {
+    only_for_tables = {
         "--delimiter": config.delimiter,
         "--header-line": config.header_line,
         "--no-quotes": not config.quotes,
     }
-    flags = [flag for flag, value in for_tables.items() if value]
-    if all(source.format == "text" for source in sources):
-        flags += ["--text-field"] if config.text_field != ReadConfig.text_field else []
-        flags += ["--prompt-field"] if config.prompt_fields else []
-    if flags and not any(_is_table(source, config) for source in sources):
+    if all(source.format == "text" for source in sources):  # These have no fields, unless they are tables.
+        only_for_tables["--text-field"] = config.text_field != ReadConfig.text_field
+        only_for_tables["--prompt-field"] = bool(config.prompt_fields)
+    given = [flag for flag, value in only_for_tables.items() if value]
+    if given and not any(tables.is_table(source, config) for source in sources):
+        others = " or to any other input" if len(sources) > 1 else ""
         raise InputError(
-            f"{flags[0]} does not apply to {sources[0]}{' or to any other input' if sources[1:] else ''}. Leave it "
-            f"out. A text file is read as a table only if --delimiter is given and its header has the column "
-            f"{config.text_field!r}."
+            f"{given[0]} does not apply to {sources[0]}{others}. Leave it out. A text file is read as a table only if "
+            f"--delimiter is given and its header has the column {config.text_field!r}."
         )
-    return found
 
 
 def records(source: Source, config: ReadConfig, *, only_text: bool = False) -> Iterator[Record | Broken]:
-    """Guarantee: with a user field, every Record has its owner's id; `skip_broken` never excuses a missing one.
+    """A source's records, in order. A broken one is refused, or with `skip_broken` comes as a `Broken`.
 
     With `only_text`, a record is refused if it has a field that no flag names, since that may say whose it is.
+
+    Guarantee: with a user field, every Record has its owner's id; `skip_broken` never excuses a missing one.
     """
-    item, checked = None, None
+    is_empty, checked_fields = True, None
     try:
-        for item in _read(source, config):
-            if only_text and isinstance(item, Cells) and item.text is not ABSENT and item.fields is not checked:
-                _check_only_text(item, source, config)
-                checked = item.fields  # The rows of a table share theirs.
-            user = _user(item, source, config) if isinstance(item, Cells) else None
-            record = _record(item, user, config) if isinstance(item, Cells) else item
-            if isinstance(record, Record):
-                yield record
-            elif config.skip_broken:
-                yield Broken(record.reason, user)
-            else:
-                raise record._replace(words=f"{record.words} To skip such records, pass --skip-broken.").error(source)
+        with refusing_damage(source.name):
+            for found in _read(source, config):
+                is_empty = False
+                if isinstance(found, Fault):
+                    yield _skipped(found, None, source, config)
+                    continue
+                if only_text and found.text is not ABSENT and found.fields is not checked_fields:
+                    _check_only_text(found, source, config)
+                    checked_fields = found.fields  # The rows of a table share theirs.
+                user = _user(found, source, config)
+                record = _record(found, user, config)
+                yield record if isinstance(record, Record) else _skipped(record, user, source, config)
     except fields.AmbiguousError as error:
         where = f"{source}, {error.place}" if error.place else source
         raise InputError(f"{where}: several fields could be {error.wanted!r}. Rename all but one.") from None
-    except streams.READ_ERRORS as error:
-        raise _unreadable(source, error) from None
-    if item is None and source.format != "text":
+    if is_empty and source.format != "text":
         _log.warning("%s holds no records. Check that its export finished.", source)
 
 
@@ -85,19 +90,14 @@ def _read(source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
         return parquet.read(source, config)
     if tables.is_table(source, config):
         return tables.read(source, config)
-    return {"text": _whole_file, "json": json_records.read, "memory": in_memory.read}[source.format](source, config)
+    readers = {"text": plain_text.read, "json": json_records.read, "memory": in_memory.read}
+    return readers[source.format](source, config)
 
 
-def _is_table(source: Source, config: ReadConfig) -> bool:
-    try:
-        return tables.is_table(source, config)
-    except streams.READ_ERRORS as error:
-        raise _unreadable(source, error) from None
-
-
-def _unreadable(source: Source, error: Exception) -> InputError:
-    cause = getattr(error, "strerror", None) or "it is cut short, or is not what its name says"
-    return InputError(f"{source} cannot be read: {cause}. Repair it or leave it out.")
+def _skipped(fault: Fault, user: str | None, source: Source, config: ReadConfig) -> Broken:
+    if not config.skip_broken:
+        raise fault._replace(words=f"{fault.words} To skip such records, pass --skip-broken.").error(source)
+    return Broken(fault.reason, user)
 
 
 def _check_only_text(cells: Cells, source: Source, config: ReadConfig) -> None:
@@ -111,28 +111,6 @@ def _check_only_text(cells: Cells, source: Source, config: ReadConfig) -> None:
         "If one says whose the record is, pass --unit user --user-field NAME. If no person has two records, pass "
         "--unit document. --unit sequence protects only runs of --seq-len tokens. For public text, pass --public."
     )
-
-
-def _whole_file(source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
-    with streams.open_text(source.path, source.name, config) as file:
-        if config.user_field is not None:
-            if not file.read(1):  # Such as the _SUCCESS file that Spark leaves among its tables.
-                return
-            raise InputError(
-                f"{source} is plain text, so it has no field {config.user_field!r} to say whose it is. "
-                "Put the text and its owner's id in a table or in JSON, or drop --user-field and use --unit document."
-            )
-        # In chunks, because `read(n)` sets aside n bytes however short the file is.
-        chunks, length = [], 0
-        while length <= config.max_record_chars and (chunk := file.read(streams.CHUNK)):
-            chunks.append(chunk)
-            length += len(chunk)
-    if length > config.max_record_chars:
-        yield too_long("line 1", config)
-    else:
-        text = "".join(chunks)
-        chunks.clear()
-        yield streams.encoding_fault(text, 1, config) or Cells.of_text("line 1", text, config)
 
 
 def _user(cells: Cells, source: Source, config: ReadConfig) -> str | None:
@@ -165,8 +143,9 @@ def _record(cells: Cells, user: str | None, config: ReadConfig) -> Record | Faul
     if isinstance(text := _text(cells.text, "--text-field", config.text_field, cells, config), Fault):
         return text
     if not config.prompt_fields:
-        end = config.prompt_end
-        return Record(text, user, text.index(end) + len(end) if end and end in text else 0)
+        if config.prompt_end and config.prompt_end in text:
+            return Record(text, user, text.index(config.prompt_end) + len(config.prompt_end))
+        return Record(text, user)
     parts = []
     for field, value in zip(config.prompt_fields, cells.prompts, strict=True):
         is_null = value is None or (isinstance(value, float) and math.isnan(value))
@@ -179,6 +158,7 @@ def _record(cells: Cells, user: str | None, config: ReadConfig) -> Record | Faul
 
 
 def _text(text: Any, flag: str, field: str, cells: Cells, config: ReadConfig) -> str | Fault:
+    """The value of `field`, which `flag` names, as a string that is valid Unicode and within the limit."""
     place = cells.place
     if isinstance(text, Fault):
         return text

@@ -12,6 +12,8 @@ _CHARS_PER_PART = 16
 
 @dataclass(frozen=True, kw_only=True)
 class ReadConfig:
+    """Which fields of a record to read, and how to read the files. Each setting is a flag of `prepare`."""
+
     text_field: str = "text"
     user_field: str | None = None
     encoding: str | None = None  # Of the files that have no byte-order mark. None is UTF-8.

@@ -16,7 +16,7 @@ from stdnum.mx import curp
 from stdnum.se import personnummer
 from stdnum.th import pin
 
-from vaultgemma.data.filters.spans import Span
+from vaultgemma.data.filters.personal.spans import Span
 
 _END = r"(?!\w|[.-]\d)"
 
@@ -54,7 +54,8 @@ _ANY_NATIONAL = re.compile(
 def cards(text: str, start: int, end: int) -> Iterator[Span]:
     for match in _CARD.finditer(text, start, end):
         # The last three digits are either part of the number or its security code.
-        for stop in (match.end(), *([match.start(2)] if match[2] else [])):
+        stops = [match.end(), match.start(2)] if match[2] else [match.end()]
+        for stop in stops:
             groups = _GROUP.findall(text, match.start(), stop)
             # One row of counts in ten passes the Luhn check, as in "WBC 4500 5200 6100 4800".
             rounded = match[1] == " " and all(group.endswith("0") for group in groups)

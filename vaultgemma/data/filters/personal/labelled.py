@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container, Iterator
 
-from vaultgemma.data.filters.spans import Span
+from vaultgemma.data.filters.personal.spans import Span
 
 _NUMBER = r"\.?[ _-]?(?:number|num|nbr|no|nr|id|identifier|#)"
 _LABELS = {
@@ -101,5 +101,7 @@ def numbers(lower: str, start: int, end: int, *, kinds: Container[str]) -> Itera
         if kind in kinds and (match := _AFTER_LABEL[kind].match(lower, label.end())):
             enough = len(_DIGIT.findall(match[1])) >= _MIN_DIGITS[kind]
             if enough and not _DATE_OR_AMOUNT.match(lower, match.start(1)):
-                opened = match[1].startswith("(") and ")" not in match[1]
-                yield Span(match.start(1) + opened, match.end(), kind)
+                first = match.start(1)
+                if match[1].startswith("(") and ")" not in match[1]:  # That bracket is the sentence's.
+                    first += 1
+                yield Span(first, match.end(), kind)

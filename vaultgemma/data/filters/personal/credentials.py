@@ -4,8 +4,8 @@ import functools
 import re
 from collections.abc import Iterator
 
-from vaultgemma.data.filters.characters import ADJOINING
-from vaultgemma.data.filters.spans import Span
+from vaultgemma.data.filters.personal.spans import Span
+from vaultgemma.data.filters.words import ADJOINING
 
 # Prefixes, and what follows them. A pattern runs only on a text that holds one of its prefixes.
 _TOKENS = {
@@ -52,17 +52,22 @@ _AMOUNT = re.compile(r"[\d.~-]{1,10} ?(?:[位个個年月日天次桁]|文字|�
 
 def secrets(written: str, text: str, lower: str) -> Iterator[Span]:
     """`text` is what was `written` in plain characters, and `lower` is that in lower case."""
-    for prefix, pattern in _PREFIXED if _LONG_WORD.search(text) else ():
-        if prefix in text:
-            yield from (Span(*match.span(), "secret") for match in pattern.finditer(text))
+    if _LONG_WORD.search(text):
+        for prefix, pattern in _PREFIXED:
+            if prefix in text:
+                yield from (Span(*match.span(), "secret") for match in pattern.finditer(text))
     yield from (Span(*match.span(), "secret") for match in _PRIVATE_KEY.finditer(text))
     yield from (Span(*match.span(1), "secret") for match in _IN_URL.finditer(text))
     for hint, pattern in _IN_HEADER:
-        for match in pattern.finditer(lower) if hint in lower else ():
+        if hint not in lower:
+            continue
+        for match in pattern.finditer(lower):
             if _NOT_A_WORD.search(text, *match.span(1)):
                 yield Span(*match.span(1), "secret")
     for label in (*_PASSWORDS, *_KEYS):
-        for match in _assignment(label).finditer(lower) if label in lower else ():
+        if label not in lower:
+            continue
+        for match in _assignment(label).finditer(lower):
             start, end = _value_of(match, written)
             if _is_secret(text[start:end], match, is_password=label in _PASSWORDS):
                 yield Span(start, end, "secret")

@@ -1,70 +1,38 @@
-"""From a file, compressed or not, to characters and lines, with a bound on how much is held."""
+"""Text files: each as one document, or a line at a time for JSON and tables, with a bound on how much is held."""
 
-import codecs
-import gzip
-import io
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
-from backports import zstd
-
-from vaultgemma.data.sources.record import Cells, Fault, ReadConfig
+from vaultgemma.data.sources.inputs import Source
+from vaultgemma.data.sources.record import Cells, Fault, ReadConfig, too_long
 from vaultgemma.errors import InputError
+from vaultgemma.storage.text import BAD_BYTE, open_text
 
-CHUNK = 2**16
-READ_ERRORS = (OSError, EOFError, zlib.error, zstd.ZstdError)
+CHUNK = 2**16  # Characters.
 _MAX_BLANK_LINES = 2_000_000  # A spreadsheet can export a million empty rows.
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": zstd.open}
-# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_NOT_TEXT = {
-    b"\x1f\x8b": "it is gzip data. Add .gz to its name",
-    b"\x28\xb5\x2f\xfd": "it is Zstandard data. Add .zst to its name",
-    b"PK\x03\x04": "it is a zip archive or an Office file. Unpack it, or save it as CSV or text",
-}
-# Bad bytes become a surrogate, so that their line can be named. "surrogateescape" gives up on bad UTF-16.
-_MARK_BAD_BYTES = "vaultgemma.mark"
-codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))
 
 
-def inner_suffix(path: Path) -> str:
-    """The suffix of the format, in lower case, without that of the compression."""
-    return (Path(path.stem) if is_compressed(path) else path).suffix.lower()
-
-
-def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in _OPENERS
-
-
-def open_bytes(path: Path) -> io.BufferedReader:
-    return _OPENERS.get(path.suffix.lower(), open)(path, "rb")
-
-
-@contextmanager
-def open_text(path: Path, name: str, config: ReadConfig) -> Iterator[TextIO]:
-    """Every line end reads as a line feed. Pass what is read to `encoding_fault`."""
-    with open_bytes(path) as file:
-        start = file.peek(4)
-        for magic, words in _NOT_TEXT.items():
-            if start.startswith(magic):
-                raise InputError(f"{name} cannot be read: {words}.")
-        marked = (encoding for mark, encoding in _MARKS.items() if start.startswith(mark))
-        try:
-            yield io.TextIOWrapper(file, next(marked, config.encoding or "utf-8"), _MARK_BAD_BYTES)
-        except UnicodeError:
+def read(source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
+    """The whole file as one record."""
+    with open_text(source.path, source.name, config.encoding) as file:
+        if config.user_field is not None:
+            if not file.read(1):  # Such as the _SUCCESS file that Spark leaves among its tables.
+                return
             raise InputError(
-                f"{name} cannot be read as {config.encoding}. If it has no byte-order mark, name the byte order, "
-                "as in --encoding utf-16-le."
-            ) from None
+                f"{source} is plain text, so it has no field {config.user_field!r} to say whose it is. "
+                "Put the text and its owner's id in a table or in JSON, or drop --user-field and use --unit document."
+            )
+        # In chunks, because `read(n)` sets aside n bytes however short the file is.
+        chunks, length = [], 0
+        while length <= config.max_record_chars and (chunk := file.read(CHUNK)):
+            chunks.append(chunk)
+            length += len(chunk)
+    if length > config.max_record_chars:
+        yield too_long("line 1", config)
+    else:
+        text = "".join(chunks)
+        chunks.clear()
+        yield encoding_fault(text, 1, config) or Cells.of_text("line 1", text, config)
 
 
 def encoding_fault(text: str, line: int, config: ReadConfig) -> Fault | None:
@@ -74,7 +42,7 @@ def encoding_fault(text: str, line: int, config: ReadConfig) -> Fault | None:
             "this holds a NUL, so it is not UTF-8 text. If it is UTF-16 without a byte-order mark, "
             "pass --encoding utf-16-le or utf-16-be; if not, remove the NUL."
         )
-    elif (bad := text.find("\udcff")) < 0:
+    elif (bad := text.find(BAD_BYTE)) < 0:
         return None
     elif config.encoding:
         words = f"this is not {config.encoding} text, or not what its byte-order mark says. Correct --encoding."

@@ -5,11 +5,11 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator
 
-from vaultgemma.data.filters import addresses, credentials, identifiers, labelled, phones, spans
-from vaultgemma.data.filters.characters import Table
-from vaultgemma.data.filters.names import Names
+from vaultgemma.data.filters.personal import addresses, credentials, identifiers, labelled, phones, spans
+from vaultgemma.data.filters.personal.names import Names
+from vaultgemma.data.filters.personal.spans import Span
 from vaultgemma.data.filters.settings import FilterConfig
-from vaultgemma.data.filters.spans import Span
+from vaultgemma.data.filters.words import Table
 
 _DIGITS = re.compile(r"[0-9](?:[^0-9,]{0,4}+[0-9]){3,}+")
 # Khmer has a colon of its own, and it, Thai, Lao and Burmese may part words with a space of no width.
@@ -25,8 +25,10 @@ def _plain_character(character: str) -> str:
         return str(unicodedata.decimal(character))
     if category == "Pd" or character == "\u2212":
         return "-"
-    if category == "Zs" or "\uff01" <= character <= "\uff5e":
-        return " " if category == "Zs" else unicodedata.normalize("NFKC", character)
+    if category == "Zs":
+        return " "
+    if "\uff01" <= character <= "\uff5e":  # The full-width forms of ASCII.
+        return unicodedata.normalize("NFKC", character)
     return _VARIANTS.get(character, character)
 
 
@@ -67,10 +69,11 @@ class Redactor:
             yield from addresses.emails(plain)
         if self._config.ip_addresses:
             yield from addresses.ipv6(plain)
-        for start, end in _around_digits(plain) if self._by_shape or self._by_label else ():
-            yield from labelled.numbers(lower, start, end, kinds=self._by_label)
-            for find in self._by_shape:
-                yield from find(plain, start, end)
+        if self._by_shape or self._by_label:
+            for start, end in _around_digits(plain):
+                yield from labelled.numbers(lower, start, end, kinds=self._by_label)
+                for find in self._by_shape:
+                    yield from find(plain, start, end)
         if self._names:
             yield from self._names.find(text)
 

@@ -4,7 +4,7 @@ import ipaddress
 import re
 from collections.abc import Iterator
 
-from vaultgemma.data.filters.spans import Span
+from vaultgemma.data.filters.personal.spans import Span
 
 _LETTER = "a-zA-Z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u024f\u0300-\u052f\u1e00-\u1eff"
 _LABEL = rf"[{_LETTER}0-9-]{{1,63}}+"
@@ -38,10 +38,13 @@ _IPV6 = re.compile(
 
 def emails(text: str) -> Iterator[Span]:
     for hint, pattern in _FROM_AT:
-        for match in pattern.finditer(text) if hint in text else ():
+        if hint not in text:
+            continue
+        for match in pattern.finditer(text):
             before = text[max(match.start() - _MAILBOX_LENGTH, 0) : match.start()]
-            # "Follow us @clinic.org" has no mailbox.
-            if (hint != "@" or not before.endswith(" ")) and (mailbox := _MAILBOX_BACKWARDS.match(before[::-1])):
+            if hint == "@" and before.endswith(" "):  # "Follow us @clinic.org" has no mailbox.
+                continue
+            if mailbox := _MAILBOX_BACKWARDS.match(before[::-1]):
                 yield Span(match.start() - mailbox.end(), match.end(), "email")
 
 
@@ -53,7 +56,9 @@ def ipv4(text: str, start: int, end: int) -> Iterator[Span]:
 
 
 def ipv6(text: str) -> Iterator[Span]:
-    for match in _IPV6.finditer(text) if _COLONS.search(text) else ():
+    if not _COLONS.search(text):
+        return
+    for match in _IPV6.finditer(text):
         address = match[0] if match[0].endswith("::") else match[0].rstrip(":")
         # A slice such as 10::2, or a gene fusion, is a valid address too.
         if len(address) >= 7 and re.search(r"(?=[a-f]{0,3}\d)\w{4}", address, re.I) and _is_ipv6(address):

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from vaultgemma.data.filters.characters import UNSPACED
-from vaultgemma.data.filters.spans import Span
+from vaultgemma.data.filters.personal.spans import Span
+from vaultgemma.data.filters.words import UNSPACED
 from vaultgemma.errors import InputError
 from vaultgemma.storage import files
 
@@ -47,6 +47,8 @@ class Names:
         for start in range(0, max(len(text) - _OVERLAP, 1), _PIECE - _OVERLAP):
             piece = _SURROGATE.sub("?", text[start : start + _PIECE])
             piece = _CAPITALS.sub(lambda match: match[0].title(), piece)  # A cased model misses most names in capitals.
-            for entity in self._model(piece, stride=self._stride) if piece.strip() else ():
+            if not piece.strip():
+                continue
+            for entity in self._model(piece, stride=self._stride):
                 if _PERSON.fullmatch(entity["entity_group"]) and entity["score"] >= self._threshold:
                     yield Span(start + int(entity["start"]), start + int(entity["end"]), "name")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import phonenumbers
 
-from vaultgemma.data.filters.spans import Span
+from vaultgemma.data.filters.personal.spans import Span
 from vaultgemma.errors import InputError
 
 _START = r"(?=[\d(+])(?<![\w+])(?<!\d[.-])"
