@@ -6,7 +6,7 @@ import pytest
 from tests.running import flip_bit, prepare_text, snapshot
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sequences import Sequences
-from vaultgemma.data.stages import writing
+from vaultgemma.data.stages import write
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
 
@@ -17,7 +17,7 @@ def prepare_lines(tmp_path, lines, **options):
 
 
 def test_each_token_is_in_exactly_one_sequence_across_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "_RECORDS_PER_SHARD", 2)
+    monkeypatch.setattr(write, "_RECORDS_PER_SHARD", 2)
     prepared = prepare_lines(tmp_path, '{"text": "abcde"}\n{"text": " "}\n{"text": "fgh"}')
     assert (prepared.documents_read, prepared.documents_kept, prepared.dropped) == (3, 2, {"empty": 1})
     assert (prepared.sequences, prepared.tokens) == (3, 10)

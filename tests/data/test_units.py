@@ -15,7 +15,7 @@ from vaultgemma.data.filters.settings import FilterConfig
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.sources.record import ReadConfig
-from vaultgemma.data.stages import intake, job, writing
+from vaultgemma.data.stages import read, workers, write
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.runtime.markup import in_markdown
 
@@ -23,10 +23,10 @@ from vaultgemma.runtime.markup import in_markdown
 @pytest.fixture
 def many_parts(monkeypatch):
     """Several pieces, partitions and shards from a few notes."""
-    monkeypatch.setattr(intake, "_LEAST_PIECE", 4000)
-    monkeypatch.setattr(job, "_ROWS_PER_PARTITION", 60)
-    monkeypatch.setattr(writing, "_RECORDS_PER_SHARD", 7)
-    monkeypatch.setattr(writing, "_TOKENS_AT_A_TIME", 100)
+    monkeypatch.setattr(read, "_LEAST_PIECE", 4000)
+    monkeypatch.setattr(workers, "_ROWS_PER_PARTITION", 60)
+    monkeypatch.setattr(write, "_RECORDS_PER_SHARD", 7)
+    monkeypatch.setattr(write, "_TOKENS_AT_A_TIME", 100)
 
 
 def test_a_user_is_one_unit_across_sources_and_spellings(tmp_path, many_parts):

@@ -12,7 +12,7 @@ import pytest
 from tests.data.corpus import note, prepared, shards_of, write_notes
 from tests.running import COMMAND, cli, wait_for
 from vaultgemma.data.sequences import Sequences
-from vaultgemma.data.stages import cleaning, intake, job
+from vaultgemma.data.stages import read, workers
 from vaultgemma.errors import InputError
 from vaultgemma.storage import files
 
@@ -20,8 +20,8 @@ from vaultgemma.storage import files
 @pytest.fixture
 def inputs(tmp_path, monkeypatch):
     """Each is a piece of its own, with copies of the others' notes. In another process, weights keep them apart."""
-    monkeypatch.setattr(intake, "_LEAST_PIECE", 9000)
-    monkeypatch.setattr(intake, "_PER_DOCUMENT", 0)
+    monkeypatch.setattr(read, "_LEAST_PIECE", 9000)
+    monkeypatch.setattr(read, "_PER_DOCUMENT", 0)
     return [
         write_notes(tmp_path / f"{part}.jsonl", [(seed % 5, note(seed)) for seed in range(10 * part, 10 * part + 30)])
         for part in range(6)
@@ -34,7 +34,7 @@ def arguments(inputs, out):
 
 
 def test_an_interrupted_job_resumes_unless_an_input_has_changed(tmp_path, inputs, monkeypatch):
-    expected, documents_of, cleaned = prepared(inputs, tmp_path / "whole"), intake.documents_of, []
+    expected, documents_of, cleaned = prepared(inputs, tmp_path / "whole"), read.documents_of, []
 
     def interrupted(work, name):
         cleaned.append(name)
@@ -42,7 +42,7 @@ def test_an_interrupted_job_resumes_unless_an_input_has_changed(tmp_path, inputs
             raise KeyboardInterrupt
         return documents_of(work, name)
 
-    monkeypatch.setattr(cleaning.intake, "documents_of", interrupted)
+    monkeypatch.setattr(read, "documents_of", interrupted)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             prepared(inputs, tmp_path / "out")
@@ -55,8 +55,8 @@ def test_an_interrupted_job_resumes_unless_an_input_has_changed(tmp_path, inputs
 def test_the_work_of_another_release_is_done_again_and_git_never_takes_it(tmp_path, inputs, monkeypatch, caplog):
     caplog.set_level("INFO", "vaultgemma")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(job, "_LAYOUT", 2)
-        patch.setattr(intake, "documents_of", lambda *_: 1 / 0)
+        patch.setattr(workers, "_LAYOUT", 2)
+        patch.setattr(read, "documents_of", lambda *_: 1 / 0)
         prepared(inputs[:1], tmp_path / "out")
     assert (tmp_path / ".out.preparing/.gitignore").read_text() == "*\n"
     assert prepared(inputs[:1], tmp_path / "out").documents_kept == 30 and "Starting again" in caplog.text

@@ -94,15 +94,16 @@ def prepare(
 ) -> None:
     """Filter, redact and tokenize text, and pack it into the units that `train` samples."""
     from vaultgemma.data import prepare as preparation
-    from vaultgemma.data.stages import card
+    from vaultgemma.data.stages.write import CARD_NAME
 
     reading = _read_config(encoding, skip_broken, delimiter, header_line, no_quotes, split, max_record_chars)
-    prompt_end = prompt_end and prompt_end.replace(r"\n", "\n").replace(r"\t", "\t")
+    if prompt_end:
+        prompt_end = prompt_end.replace(r"\n", "\n").replace(r"\t", "\t")
     prepared = preparation.prepare(
         inputs,
         out,
         sequence_length=seq_len,
-        tokenizer=_load_tokenizer(tokenizer),
+        tokenizer=tokenizer,
         text_field=text_field,
         filters=_filter_config(no_filters, filter or []),
         unit=unit,
@@ -118,14 +119,13 @@ def prepare(
     owners = "" if prepared.unit == "sequence" else f" of {prepared.units:,} {prepared.unit}s"
     lines = [
         f"Wrote {prepared.sequences:,} sequences ({prepared.tokens:,} tokens){owners} to {out}, from "
-        f"{prepared.documents_kept:,} of {prepared.documents_read:,} documents.",
-        *(
-            f"{title}: {', '.join(f'{name} {count:,}' for name, count in counts.items())}."
-            for title, counts in (("Dropped", prepared.dropped), ("Redacted", prepared.redactions))
-            if counts
-        ),
-        f"The data card is {Path(out, card.NAME)}.",
+        f"{prepared.documents_kept:,} of {prepared.documents_read:,} documents."
     ]
+    for title, counts in (("Dropped", prepared.dropped), ("Redacted", prepared.redactions)):
+        if counts:
+            listed = ", ".join(f"{name} {count:,}" for name, count in counts.items())
+            lines.append(f"{title}: {listed}.")
+    lines.append(f"The data card is {Path(out, CARD_NAME)}.")
     show(as_json, dataclasses.asdict(prepared), "\n".join(lines))
 
 
@@ -139,16 +139,6 @@ def declare_public(
     public.declare(folder)
     words = f"{folder} is declared public. It can be held-out data, or the text of a sweep."
     show(as_json, {"path": folder, "public": True}, words)
-
-
-def _load_tokenizer(name: str) -> Any:
-    from vaultgemma.data import tokenizer as tokenizers
-
-    if name == tokenizers.BYTES or Path(name).is_file():
-        return tokenizers.load(name)
-    from vaultgemma import runs  # Only here, because it takes seconds to import JAX.
-
-    return runs.load_tokenizer(name)
 
 
 def _filter_config(no_filters: bool, changes: list[str]) -> Any:

@@ -1,30 +1,32 @@
-"""From files or records to a prepared folder. The stages are in `preparing`, and docs/preparing.md describes them."""
+"""From files or records to a prepared folder. The stages are in `stages`, and docs/preparing.md describes them."""
 
 import collections
 import contextlib
 import dataclasses
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from vaultgemma import config as configs
+from vaultgemma.data import reuse
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.filters.settings import FilterConfig
 from vaultgemma.data.public import declare
 from vaultgemma.data.sources.inputs import Inputs, listed
 from vaultgemma.data.sources.reading import sources_for
 from vaultgemma.data.sources.record import ReadConfig
-from vaultgemma.data.stages import card, cleaning, deduplication, grouping, intake, mixing, writing
-from vaultgemma.data.stages.job import Job, working
-from vaultgemma.data.stages.workers import Workers
+from vaultgemma.data.stages import clean, deduplicate, group, read, write
+from vaultgemma.data.stages.workers import Job, Workers, working
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.runtime import signals
 from vaultgemma.storage import files
 
+_log = logging.getLogger(__name__)
 _UNITS = ("sequence", "document", "user")
-_PRIVATE_TOKENIZER = "The tokenizer was trained on the training text, which it quotes."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +52,10 @@ def prepare(
     sequence_length: int,
     tokenizer: Tokenizer | str | Path,
     text_field: str | None = None,
-    filters: bool | FilterConfig = True,
+    filters: bool | FilterConfig | Mapping[str, Any] = True,
     unit: str | None = None,
     user_field: str | None = None,
-    reading: ReadConfig | None = None,
+    reading: ReadConfig | Mapping[str, Any] | None = None,
     decontaminate: Sequence[str | Path] | str | Path = (),
     weights: Sequence[float] | None = None,
     allow_private_tokenizer: bool = False,
@@ -61,21 +63,39 @@ def prepare(
     workers: int | None = None,
     ray_address: str | None = None,
 ) -> Prepared:
-    """Filter, tokenize and pack the inputs. `out` appears whole or not at all, and an interrupted call resumes.
+    """Filter, tokenize and pack the inputs into the folder `out`, which appears whole or not at all.
 
-    `inputs` is a path, dicts or a data frame, or a list of those. Without a `unit`, it is the sequence, and records
-    with other fields are refused unless `public` declares that the text needs no protection.
+    An interrupted call resumes. A call with the records and settings that made `out` leaves it as it is and returns the
+    same result; with any others it is refused.
+
+    Args:
+        inputs: A path, dicts or a data frame, or a list of those.
+        out: The folder to create.
+        sequence_length: The tokens in a sequence.
+        tokenizer: A tokenizer, its file, the word "bytes", or a model: a run folder, a Hugging Face folder, a hub name.
+        text_field: The field of each record that holds its text. By default it is "text".
+        filters: True for the default filters, False for none, or their settings as a `FilterConfig` or a dict.
+        unit: What ε protects: "sequence", "document" or "user". Without it the unit is the sequence, and records
+            with other fields than the text are refused unless they are `public`.
+        user_field: The field that says whose each record is.
+        reading: How to read the inputs, as a `ReadConfig` or a dict.
+        decontaminate: Files or folders of benchmarks. Documents that hold one of their items are dropped.
+        weights: Each input's share of the mix. Without them, all of every input is kept.
+        allow_private_tokenizer: Accept a tokenizer that was trained on the inputs. No run on them is then private.
+        public: Declare that nothing in the inputs needs protection.
+        workers: The number of processes. By default there is one for each core.
+        ray_address: A running Ray cluster to work on instead.
     """
     signals.forbid_core_dumps()
     out, inputs = files.local_path(out), listed(inputs)
-    reading = (reading or ReadConfig()).with_fields(text_field=text_field, user_field=user_field)
-    _check(out, len(inputs), sequence_length, unit, reading.user_field, weights, workers)
+    reading = ReadConfig.of(reading).with_fields(text_field=text_field, user_field=user_field)
+    _check(len(inputs), sequence_length, unit, reading.user_field, weights, workers)
+    is_prepared = (out / reuse.FILE_NAME).is_file()
+    if not is_prepared:
+        _check_can_write(out)
     benchmarks = [decontaminate] if isinstance(decontaminate, str | Path) else decontaminate
-    if isinstance(filters, bool):
-        filters = FilterConfig() if filters else FilterConfig.none()
+    filters = _filter_config(filters)
     filters = filters.settled(unit or "sequence", has_prompts=reading.has_prompts, has_benchmarks=bool(benchmarks))
-    if filters.unsafe_words:  # A worker may have another working folder.
-        filters = dataclasses.replace(filters, unsafe_words=str(files.local_path(filters.unsafe_words).absolute()))
     found = sources_for(inputs, reading)
     job = Job(
         work=out.resolve().with_name(f".{out.resolve().name}.preparing"),
@@ -85,7 +105,7 @@ def prepare(
         reading=reading,
         filters=filters,
         benchmarks=tuple(files.local_path(path).absolute() for path in benchmarks),
-        tokenizer=tokenizers.load(tokenizer) if isinstance(tokenizer, str | Path) else tokenizer,
+        tokenizer=_load_tokenizer(tokenizer),
         allow_private_tokenizer=allow_private_tokenizer,
         public=public,
         unit=unit or "sequence",
@@ -94,50 +114,77 @@ def prepare(
     )
     job.chain  # noqa: B018 (Refuses a bad list, benchmark or hook before any work is done.)
     pool = Workers(job, workers, ray_address)
+    if is_prepared:
+        prepared = Prepared(**reuse.earlier_result(out, job))
+        if public:
+            declare(out)
+        _log.info("%s already holds these records, prepared in this way. It is left as it is.", out)
+        return prepared
     names = [item if isinstance(item, str) else f"input {number}" for number, item in enumerate(inputs, 1)]
-    with working(job, writing.folder_of(job), out.resolve()), contextlib.closing(pool):
+    with working(job, write.folder_of(job), out.resolve()), contextlib.closing(pool):
         return _run_stages(pool, names)
 
 
 def _run_stages(workers: Workers, inputs: list[str]) -> Prepared:
-    pieces = intake.read_all(workers)
-    shares = mixing.shares(workers, pieces)
-    cleaned = workers.run("Filtering", cleaning.clean, [(piece.name, shares[piece.input]) for piece in pieces])
-    files.remove(workers.job.work / "text")
-    shares = mixing.realised(workers.job, pieces, shares, [part["chosen"] for part in cleaned])
-    documents, tokens, keys = (sum(part[name] for part in cleaned) for name in ("documents", "tokens", "keys"))
-    copies = deduplication.find_all(workers, len(pieces), keys)
-    dropped = _total([*(part["dropped"] for part in cleaned), *copies])
+    job = workers.job
+    settings = reuse.settings_of(job)
+    pieces = read.read_all(workers)
+    shares = read.wanted_shares(workers, pieces)
+
+    cleaned = workers.run("Filtering", clean.clean, [(piece.name, shares[piece.input]) for piece in pieces])
+    files.remove(job.work / "text")
+    shares = read.kept_shares(job, pieces, shares, [part["chosen"] for part in cleaned])
+    documents = sum(part["documents"] for part in cleaned)
+    tokens = sum(part["tokens"] for part in cleaned)
+
+    copies = deduplicate.find_all(workers, len(pieces), keys=sum(part["keys"] for part in cleaned))
+    dropped = _total([part["dropped"] for part in cleaned] + copies)
     if not tokens:
         raise _no_text(inputs, dropped)
-    runs = grouping.group_all(workers, len(pieces), documents, tokens)
-    digests = {
-        "text_digest": f"{sum(piece.digest for piece in pieces) % 2**256:064x}",
-        "unprompted_digest": f"{sum(piece.unprompted_digest for piece in pieces) % 2**256:064x}",
-    }
-    manifest = writing.write_all(
-        workers, runs, digests, [_PRIVATE_TOKENIZER] * any(piece.in_tokenizer for piece in pieces)
-    )
-    writing.write_passages(workers.job, len(pieces))
-    if workers.job.public:
-        declare(writing.folder_of(workers.job))
-    read = sum(piece.documents for piece in pieces)
+
+    runs = group.group_all(workers, len(pieces), documents, tokens)
+
+    manifest = write.write_all(workers, runs, pieces)
+    if job.public:
+        declare(write.folder_of(job))
+    documents_read = sum(piece.documents for piece in pieces)
     prepared = Prepared(
-        documents_read=read,
-        documents_kept=read - sum(dropped.values()),
+        documents_read=documents_read,
+        documents_kept=documents_read - sum(dropped.values()),
         dropped=dropped,
         redactions=_total([part["redactions"] for part in cleaned]),
         empty_units=sum(run.empty_units for run in runs),
         **{name: manifest[name] for name in ("unit", "units", "sequences", "tokens", "fingerprint")},
     )
-    words = card.text(workers.job, inputs, shares, dataclasses.asdict(prepared), manifest)
-    files.write(writing.folder_of(workers.job) / card.NAME, words.encode(errors="replace"), replace=True)
+    counts = dataclasses.asdict(prepared)
+    write.write_card(job, inputs, shares, counts, manifest)
+    reuse.note(write.folder_of(job), manifest["id"], settings, sum(piece.exact_digest for piece in pieces), counts)
     return prepared
+
+
+def _filter_config(filters: bool | FilterConfig | Mapping[str, Any]) -> FilterConfig:
+    if isinstance(filters, bool):
+        return FilterConfig() if filters else FilterConfig.none()
+    if isinstance(filters, Mapping):
+        filters = configs.changed(FilterConfig(), filters)
+    if filters.unsafe_words:  # A worker may have another working folder.
+        return dataclasses.replace(filters, unsafe_words=str(files.local_path(filters.unsafe_words).absolute()))
+    return filters
+
+
+def _load_tokenizer(tokenizer: Tokenizer | str | Path) -> Tokenizer:
+    if not isinstance(tokenizer, str | Path):
+        return tokenizer
+    if tokenizer == tokenizers.BYTES or Path(tokenizer).is_file():
+        return tokenizers.load(tokenizer)
+    from vaultgemma import runs  # Only here: it is a higher layer, and it takes seconds to import JAX.
+
+    return runs.load_tokenizer(tokenizer)
 
 
 def _no_text(inputs: list[str], dropped: dict[str, int]) -> InputError:
     reasons = ", ".join(f"{count:,} as {reason}" for reason, count in dropped.items())
-    if cleaning.NO_PROMPT_END in dropped:
+    if clean.NO_PROMPT_END in dropped:
         return InputError(
             f"No text in {', '.join(inputs)} that could be kept holds the --prompt-end. Dropped: {reasons}. Correct "
             "it, in its case and spacing too, or name the prompt's own field with --prompt-field."
@@ -147,11 +194,14 @@ def _no_text(inputs: list[str], dropped: dict[str, int]) -> InputError:
 
 
 def _total(counts: list[dict[str, int]]) -> dict[str, Any]:
-    return dict(sorted(sum(map(collections.Counter, counts), collections.Counter[str]()).items()))
+    """The sum for each name that was counted at all, in the order of the names."""
+    total: collections.Counter[str] = collections.Counter()
+    for some in counts:
+        total.update(some)
+    return {name: total[name] for name in sorted(total) if total[name]}
 
 
 def _check(
-    out: Path,
     inputs: int,
     sequence_length: int,
     unit: str | None,
@@ -175,6 +225,9 @@ def _check(
         check_range("--weight", weight, above=0)
     if weights is not None and inputs == 1:
         raise InputError("--weight is an input's share of a mix, and there is only one input. Leave it out.")
+
+
+def _check_can_write(out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
     if os.path.ismount(out.resolve()):

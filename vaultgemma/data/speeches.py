@@ -34,8 +34,12 @@ def speeches() -> Speeches:
     """Those before 1850 are declared public. Every 20th later one is held out; the rest stand in for private text."""
     dated = years()
     later = [path for path, year in dated.items() if year >= 1850]
-    held = later[19::20]
-    return Speeches([path for path in dated if path not in later], [path for path in later if path not in held], held)
+    heldout = later[19::20]
+    return Speeches(
+        public=[path for path in dated if path not in later],
+        train=[path for path in later if path not in heldout],
+        heldout=heldout,
+    )
 
 
 def folder(
@@ -49,9 +53,10 @@ def folder(
     if not (name and name.startswith(PREFIX)):
         return name
     part, text, dated = name.removeprefix(PREFIX), speeches(), years()
-    span = re.fullmatch(r"(\d{4})-(\d{4})", part)
-    paths = [path for path in text.train if span and int(span[1]) <= dated[path] <= int(span[2])]
-    if not (paths := {"train": text.train, "heldout": text.heldout}.get(part, paths)):
+    paths = {"train": text.train, "heldout": text.heldout}.get(part, [])
+    if span := re.fullmatch(r"(\d{4})-(\d{4})", part):
+        paths = [path for path in text.train if int(span[1]) <= dated[path] <= int(span[2])]
+    if not paths:
         raise InputError(
             f"{name} names no speech. Write {PREFIX}train, {PREFIX}heldout, or years as in {PREFIX}1850-1899."
         )

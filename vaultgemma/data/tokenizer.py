@@ -7,7 +7,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
 from vaultgemma.data import provenance, tokenizer_json
+from vaultgemma.data.sources.inputs import Inputs
 from vaultgemma.data.sources.reading import documents, sources_for
 from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.data.tokenizer_json import JsonTokenizer
@@ -51,6 +52,8 @@ class ByteTokenizer:
 
 
 class PieceTokenizer:
+    """A SentencePiece model, from the content of its file."""
+
     def __init__(self, model: bytes) -> None:
         if not model:
             raise ValueError("SentencePiece would take an empty model for none.")
@@ -84,7 +87,8 @@ class PieceTokenizer:
 
     def names(self, path: Path) -> bool:
         """Whether SentencePiece's own trainer recorded this file as an input, by a full or a relative path."""
-        return any(whole.parts[-len(tail) :] == tail for tail in self._inputs for whole in (path, path.resolve()))
+        pairs = itertools.product((path, path.resolve()), self._inputs)
+        return any(whole.parts[-len(tail) :] == tail for whole, tail in pairs)
 
     def save_in(self, folder: Path) -> None:
         files.write(folder / FILE_NAME, self._model, replace=True)
@@ -160,15 +164,19 @@ def load_saved(folder: Path, identity: str) -> Tokenizer:
 
 
 def train(
-    public_inputs: Sequence[str | Path],
+    public_inputs: Inputs,
     out: str | Path,
     vocab_size: int,
     text_field: str | None = None,
     *,
     public: bool = False,
-    reading: ReadConfig | None = None,
+    reading: ReadConfig | Mapping[str, Any] | None = None,
 ) -> Tokenizer:
-    """Train byte-pair encoding and save it as `out`. Its pieces quote the inputs, which `public` declares public."""
+    """Train byte-pair encoding and save it as `out`. Its pieces quote the inputs, which `public` declares public.
+
+    The inputs, `text_field` and `reading` are as for `prepare`. `vocab_size` counts 256 bytes and 4 special pieces.
+    If `out` already holds the very tokenizer that this call makes, it is left as it is; any other file is refused.
+    """
     if not public:
         raise InputError(
             "A tokenizer's pieces quote its text, names included, and it is published with the model. If nothing in "
@@ -177,13 +185,30 @@ def train(
         )
     out = files.local_path(out)
     check_range("--vocab-size", vocab_size, above=ByteTokenizer.vocab_size, at_most=2**20)
-    if out.exists():
-        raise InputError(f"{out} already exists. Choose another --out, or remove it.")
-    files.check_can_create(out, "--out")
+    exists = out.exists()
+    if not exists:
+        files.check_can_create(out, "--out")
     # Read here: an error raised inside the trainer's own iteration would lose its type.
-    lines, note = _training_text(public_inputs, text_field, reading)
+    lines, note = _training_text(public_inputs, ReadConfig.of(reading).with_fields(text_field=text_field))
     if not any(line.strip() for line in lines):
         raise InputError("The inputs hold no text. Give the tokenizer some public text to learn from.")
+    if not exists:
+        files.write(out, _trained(lines, vocab_size, note), replace=False)
+    elif _holds(out, lines, vocab_size, note):
+        _log.info("%s already holds this tokenizer. It is left as it is.", out)
+    else:
+        raise InputError(f"{out} already exists, and is not this tokenizer. Choose another --out, or remove it.")
+    return load(out)
+
+
+def _holds(path: Path, lines: list[str], vocab_size: int, note: str) -> bool:
+    """The note has only a sample of the text. It rules most files out, and training again settles the rest."""
+    content = path.read_bytes() if path.is_file() else b""
+    return note.encode() in content and content == _trained(lines, vocab_size, note)
+
+
+def _trained(lines: list[str], vocab_size: int, note: str) -> bytes:
+    """The file's content, which is the same whenever the arguments are."""
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -214,21 +239,18 @@ def train(
         raise
     noted = _parsed(model.getvalue())
     noted.trainer_spec.input.append(note)
-    files.write(out, noted.SerializeToString(), replace=False)
-    return load(out)
+    return noted.SerializeToString()
 
 
-def _training_text(
-    inputs: Sequence[str | Path], text_field: str | None, reading: ReadConfig | None
-) -> tuple[list[str], str]:
+def _training_text(inputs: Inputs, reading: ReadConfig) -> tuple[list[str], str]:
     """The trainer's lines, and the note of the documents that they came from."""
     lines: list[str] = []
     recorder = provenance.Recorder()
-    reading = (reading or ReadConfig()).with_fields(text_field=text_field)
     for source in itertools.chain(*sources_for(inputs, reading)):
         texts = list(documents([source], config=reading))
         recorder.add_source(texts)
-        lines += (line for text in texts for line in _TRAINING_LINE.findall(text))
+        for text in texts:
+            lines += _TRAINING_LINE.findall(text)
     return lines, recorder.note()
 
 

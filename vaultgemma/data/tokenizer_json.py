@@ -1,6 +1,7 @@
 """A Hugging Face `tokenizer.json`, set up so that it encodes text and nothing else."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,20 +33,23 @@ class JsonTokenizer:
         if isinstance(inner.model, tokenizers.models.BPE):
             inner.model.dropout = None
 
-        added = {token.content: (index, token.special) for index, token in inner.get_added_tokens_decoder().items()}
-        eos, bos = (next((name for name in names if name in added), None) for names in (_EOS, _BOS))
-        inner.add_special_tokens([name for name in (eos, bos) if name and not added[name][1]])
-        inner.encode_special_tokens = True
+        added = inner.get_added_tokens_decoder()
+        id_of = {token.content: index for index, token in added.items()}
+        eos = next((name for name in _EOS if name in id_of), None)
+        bos = next((name for name in _BOS if name in id_of), None)
+        markers = {id_of[name]: name for name in (eos, bos) if name}
+        inner.add_special_tokens([name for index, name in markers.items() if not added[index].special])
+        inner.encode_special_tokens = True  # So that a literal "<eos>" stays text.
         size = max(inner.get_vocab().values(), default=-1) + 1
-        self.eos_id: int = added[eos][0] if eos else size
-        self.bos_id: int = added[bos][0] if bos else self.eos_id
+        self.eos_id: int = id_of[eos] if eos else size
+        self.bos_id: int = id_of[bos] if bos else self.eos_id
         self.vocab_size: int = max(size, self.eos_id + 1)
 
         # A Unigram model also holds the special tokens as ordinary pieces, and would pick them for their literals.
         model = json.loads(text)["model"]
-        unknown = model.get("unk_id", added.get(model.get("unk_token"), (None,))[0])
-        special = {index: name for name, (index, flag) in added.items() if flag and index != unknown}
-        self._special = special | {added[name][0]: name for name in (eos, bos) if name}
+        unknown = model.get("unk_id", id_of.get(model.get("unk_token")))
+        special = {index: token.content for index, token in added.items() if token.special and index != unknown}
+        self._special = special | markers
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The library's own pickle forgets `encode_special_tokens`.
@@ -56,7 +60,10 @@ class JsonTokenizer:
             ids: list[int] = self._inner.encode(text, add_special_tokens=False).ids
             if self._special.keys().isdisjoint(ids):
                 return ids
-            return [part for token in ids for part in (self._spell(token) if token in self._special else [token])]
+            spelled = []
+            for token in ids:
+                spelled += self._spell(token) if token in self._special else [token]
+            return spelled
         except MemoryError:
             raise
         except Exception:  # Its message could quote the text.
@@ -70,7 +77,8 @@ class JsonTokenizer:
     def prefix(self) -> list[int]:
         """The ids, such as BOS, that the file asks for before each text. `encode` never adds them."""
         encoded = self._inner.encode("a")
-        return encoded.ids[: [*encoded.special_tokens_mask, 0].index(0)]
+        leading = list(itertools.takewhile(bool, encoded.special_tokens_mask))
+        return encoded.ids[: len(leading)]
 
     def ids_in_use(self) -> int:
         """`vocab_size` without the special tokens at its end that no text and no sequence of ours holds."""
@@ -88,5 +96,8 @@ class JsonTokenizer:
         files.write(folder / FILE_NAME, self._content, replace=True)
 
     def _spell(self, token: int) -> list[int]:
-        parts = (part.id for char in self._special[token] for part in self._inner.model.tokenize(char))
-        return [part for part in parts if part not in self._special]
+        """The ordinary tokens that spell a special one, a character at a time."""
+        ids = []
+        for character in self._special[token]:
+            ids += [part.id for part in self._inner.model.tokenize(character) if part.id not in self._special]
+        return ids

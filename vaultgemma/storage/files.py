@@ -81,6 +81,7 @@ def make_private(folder: Path, *but_for: str) -> None:
 
 
 def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's names, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -111,7 +112,10 @@ def remove(path: Path) -> None:
     if is_remote(path):
         buckets.remove(path)
     elif path.exists():
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
         sync(path.parent)
 
 
@@ -143,6 +147,7 @@ def seal(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_sealed(path: Path, record: dict[str, Any]) -> None:
+    """A new JSON file that holds its own digest, so that `read_sealed` can tell damage."""
     write(path, (json.dumps(seal(record), indent=2) + "\n").encode(), replace=False)
 
 

@@ -1,5 +1,6 @@
 """How inputs are read, and what comes out."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -50,6 +51,16 @@ class ReadConfig:
             raise InputError("--delimiter must be the word tab, or one character that is not a quote or a line end.")
         check_range("--header-line", self.header_line, at_least=1)
         check_range("--max-record-chars", self.max_record_chars, at_least=1, below=2**31)
+
+    @classmethod
+    def of(cls, given: "ReadConfig | Mapping[str, Any] | None") -> "ReadConfig":
+        """From what a caller gave: these settings, a dict of some of them, or None for the defaults."""
+        if isinstance(given, ReadConfig):
+            return given
+        known = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [name for name in given or {} if name not in known]:
+            raise InputError(f"reading has the unknown key {unknown[0]!r}. Choose from {', '.join(known)}.")
+        return cls(**(given or {}))
 
     @property
     def prompt_fields(self) -> tuple[str, ...]:

@@ -1,13 +1,14 @@
 """Filter, redact and tokenize one piece, and note what deduplication and grouping need of each document."""
 
 import collections
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from vaultgemma.data import passages
-from vaultgemma.data.stages import deduplication, intake, mixing
-from vaultgemma.data.stages.job import Job
+from vaultgemma.data.stages import deduplicate, read
+from vaultgemma.data.stages.workers import Job
 
 # A document's id is its piece's number times 2**32, plus its place in that piece.
 DOCUMENT = np.dtype([("key", "<u8"), ("id", "<i8"), ("start", "<i8"), ("tokens", "<i8")])
@@ -15,17 +16,25 @@ NO_PROMPT_END = "no_prompt_end"
 
 
 def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
-    """Guarantee: a document that a filter drops keeps its row, with no tokens, so that its unit is still counted."""
+    """Store the tokens of the piece `name`, of which mixing keeps `share`, and return its counts.
+
+    Guarantee: a document that a filter drops keeps its row, with no tokens, so that its unit is still counted.
+    """
+    documents = read.documents_of(job, name)
+    job.store("passages", number, passages.table(_texts(job, documents)))
+
     dropped: collections.Counter[str] = collections.Counter()
     redactions: collections.Counter[str] = collections.Counter()
     rows: list[tuple[int, int, int, int]] = []
-    encoded, end, chosen, marks = [np.zeros(0, job.dtype)], 0, 0, deduplication.Marks(job)
-    documents = intake.documents_of(job, name)
-    texts = (text for document in documents for text in {document.text, intake.fields(job, document)[-1]})
-    job.store("passages", number, passages.table(texts))
+    encoded, marks = [np.zeros(0, job.dtype)], deduplicate.Marks(job)
+    end = 0  # Of the tokens so far.
+    chosen = 0  # By mixing: characters where the sequence is the unit, and otherwise documents.
     for key, text, broken, prompt_length in documents:
-        if key == intake.NOBODY or not mixing.is_chosen(key, share):
-            dropped[f"broken_{broken}" if key == intake.NOBODY else "mixing"] += 1
+        if key == read.NOBODY:
+            dropped[f"broken_{broken}"] += 1
+            continue
+        if not read.is_chosen(key, share):
+            dropped["mixing"] += 1
             continue
         chosen += len(text) if job.unit == "sequence" else 1
         identity, start = number << 32 | len(rows), end
@@ -39,17 +48,27 @@ def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
             redactions.update(verdict.redactions)
             prompt = job.chain.redact(text[:prompt_length]) if verdict.redactions else text[:prompt_length]
             marks.add(identity, key, verdict.text, len(prompt))
-            encoded.append(np.array([*job.tokenizer.encode(verdict.text), job.tokenizer.eos_id], job.dtype))
+            tokens = np.array([*job.tokenizer.encode(verdict.text), job.tokenizer.eos_id], job.dtype)
             if prompt_length:
-                _mark_prompt(job, encoded[-1], prompt)
-            end += len(encoded[-1])
+                _mark_prompt(job, tokens, prompt)
+            encoded.append(tokens)
+            end += len(tokens)
         rows.append((key, identity, start, end - start))
+
     table = np.array(rows, DOCUMENT)
+    if job.unit == "user":  # Grouping reads a range of keys from each table.
+        table = table[np.argsort(table["key"], kind="stable")]
     job.store("tokens", number, np.concatenate(encoded))
-    job.store("documents", number, table[np.argsort(table["key"], kind="stable")] if job.unit == "user" else table)
+    job.store("documents", number, table)
     keys = marks.store(number, len(rows))
     counts = {"documents": len(rows), "tokens": end, "keys": keys, "chosen": chosen}
     return counts | {"dropped": dropped, "redactions": redactions}
+
+
+def _texts(job: Job, documents: list[read.Document]) -> Iterator[str]:
+    """Each document, and also its text field alone if a prompt field precedes that."""
+    for document in documents:
+        yield from {document.text, read.fields(job, document)[-1]}
 
 
 def _mark_prompt(job: Job, tokens: np.ndarray, prompt: str) -> None:
@@ -58,6 +77,9 @@ def _mark_prompt(job: Job, tokens: np.ndarray, prompt: str) -> None:
     The document is redacted and tokenized whole: a cue in the prompt can reveal a value in the completion.
     """
     alone = job.tokenizer.encode(prompt)
-    agrees = [first == second for first, second in zip(alone, tokens[:-1].tolist(), strict=False)]
-    length = [*agrees, False].index(False)
+    length = 0
+    for in_prompt, in_whole in zip(alone, tokens[:-1].tolist(), strict=False):
+        if in_prompt != in_whole:
+            break
+        length += 1
     tokens[:length] = -2 - tokens[:length]

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vaultgemma.data.stages import deduplication
-from vaultgemma.data.stages.cleaning import DOCUMENT
-from vaultgemma.data.stages.job import Job, partitions
-from vaultgemma.data.stages.workers import Workers
+from vaultgemma.data.stages import deduplicate
+from vaultgemma.data.stages.clean import DOCUMENT
+from vaultgemma.data.stages.workers import Job, Workers, partitions
 
 _TOKENS_PER_ROW = 64  # A run of users holds a partition's worth of rows, or this many times as many tokens.
 
@@ -43,11 +42,14 @@ def group_users(job: Job, number: int, pieces: int, first: int, last: int) -> Ru
 
 
 def _store_run(job: Job, number: int, documents: np.ndarray, owners: np.ndarray) -> Run:
-    """Guarantee: no sequence holds tokens of two owners, and an owner with no tokens is still a unit."""
+    """Store the documents' tokens in this order, without duplicates. `owners` numbers each one's unit, from 0 up.
+
+    Guarantee: no sequence holds tokens of two owners, and an owner with no tokens is still a unit.
+    """
     pieces, lengths = documents["id"] >> 32, documents["tokens"].copy()
     for piece in np.unique(pieces).tolist():
         rows = np.flatnonzero(pieces == piece)
-        lengths[rows[np.isin(documents["id"][rows], deduplication.copies_in(job, piece))]] = 0
+        lengths[rows[np.isin(documents["id"][rows], deduplicate.copies_in(job, piece))]] = 0
     tokens, places = np.zeros(lengths.sum(), job.dtype), np.cumsum(lengths) - lengths
     for piece in np.unique(pieces).tolist():
         source, rows = np.asarray(job.mapped("tokens", piece, job.dtype)), pieces == piece
@@ -57,10 +59,13 @@ def _store_run(job: Job, number: int, documents: np.ndarray, owners: np.ndarray)
     if job.unit == "sequence":
         return Run(len(tokens), 0, 0, 0)
 
+    # For each unit: its tokens, its sequences, and the number of its first sequence.
     owned = np.bincount(owners, lengths).astype(np.int64)
     counts = -(-owned // job.sequence_length)
     firsts = np.cumsum(counts) - counts
+    # For each sequence: its place within its unit, and its first token.
     within = np.arange(counts.sum()) - np.repeat(firsts, counts)
+    starts = np.repeat(np.cumsum(owned) - owned, counts) + within * job.sequence_length
     job.store("run_units", number, firsts)
-    job.store("run_sequences", number, np.repeat(np.cumsum(owned) - owned, counts) + within * job.sequence_length)
+    job.store("run_sequences", number, starts)
     return Run(len(tokens), int(counts.sum()), len(counts), int(np.sum(counts == 0)))

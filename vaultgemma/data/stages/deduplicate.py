@@ -6,10 +6,11 @@ Guarantee: unless the sequence is the unit, a document is compared only with tho
 import numpy as np
 
 from vaultgemma.data.filters import duplicates
-from vaultgemma.data.stages.job import Job, partitions
-from vaultgemma.data.stages.workers import Workers
+from vaultgemma.data.stages.workers import Job, Workers, partitions
 
 REASONS = ("exact_duplicate", "near_duplicate")
+_EXACT, _NEAR = range(len(REASONS))
+# `scope` is the user within whom documents are compared, or 0 for all.
 _KEY = np.dtype([("key", "<u8"), ("scope", "<u8"), ("id", "<i8")])
 _MARK = np.dtype([("exact", "<u8", 2), ("sketch", "u1", duplicates.SKETCH_BYTES)])
 _COPY = np.dtype([("id", "<i8"), ("reason", "<i8")])
@@ -61,9 +62,10 @@ def find_all(workers: Workers, pieces: int, keys: int) -> list[dict[str, int]]:
 
 
 def find_copies(job: Job, number: int, pieces: int, first: int, last: int) -> None:
+    """List the documents that share a key from `first` to `last` with an earlier one, and are copies of it."""
     table = job.between("keys", range(pieces), _KEY, first, last)
     table = table[np.lexsort((table["id"], table["scope"], table["key"]))]
-    leads = np.ones(len(table), bool)
+    leads = np.ones(len(table), bool)  # Whether a row is the first with its key and scope.
     leads[1:] = (table["key"][1:] != table["key"][:-1]) | (table["scope"][1:] != table["scope"][:-1])
     earliest = table["id"][np.flatnonzero(leads)[np.cumsum(leads) - 1]]
     pairs = np.unique(np.column_stack([table["id"], earliest])[table["id"] != earliest], axis=0)
@@ -74,20 +76,22 @@ def find_copies(job: Job, number: int, pieces: int, first: int, last: int) -> No
         exact = (later["exact"] == earlier["exact"]).all(axis=1) & bool(job.filters.exact_duplicates)
         near = duplicates.are_near(later["sketch"], earlier["sketch"], job.filters) & bool(job.filters.near_duplicates)
         copies = np.zeros(len(later), _COPY)
-        copies["id"], copies["reason"] = later_ids, ~exact
+        copies["id"], copies["reason"] = later_ids, np.where(exact, _EXACT, _NEAR)
         found.append(copies[exact | near])
     job.store("copies", number, np.concatenate(found))
 
 
 def drop_copies(job: Job, number: int, tables: int) -> dict[str, int]:
     """List a piece's duplicates for `copies_in`, and count them. One that is both exact and near is exact."""
-    copies = np.sort(job.between("copies", range(tables), _COPY, number << 32, (number + 1 << 32) - 1))
+    first_id = number << 32
+    copies = np.sort(job.between("copies", range(tables), _COPY, first_id, first_id + 2**32 - 1))
     ids, firsts = np.unique(copies["id"], return_index=True)
     job.store("dropped", number, ids)
     return dict(zip(REASONS, np.bincount(copies["reason"][firsts], minlength=2).tolist(), strict=True))
 
 
 def copies_in(job: Job, piece: int) -> np.ndarray:
+    """The ids of the piece's documents that are dropped as duplicates."""
     return job.load("dropped", piece, "<i8") if job.path("dropped", piece).exists() else np.zeros(0, np.int64)
 
 

@@ -1,0 +1,84 @@
+"""Whether a prepared folder is what `prepare` would make now, so that a notebook's cell can be run again.
+
+Everything is compared by content: the cell may have written its files afresh, and records in memory have no date.
+"""
+
+import dataclasses
+import hashlib
+import json
+import secrets
+from pathlib import Path
+from typing import Any
+
+from vaultgemma.data.sequences import Sequences
+from vaultgemma.data.stages import read
+from vaultgemma.data.stages.workers import Job
+from vaultgemma.errors import InputError
+from vaultgemma.storage import files
+
+FILE_NAME = "preparation.json"  # As private as the text, like the data card.
+_VERSION = 1
+
+
+def settings_of(job: Job) -> dict[str, Any]:
+    """All that the result depends on besides the records, under the flag that sets it."""
+    filters = dataclasses.asdict(job.filters)
+    if job.filters.unsafe_words:
+        filters["unsafe_words"] = _content_digest(job.filters.unsafe_words)
+    if job.filters.classifier:
+        filters["classifier"] = [job.filters.classifier, _content_digest(job.hook_file)]
+    if job.filters.names and Path(job.filters.names_model).exists():
+        filters["names_model"] = _content_digest(job.filters.names_model)
+    settings = {
+        "--seq-len": job.sequence_length,
+        "--tokenizer": job.tokenizer.identity,
+        "--unit": job.unit,
+        "--filter": filters,
+        "--decontaminate": [_content_digest(path) for path in job.benchmarks],
+        "--weight": [job.weights, job.input_of] if job.weights else None,
+        "--allow-private-tokenizer": job.allow_private_tokenizer,
+        "--public": job.public,
+    }
+    for name, value in dataclasses.asdict(job.reading).items():
+        flag = "--no-quotes" if name == "quotes" else f"--{name.replace('_', '-')}"
+        settings[flag] = value
+    return json.loads(json.dumps(settings, default=str))  # As they will be read back: a tuple becomes a list.
+
+
+def note(folder: Path, data_id: str, settings: dict[str, Any], exact_digest: int, result: dict[str, Any]) -> None:
+    """Record in a new folder what it was prepared from, and what `prepare` returned."""
+    record = {"version": _VERSION, "data_id": data_id, "settings": settings, "records": f"{exact_digest:x}"}
+    files.remove(folder / FILE_NAME)  # An interrupted job may have come this far.
+    files.write_sealed(folder / FILE_NAME, record | {"result": result})
+
+
+def earlier_result(folder: Path, job: Job) -> dict[str, Any]:
+    """The noted result, if the job's settings and records are the folder's. Any other job is refused."""
+    try:
+        record = files.read_sealed(folder / FILE_NAME, _VERSION)
+    except files.DamagedError as error:
+        raise _refusal(folder, str(error)) from None
+    if record["data_id"] != Sequences(folder).id:
+        raise _refusal(folder, f"its {FILE_NAME} is another folder's")
+    differing = [flag for flag, value in settings_of(job).items() if record["settings"].get(flag) != value]
+    if differing:
+        raise _refusal(folder, f"was not prepared with the same {' and '.join(differing)}")
+    if record["records"] != f"{read.exact_digest(job):x}":
+        raise _refusal(folder, "was prepared from other records")
+    return record["result"]
+
+
+def _refusal(folder: Path, finding: str) -> InputError:
+    return InputError(f"{folder} already exists, and {finding}. Choose another --out, or remove it.")
+
+
+def _content_digest(name: str | Path | None) -> str:
+    """Of a file or a folder. What cannot be read again, as a pipe or a function in a notebook, never matches."""
+    if name is None or not (Path(name).is_file() or Path(name).is_dir()):
+        return secrets.token_hex(32)
+    digest = hashlib.sha256()
+    for path in [Path(name), *sorted(Path(name).rglob("*"))]:
+        if path.is_file():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
