@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from vaultgemma.huggingface import guarantee
-from vaultgemma.huggingface.configuration import ARCHITECTURES
 from vaultgemma.huggingface.source import is_hub_name
+from vaultgemma.model import families
 from vaultgemma.model.pretrained import Model
 from vaultgemma.privacy.report import Report
 from vaultgemma.runtime.markup import in_markdown
@@ -31,8 +31,9 @@ def text(model: Model, report: Report, dtype: str) -> str:
         header["tags"] = ["differential-privacy", "dp-sgd"]
     if foreign and is_hub_name(foreign[0]):
         header["base_model"] = foreign[0].partition("@")[0]
+    architecture = families.named(config.family).architecture
     about = (
-        f"A `{ARCHITECTURES[config.family]}` of {sum(weight.size for weight in model.weights.values()):,} parameters "
+        f"A `{architecture}` of {sum(weight.size for weight in model.weights.values()):,} parameters "
         f"in {dtype}, which reads up to {config.window:,} tokens, exported by vaultgemma."
     )
     if foreign:

@@ -1,47 +1,35 @@
 """config.json, in both directions. Whatever would make transformers compute something else is refused by name."""
 
 import json
+import math
 from typing import Any
 
 from vaultgemma.errors import InputError
 from vaultgemma.huggingface.source import ADAPTER_CONFIG, CONFIG, Source
+from vaultgemma.model import families
+from vaultgemma.model.families import CONFIG_KEYS, Fixed
 from vaultgemma.model.settings import ModelConfig
 
-_TYPES = {"gemma": "vaultgemma", "llama": "llama"}
-ARCHITECTURES = {"gemma": "VaultGemmaForCausalLM", "llama": "LlamaForCausalLM"}
-# Ours, theirs, and what transformers takes for an absent key in VaultGemma and in Llama.
-_FIELDS = (
-    ("layers", "num_hidden_layers", 26, 32),
-    ("width", "hidden_size", 2304, 4096),
-    ("heads", "num_attention_heads", 8, 32),
-    ("kv_heads", "num_key_value_heads", 4, None),
-    ("head_size", "head_dim", 256, None),
-    ("mlp_width", "intermediate_size", 9216, 11008),
-    ("vocab_size", "vocab_size", 256_000, 32_000),
-    ("sequence_length", "max_position_embeddings", 8192, 2048),
-    ("norm_epsilon", "rms_norm_eps", 1e-6, 1e-6),
-    ("tied_embeddings", "tie_word_embeddings", True, False),
-    ("bos_id", "bos_token_id", None, None),
-)
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 _LLAMA3_ROPE = {
     "rope_factor": "factor",
     "rope_low_turns": "low_freq_factor",
     "rope_high_turns": "high_freq_factor",
     "rope_original_length": "original_max_position_embeddings",
 }
-_OTHER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "gemma": {
-        "attn_logit_softcapping": 50.0,
-        "final_logit_softcapping": 30.0,
-        "query_pre_attn_scalar": 256,
-        "sliding_window": 4096,
-    },
-    "llama": {},
-}
 _SYNONYMS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh"}
+# Keys that no family may set, and what each asks for.
+_UNSUPPORTED = {
+    "quantization_config": "quantisation",
+    "quantization": "quantisation",
+    "auto_map": "code that comes with a model",
+    "rope_interleaved": "an interleaved rotary embedding",
+    "use_bidirectional_attention": "bidirectional attention",
+}
 
 
 def read_file(source: Source) -> dict[str, Any]:
+    """The content of config.json."""
     record = source.record(CONFIG)  # First, because on the hub it fixes the commit.
     if source.find(ADAPTER_CONFIG):  # Beside whole weights too: they would be left out of the model and of its report.
         raise InputError(f"{source.name} holds adapters. Merge them into their base model, and give that folder.")
@@ -51,102 +39,145 @@ def read_file(source: Source) -> dict[str, Any]:
 
 
 def parse(record: dict[str, Any], source: Source) -> ModelConfig:
+    """The model that the content of config.json describes. `source` is named in a refusal."""
     try:
         return _parse(record)
     except InputError as error:
         raise InputError(f"{source.name}/{CONFIG}: {error}") from None
 
 
-def _parse(record: dict[str, Any]) -> ModelConfig:
-    family = next((family for family, name in _TYPES.items() if name == record.get("model_type")), None)
-    if family is None:
-        raise _unsupported("model_type", record.get("model_type"), 'an architecture other than "vaultgemma" or "llama"')
-    settings: dict[str, Any] = {"family": family}
-    for ours, theirs, *defaults in _FIELDS:
-        value = record.get(theirs, defaults[family == "llama"])
-        if value is not None or ours not in ("kv_heads", "head_size", "bos_id"):
-            settings[ours] = _checked(ours, theirs, value)
-    inferred = {"kv_heads": settings["heads"], "head_size": settings["width"] // settings["heads"], "bos_id": 0}
-    config = ModelConfig(**inferred | settings | _rope(record))
-    _check_features(_OTHER_DEFAULTS[family] | record, config)
+def describe(config: ModelConfig) -> dict[str, Any]:
+    """Every key that bears on the computation, since transformers' defaults describe another model."""
+    record: dict[str, Any] = {"model_type": families.named(config.family).model_type}
+    record |= {key: fixed.value for key, fixed in _fixed_keys(config).items()}
+    record |= {theirs: getattr(config, ours) for ours, theirs in CONFIG_KEYS.items()}
+    record |= {"max_position_embeddings": config.window, "attention_dropout": 0.0, "use_cache": True}
+    record |= _describe_windows(config)
+    # The spelling of transformers 4, which 5 and the serving engines read as well.
+    scaling = None
+    if config.rope_factor != 1:
+        scaling = {"rope_type": "llama3"} | {theirs: getattr(config, ours) for ours, theirs in _LLAMA3_ROPE.items()}
+    return record | {"rope_theta": config.rope_theta, "rope_scaling": scaling}
+
+
+def _describe_windows(config: ModelConfig) -> dict[str, Any]:
+    pattern = config.attention_pattern()
+    windows = {layer.window for layer in pattern if layer.window is not None}
+    if len(windows) > 1:
+        raise InputError(f"{CONFIG} has room for one sliding window, and this model has more. Use its run folder.")
+    if not windows and "sliding_window" not in families.named(config.family).config_defaults:
+        return {}
+    kinds = [_FULL if layer.window is None else _SLIDING for layer in pattern]
+    return {
+        "layer_types": [kinds[index % len(kinds)] for index in range(config.layers)],
+        "sliding_window": windows.pop() if windows else config.window,
+    }
+
+
+def _parse(stored: dict[str, Any]) -> ModelConfig:
+    family = _family_of(stored)
+    record = {**families.named(family).config_defaults, **stored}
+    settings: dict[str, Any] = {}
+    for ours, theirs in CONFIG_KEYS.items():
+        if record[theirs] is None and ours in ("kv_heads", "head_size", "bos_id"):
+            continue
+        settings[ours] = _checked(ours, theirs, record[theirs])
+    settings.setdefault("kv_heads", settings["heads"])
+    settings.setdefault("head_size", settings["width"] // settings["heads"])
+    settings.setdefault("bos_id", 0)  # Until the tokenizer has been read.
+    config = ModelConfig(family=family, **settings, **_rope_settings(record))
+    _check_features(record, config)
+    _check_windows(record, config)
     return config
 
 
+def _family_of(record: dict[str, Any]) -> str:
+    for name, family in families.FAMILIES.items():
+        if family.model_type == record.get("model_type"):
+            return name
+    known = " or ".join(json.dumps(family.model_type) for family in families.FAMILIES.values())
+    raise _unsupported("model_type", record.get("model_type"), f"an architecture other than {known}")
+
+
 def _checked(ours: str, theirs: str, value: Any) -> Any:
+    """The value of the key `theirs`, if it suits the type of the setting `ours`."""
     kind = ModelConfig.__annotations__[ours]
-    least = int(kind is int and ours != "bos_id")
-    if type(value) not in ((int, float) if kind is float else (kind,)) or not least <= value < 2**63:
-        wanted = {bool: "true or false", int: f"a whole number of at least {least}", float: "a positive number"}[kind]
+    if kind is bool:
+        is_valid = type(value) is bool
+        wanted = "true or false"
+    elif kind is int:
+        least = 0 if ours == "bos_id" else 1
+        is_valid = type(value) is int and least <= value < 2**63
+        wanted = f"a whole number of at least {least}"
+    else:
+        is_valid = type(value) in (int, float) and 0 <= value < 2**63
+        wanted = "a positive number"
+    if not is_valid:
         raise InputError(f"{theirs} is {json.dumps(value)}; set it to {wanted}.")
     return kind(value)
 
 
-def _rope(record: dict[str, Any]) -> dict[str, Any]:
+def _rope_settings(record: dict[str, Any]) -> dict[str, Any]:
     """transformers 4 writes rope_theta and rope_scaling, and 5 writes both in rope_parameters."""
     key = "rope_scaling" if record.get("rope_scaling") else "rope_parameters"
     rope = record.get(key) or {}
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
         raise _unsupported(key, rope, "anything but one rotary embedding for all layers")
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "llama3"):
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in ("default", "llama3"):
         raise _unsupported(f"{key}.rope_type", kind, "rotary scaling other than Llama 3's")
-    rope = {"rope_theta": 10_000.0} | record | rope
-    if (share := rope.get("partial_rotary_factor")) not in (None, 1):
+    rope = record | rope
+    share = rope.get("partial_rotary_factor")
+    if share not in (None, 1):
         raise _unsupported("partial_rotary_factor", share, "rotating a part of each head")
-    names = {"rope_theta": "rope_theta"} | (_LLAMA3_ROPE if kind == "llama3" else {})
+    names = {"rope_theta": "rope_theta"}
+    if kind == "llama3":
+        names |= _LLAMA3_ROPE
     return {ours: _checked(ours, theirs, rope.get(theirs)) for ours, theirs in names.items()}
 
 
-def _fixed(config: ModelConfig) -> dict[str, tuple[Any, str]]:
-    """The keys for which our decoder has one value, with the name of what another would ask for."""
-    shared = {
-        "architectures": ([ARCHITECTURES[config.family]], "another architecture"),
-        "attention_bias": (False, "a bias in attention"),
-    }
-    if config.family == "llama":
-        return shared | {"hidden_act": ("silu", "another activation"), "mlp_bias": (False, "a bias in the MLP")}
-    return shared | {
-        "hidden_activation": ("gelu_pytorch_tanh", "another activation"),
-        "attn_logit_softcapping": (None, "a soft-cap on attention scores"),
-        "final_logit_softcapping": (None, "a soft-cap on logits"),
-        "query_pre_attn_scalar": (config.head_size, "scaling attention scores by anything but the head size"),
-    }
+def _fixed_keys(config: ModelConfig) -> dict[str, Fixed]:
+    family = families.named(config.family)
+    return {"architectures": Fixed([family.architecture], "another architecture")} | family.fixed_keys(config)
 
 
 def _check_features(record: dict[str, Any], config: ModelConfig) -> None:
-    for key, (ours, feature) in _fixed(config).items():
-        if (value := record.get(key)) is not None and _SYNONYMS.get(str(value), value) != ours:
-            raise _unsupported(key, value, feature)
-    for key, feature in (
-        ("quantization_config", "quantisation"),
-        ("quantization", "quantisation"),
-        ("auto_map", "code that comes with a model"),
-        ("rope_interleaved", "an interleaved rotary embedding"),
-        ("use_bidirectional_attention", "bidirectional attention"),
-    ):
+    for key, fixed in _fixed_keys(config).items():
+        value = record.get(key)
+        if value is not None and _SYNONYMS.get(str(value), value) != fixed.value:
+            raise _unsupported(key, value, fixed.otherwise)
+    for key, feature in _UNSUPPORTED.items():
         if record.get(key):
             raise _unsupported(key, record[key], feature)
     if record.get("is_causal") is False:
         raise _unsupported("is_causal", False, "bidirectional attention")
-    # Without layer_types, transformers lets every other layer of VaultGemma slide.
-    kinds = record.get("layer_types") or ["sliding_attention"]
-    if not isinstance(kinds, list) or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+
+
+def _check_windows(record: dict[str, Any], config: ModelConfig) -> None:
+    """Refuse a layer that would see other tokens in transformers than here, within the model's context."""
+    kinds = record.get("layer_types")
+    if not kinds:
+        kinds = families.named(config.family).config_defaults.get("layer_types", [_SLIDING])
+    if not isinstance(kinds, list) or any(kind not in (_FULL, _SLIDING) for kind in kinds):
         raise _unsupported("layer_types", kinds, "a layer without full attention")
-    window = record.get("sliding_window") if "sliding_attention" in kinds else None
-    if window is not None and _checked("sequence_length", "sliding_window", window) < config.window:
-        raise _unsupported("sliding_window", window, f"a sliding window shorter than the context ({config.window})")
+    window = record.get("sliding_window") if _SLIDING in kinds else None
+    if window is not None:
+        _checked("sequence_length", "sliding_window", window)
+
+    def seen(window: int | None) -> int:
+        return config.window if window is None else min(window, config.window)
+
+    pattern = config.attention_pattern()
+    # Both lists repeat. The number of layers alone would not do as a bound: the weights have not yet confirmed it.
+    for index in range(min(config.layers, math.lcm(len(kinds), len(pattern)))):
+        ours = pattern[index % len(pattern)].window
+        theirs = window if kinds[index % len(kinds)] == _SLIDING else None
+        if seen(theirs) == seen(ours):
+            continue
+        if ours is None:
+            raise _unsupported("sliding_window", window, f"a sliding window shorter than the context ({config.window})")
+        raise _unsupported("sliding_window", window, f"anything but a window of {ours} in layer {index}")
 
 
 def _unsupported(key: str, value: Any, feature: str) -> InputError:
     return InputError(f"{key} is {json.dumps(value)[:120]}, and {feature} is not supported. Use another model.")
-
-
-def describe(config: ModelConfig) -> dict[str, Any]:
-    """Every key that bears on the computation, since transformers' defaults describe another model."""
-    record = {"model_type": _TYPES[config.family]} | {key: value for key, (value, _) in _fixed(config).items()}
-    record |= {theirs: getattr(config, ours) for ours, theirs, *_ in _FIELDS}
-    record |= {"max_position_embeddings": config.window, "attention_dropout": 0.0, "use_cache": True}
-    if config.family == "gemma":
-        record |= {"layer_types": ["full_attention"] * config.layers, "sliding_window": config.window}
-    # The spelling of transformers 4, which 5 and the serving engines read as well.
-    scaling = {"rope_type": "llama3"} | {theirs: getattr(config, ours) for ours, theirs in _LLAMA3_ROPE.items()}
-    return record | {"rope_theta": config.rope_theta, "rope_scaling": scaling if config.rope_factor != 1 else None}

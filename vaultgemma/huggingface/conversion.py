@@ -10,6 +10,7 @@ _NEVER = -1e6  # The score of a Unigram piece that no text may choose.
 
 
 def describe(tokenizer: Tokenizer, bos_id: int, adds_bos: bool) -> Description:
+    """The content of tokenizer.json. With `adds_bos`, it puts the token `bos_id` before every text."""
     if isinstance(tokenizer, ByteTokenizer):
         description = _of_bytes()
     elif isinstance(tokenizer, PieceTokenizer):
@@ -17,10 +18,9 @@ def describe(tokenizer: Tokenizer, bos_id: int, adds_bos: bool) -> Description:
     else:
         description = tokenizer.description()
     # A tokenizer that has no EOS of its own was given the id after its last.
-    description["added_tokens"] += [
-        _added(index, f"<extra_{index}>")
-        for index in range(max(names(description)) + 1, max(tokenizer.eos_id, bos_id) + 1)
-    ]
+    last_named = max(names(description))
+    for index in range(last_named + 1, max(tokenizer.eos_id, bos_id) + 1):
+        description["added_tokens"].append(_added(index, f"<extra_{index}>"))
     return description | {"version": "1.0", "post_processor": _template(names(description)[bos_id], bos_id, adds_bos)}
 
 
@@ -48,6 +48,7 @@ def _of_bytes() -> Description:
 
 
 def _of_pieces(model: Any) -> Description:
+    """From a parsed SentencePiece model."""
     kinds, trainer = model.SentencePiece, model.trainer_spec
     # With real spaces in the pieces, a U+2581 in the text falls back to its bytes, as in PieceTokenizer.encode.
     pieces = [(piece.piece.replace(SPACE_MARK, " "), piece.score, piece.type) for piece in model.pieces]
@@ -63,7 +64,9 @@ def _of_pieces(model: Any) -> Description:
             "unk_token": pieces[unknown][0],
             "fuse_unk": True,
         }
-    unprefixed = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * model.normalizer_spec.add_dummy_prefix
+    decoders: list[Description] = [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    if model.normalizer_spec.add_dummy_prefix:
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {
         "added_tokens": [
             _added(index, name, special=kind != kinds.USER_DEFINED)
@@ -71,19 +74,20 @@ def _of_pieces(model: Any) -> Description:
             if kind in (kinds.UNKNOWN, kinds.CONTROL, kinds.USER_DEFINED)
         ],
         "normalizer": {"type": "Sequence", "normalizers": _normalizers(model)},
-        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}, *unprefixed]},
+        "decoder": {"type": "Sequence", "decoders": decoders},
         "model": inner | {"byte_fallback": trainer.byte_fallback},
     }
 
 
 def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the best piece, so every way to make a piece is a merge."""
-    return [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(scores, key=scores.__getitem__, reverse=True)
-        for cut in range(len(piece) - 1, 0, -1)
-        if piece[:cut] in scores and piece[cut:] in scores
-    ]
+    merges = []
+    for piece in sorted(scores, key=scores.__getitem__, reverse=True):
+        for cut in range(len(piece) - 1, 0, -1):
+            left, right = piece[:cut], piece[cut:]
+            if left in scores and right in scores:
+                merges.append((left, right))
+    return merges
 
 
 def _normalizers(model: Any) -> list[Description]:
@@ -106,8 +110,10 @@ def _added(index: int, content: str, special: bool = True) -> Description:
 
 
 def _template(bos: str, bos_id: int, adds_bos: bool) -> Description:
-    start = [{"SpecialToken": {"id": bos, "type_id": 0}}] * adds_bos
-    first, second = ([*start, {"Sequence": {"id": text, "type_id": 0}}] for text in "AB")
+    """What the library puts around one text, and around a pair."""
+    start = [{"SpecialToken": {"id": bos, "type_id": 0}}] if adds_bos else []
+    first = [*start, {"Sequence": {"id": "A", "type_id": 0}}]
+    second = [*start, {"Sequence": {"id": "B", "type_id": 0}}]
     return {
         "type": "TemplateProcessing",
         "single": first,

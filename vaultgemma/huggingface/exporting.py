@@ -30,14 +30,15 @@ def export(
             f"model.heads ({model.config.heads}). Use it from its run folder."
         )
     report = guarantee.of_lineage(model.lineage)
+    own_dtype = str(model.weights["embedding.table"].dtype)
     files.make_folder(folder.parent)
     partial = files.partial_name(folder)
     partial.mkdir()
     try:
-        _write(partial, model, dtype or str(model.weights["embedding.table"].dtype), shard_bytes, report)
+        _write(partial, model, dtype or own_dtype, shard_bytes, report)
         for path in (*partial.iterdir(), partial):
             files.sync(path)
-        destination(folder)
+        destination(folder)  # Something may have been put there meanwhile.
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -57,18 +58,19 @@ def destination(out: str | Path) -> Path:
 
 
 def _write(folder: Path, model: Model, dtype: str, shard_bytes: int, report: Report) -> None:
-    """Guarantee: reads the model alone, which holds nothing of the run folder or of the data's."""
+    """Reads the model alone, which holds nothing of the run folder or of the data's."""
     with np.errstate(over="ignore"):
         arrays = {name: np.asarray(weight).astype(dtype, copy=False) for name, weight in model.weights.items()}
     for name, array in arrays.items():
         if not np.isfinite(array).all():
             raise InputError(f"{name} holds NaN or infinity in {dtype}. Use a wider --dtype, or another checkpoint.")
-    ends = [model.tokenizer.eos_id, *model.stop_ids]
-    ids = {"bos_token_id": model.config.bos_id, "eos_token_id": ends if model.stop_ids else ends[0]}
+    eos_id = model.tokenizer.eos_id
+    ends = [eos_id, *model.stop_ids] if model.stop_ids else eos_id
+    ids = {"bos_token_id": model.config.bos_id, "eos_token_id": ends}
     # transformers never trains the row of a padding token, and would take row 0 for one.
     config = configuration.describe(model.config) | ids | {"pad_token_id": None, "dtype": dtype, "torch_dtype": dtype}
     write_json(folder / CONFIG, config | guarantee.stamp(model.lineage, arrays))
-    write_json(folder / GENERATION_CONFIG, ids | {"pad_token_id": ends[0]})
+    write_json(folder / GENERATION_CONFIG, ids | {"pad_token_id": eos_id})
     write_json(folder / guarantee.REPORT, report.as_dict())
     (folder / "README.md").write_text(card.text(model, report, dtype), encoding="utf-8")
     tokenizing.write(folder, model)

@@ -20,9 +20,11 @@ def read_model(source: Source) -> Model:
     tokenizer, prefix = tokenizing.read(source)
     _check_fit(source, config, tokenizer, prefix)
     # Where the files disagree, the token that the tokenizer adds is the one that transformers feeds the model.
-    if prefix or record.get("bos_token_id") is None:
-        config = dataclasses.replace(config, bos_id=prefix[0] if prefix else tokenizer.bos_id)
-    ends = [token for name in (CONFIG, GENERATION_CONFIG) for token in _end_ids(source, name, config)]
+    if prefix:
+        config = dataclasses.replace(config, bos_id=prefix[0])
+    elif record.get("bos_token_id") is None:
+        config = dataclasses.replace(config, bos_id=tokenizer.bos_id)
+    ends = _end_ids(source, CONFIG, config) + _end_ids(source, GENERATION_CONFIG, config)
     stop_ids = tuple(token for token in dict.fromkeys(ends) if token != tokenizer.eos_id)
     arrays = weights.read(source, config)
     lineage = stamp.lineage_of(arrays, source.public_name) if stamp else Lineage(foreign=(source.public_name,))
@@ -30,7 +32,7 @@ def read_model(source: Source) -> Model:
 
 
 def read_lineage(source: Source) -> Lineage:
-    """Guarantee: of the weights as they are now, and never from privacy.json."""
+    """Guarantee: the lineage is that of the weights as they are now, and is never taken from privacy.json."""
     record = configuration.read_file(source)
     if (stamp := guarantee.read_stamp(source)) is None:
         return Lineage(foreign=(source.public_name,))
@@ -53,8 +55,11 @@ def _check_fit(source: Source, config: ModelConfig, tokenizer: Tokenizer, prefix
 
 
 def _end_ids(source: Source, name: str, config: ModelConfig) -> list[int]:
+    """The tokens that end a text, according to the JSON file `name`."""
     value = (source.record(name) or {}).get("eos_token_id")
-    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if value is None:
+        return []
+    ids = value if isinstance(value, list) else [value]
     if not all(type(token) is int and 0 <= token < config.vocab_size for token in ids):
         raise InputError(f"{source.name}/{name}: eos_token_id is {value!r}; set it to ids under {config.vocab_size}.")
     return ids

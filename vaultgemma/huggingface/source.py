@@ -22,18 +22,21 @@ class Source:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.name = str(folder)
-        # Guarantee: this goes into reports and exports, where a path would be a leak.
+        # This goes into reports and exports, where a path would be a leak.
         self.public_name = folder.resolve().name
 
     def find(self, name: str) -> Path | None:
-        return path if (path := self._folder / name).is_file() else None
+        """The local path of one of the model's files, if it has that file."""
+        path = self._folder / name
+        return path if path.is_file() else None
 
     def lacks(self, what: str, fix: str) -> InputError:
         return InputError(f"{self.name} has no {what}. {fix}")
 
     def content(self, name: str) -> bytes | None:
         try:
-            return path.read_bytes() if (path := self.find(name)) else None
+            path = self.find(name)
+            return path.read_bytes() if path else None
         except OSError as error:
             raise InputError(f"{self.name}/{name} cannot be read: {error.strerror}. Check its permissions.") from None
 
@@ -51,11 +54,14 @@ class Source:
 
     def sealed(self, name: str, version: int) -> dict[str, Any] | None:
         """Our entry in a JSON file, if it has one. `version` is the newest format that the caller understands."""
-        if OUR_KEY not in (record := self.record(name) or {}):
+        record = self.record(name) or {}
+        if OUR_KEY not in record:
             return None
         entry = record[OUR_KEY]
         try:
-            is_newer, is_intact = entry["version"] > version, entry.pop("digest") == files.digest(entry)
+            is_newer = entry["version"] > version
+            stated_digest = entry.pop("digest")
+            is_intact = stated_digest == files.digest(entry)
         except (KeyError, TypeError, ValueError):
             raise self.damaged(name, "is not the record that was written") from None
         if is_newer:
@@ -72,6 +78,8 @@ class Source:
 
 
 class _Repository(Source):
+    """A repository on the hub, named as owner/model or owner/model@revision."""
+
     def __init__(self, name: str) -> None:
         self.name = self.public_name = name
         self._id, _, self._revision = name.partition("@")
@@ -88,9 +96,8 @@ class _Repository(Source):
             cached = huggingface_hub.try_to_load_from_cache(self._id, name, revision=self._commit)
             if self._commit and cached is huggingface_hub._CACHED_NO_EXIST:
                 return None
-            path = Path(
-                huggingface_hub.hf_hub_download(self._id, name, revision=self._commit or self._revision or None)
-            )
+            revision = self._commit or self._revision or None
+            path = Path(huggingface_hub.hf_hub_download(self._id, name, revision=revision))
         except errors.GatedRepoError:
             raise InputError(
                 f"{self.name} is a gated repository. Accept its licence at {constants.ENDPOINT}/{self._id}, then run "
@@ -132,14 +139,19 @@ def is_hub_name(name: str) -> bool:
 
 
 def locate(name: str | Path) -> Source | None:
-    """A Hugging Face folder or repository, or None. Guarantee: what is plainly a path is never sent to the hub."""
+    """A Hugging Face folder or repository, or None. What is plainly a path is never sent to the hub."""
     path = files.stored_path(name)
     if files.is_remote(path):
         return None
     if path.exists():
-        marks = (CONFIG, ADAPTER_CONFIG, "*.safetensors")
-        return Source(path) if path.is_dir() and any(any(path.glob(mark)) for mark in marks) else None
+        return Source(path) if _is_model_folder(path) else None
     parts = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
     if parts is None or Path(parts["owner"]).exists() or parts["model"].endswith(_FILE_SUFFIXES):
         return None
     return _Repository(parts[0])
+
+
+def _is_model_folder(path: Path) -> bool:
+    if not path.is_dir():
+        return False
+    return any(list(path.glob(pattern)) for pattern in (CONFIG, ADAPTER_CONFIG, "*.safetensors"))

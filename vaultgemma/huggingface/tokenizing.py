@@ -31,7 +31,9 @@ def read(source: Source) -> tuple[Tokenizer, list[int]]:
     tokenizer = _load(source, name)
     if isinstance(tokenizer, JsonTokenizer):
         return _original(source, tokenizer) or tokenizer, tokenizer.prefix()
-    return tokenizer, [tokenizer.bos_id] if (source.record(_SETTINGS) or {}).get("add_bos_token") else []
+    settings = source.record(_SETTINGS) or {}
+    prefix = [tokenizer.bos_id] if settings.get("add_bos_token") else []
+    return tokenizer, prefix
 
 
 def _load(source: Source, name: str) -> Tokenizer:
@@ -51,12 +53,17 @@ def _original(source: Source, converted: JsonTokenizer) -> Tokenizer | None:
         return None
     if note.get("original") == tokenizers.BYTES:
         return ByteTokenizer()
-    paths = (f"{_ORIGINAL}/{name}" for name in _FILES)
-    kept = (_load(source, path) for path in paths if source.find(path))
-    return next((tokenizer for tokenizer in kept if tokenizer.identity == note.get("original")), None)
+    for name in _FILES:
+        path = f"{_ORIGINAL}/{name}"
+        if source.find(path):
+            kept = _load(source, path)
+            if kept.identity == note.get("original"):
+                return kept
+    return None
 
 
 def write(folder: Path, model: Model) -> None:
+    """Write tokenizer.json and its settings, and keep the tokenizer's own file in a folder beside them."""
     tokenizer, bos_id = model.tokenizer, model.config.bos_id
     description = conversion.describe(tokenizer, bos_id, model.adds_bos)
     content = json.dumps(description, ensure_ascii=False).encode()

@@ -1,4 +1,4 @@
-"""Weights as safetensors, in one file or several, by one table of names that is read in both directions."""
+"""Weights as safetensors, in one file or several, under the names that the model's family gives them."""
 
 import contextlib
 import re
@@ -12,26 +12,10 @@ import safetensors.numpy
 
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.huggingface.source import CONFIG, Source, write_json
-from vaultgemma.model import decoder
+from vaultgemma.model import decoder, families
 from vaultgemma.model.settings import ModelConfig
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_NAMES = {
-    "embedding.table": _EMBEDDING,
-    "blocks.attention_norm.scale": "model.layers.{layer}.input_layernorm.weight",
-    "blocks.attention.query.kernel": "model.layers.{layer}.self_attn.q_proj.weight",
-    "blocks.attention.key.kernel": "model.layers.{layer}.self_attn.k_proj.weight",
-    "blocks.attention.value.kernel": "model.layers.{layer}.self_attn.v_proj.weight",
-    "blocks.attention.output.kernel": "model.layers.{layer}.self_attn.o_proj.weight",
-    "blocks.mlp_norm.scale": "model.layers.{layer}.{mlp_norm}.weight",
-    "blocks.mlp.gate.kernel": "model.layers.{layer}.mlp.gate_proj.weight",
-    "blocks.mlp.up.kernel": "model.layers.{layer}.mlp.up_proj.weight",
-    "blocks.mlp.down.kernel": "model.layers.{layer}.mlp.down_proj.weight",
-    "final_norm.scale": "model.norm.weight",
-    "head.table": _HEAD,
-}
-_MLP_NORM = {"gemma": "pre_feedforward_layernorm", "llama": "post_attention_layernorm"}
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float32"}
 _SHARD_NAME = re.compile(r"\w[\w.-]*\.safetensors")
 _MISMATCH = f"The weights and {CONFIG} are not of one model: copy or download both again."
@@ -42,35 +26,52 @@ class _Place(NamedTuple):
 
     name: str
     layer: int | None
+    is_transposed: bool  # Their matrices are [outputs, inputs], and ours the reverse.
 
     def view(self, weights: dict[str, np.ndarray]) -> np.ndarray:
-        # Their matrices are [outputs, inputs], and ours the reverse.
-        return weights[self.name] if self.layer is None else weights[self.name][self.layer].T
+        tensor = weights[self.name] if self.layer is None else weights[self.name][self.layer]
+        return tensor.T if self.is_transposed else tensor
+
+    def their_shape(self, ours: tuple[int, ...]) -> list[int]:
+        shape = list(ours if self.layer is None else ours[1:])
+        return shape[::-1] if self.is_transposed else shape
 
 
 def _places(config: ModelConfig) -> dict[str, _Place]:
-    return {
-        theirs.format(layer=layer, mlp_norm=_MLP_NORM[config.family]): _Place(ours, layer)
-        for ours, theirs in _NAMES.items()
-        for layer in (range(config.layers) if ours.startswith("blocks.") else [None])
-        if theirs != _HEAD or not config.tied_embeddings
-    }
+    """By the name of each tensor that transformers stores for this model."""
+    declared = decoder.declarations(config)
+    places = {}
+    for ours, theirs in families.named(config.family).tensor_names.items():
+        if ours not in declared:  # Such as the head, if the embeddings are tied.
+            continue
+        layers = range(config.layers) if "layers" in declared[ours].axes else [None]
+        for layer in layers:
+            places[theirs.format(layer=layer)] = _Place(ours, layer, is_transposed=declared[ours].role == "matrix")
+    return places
 
 
 def read(source: Source, config: ModelConfig) -> dict[str, np.ndarray]:
-    """In the stored dtype. Guarantee: only safetensors files are opened, and they hold no code."""
+    """Our weights, in the stored dtype. Only safetensors files are opened, and they hold no code."""
+    names = families.named(config.family).tensor_names
+    embedding, head = names["embedding.table"], names["head.table"]
     with contextlib.ExitStack() as stack:
         holders = _open_all(source, stack)
         if config.layers > len(holders):
             raise InputError(f"{source.name} has {len(holders)} tensors for {config.layers} layers. {_MISMATCH}")
+        shapes = {name: weight.shape for name, weight in decoder.weight_shapes(config).items()}
+        # Such a weight would be left as whatever its memory held.
+        if unnamed := shapes.keys() - names.keys():
+            raise ValueError(f"The tensor_names of the family {config.family} lack {_some(unnamed)}.")
         places = _places(config)
         # A tied table may be stored under either name, or under both.
-        if config.tied_embeddings and _HEAD in holders:
-            places[_HEAD] = places[_EMBEDDING] if _EMBEDDING in holders else places.pop(_EMBEDDING)
+        if config.tied_embeddings and head in holders:
+            places[head] = places[embedding]
+            if embedding not in holders:
+                del places[embedding]
         _check_names(source, holders.keys(), places.keys())
-        shapes = {name: weight.shape for name, weight in decoder.weight_shapes(config).items()}
-        dtypes = {_check_form(source, name, holders[name], place, shapes) for name, place in places.items()}
+        dtypes = {_checked_dtype(source, name, holders[name], place, shapes) for name, place in places.items()}
         dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
+
         weights = {name: np.empty(shape, dtype) for name, shape in shapes.items()}
         filled = set()
         for name, place in places.items():
@@ -79,7 +80,7 @@ def read(source: Source, config: ModelConfig) -> dict[str, np.ndarray]:
                 raise InputError(f"{source.name}: {name} holds NaN or infinity. Use an undamaged checkpoint.")
             if place in filled and not np.array_equal(place.view(weights), tensor):
                 raise InputError(
-                    f"{source.name}: {_HEAD} differs from {_EMBEDDING}. Set tie_word_embeddings to false in {CONFIG}."
+                    f"{source.name}: {head} differs from {embedding}. Set tie_word_embeddings to false in {CONFIG}."
                 )
             place.view(weights)[...] = tensor
             filled.add(place)
@@ -124,50 +125,59 @@ def _paths(source: Source) -> Iterator[Path]:
 
 def _check_names(source: Source, found: Collection[str], wanted: Collection[str]) -> None:
     missing, extra = set(wanted) - set(found), set(found) - set(wanted)
-    faults = [f"lacks {_some(missing)}"] if missing else []
-    faults += [f"has {_some(extra)}, for which the model has no place"] if extra else []
+    faults = []
+    if missing:
+        faults.append(f"lacks {_some(missing)}")
+    if extra:
+        faults.append(f"has {_some(extra)}, for which the model has no place")
     if faults:
         raise InputError(f"{source.name} {' and '.join(faults)}. {_MISMATCH}")
 
 
-def _check_form(source: Source, name: str, holder: Any, place: _Place, shapes: dict[str, tuple[int, ...]]) -> str:
-    """Returns the tensor's dtype."""
+def _checked_dtype(source: Source, name: str, holder: Any, place: _Place, shapes: dict[str, tuple[int, ...]]) -> str:
+    """The tensor's dtype, once that and its shape have been found right."""
     header = holder.get_slice(name)
     if (dtype := header.get_dtype()) not in _DTYPES:
         raise InputError(f"{source.name}: {name} is {dtype}, and quantisation is not supported. Use the float weights.")
-    wanted = list(shapes[place.name] if place.layer is None else shapes[place.name][:0:-1])
+    wanted = place.their_shape(shapes[place.name])
     if (shape := header.get_shape()) != wanted:
         raise InputError(f"{source.name}: {name} has the shape {shape}, and should have {wanted}. {_MISMATCH}")
     return _DTYPES[dtype]
 
 
 def _some(names: Collection[str]) -> str:
-    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+    if len(names) == 1:
+        return min(names)
+    return f"{min(names)} and {len(names) - 1} more"
 
 
 def write(folder: Path, config: ModelConfig, weights: dict[str, np.ndarray], shard_bytes: int) -> None:
-    """A tensor larger than `shard_bytes` gets a file of its own."""
-    if unknown := weights.keys() - {place.name for place in _places(config).values()}:
+    """In files of up to `shard_bytes`. A larger tensor gets a file of its own."""
+    places = _places(config)
+    if unknown := weights.keys() - {place.name for place in places.values()}:
         raise InputError(
             f"The model has {_some(unknown)}, for which transformers has no place, so an export would be another "
             "model. Use it from its run folder."
         )
     shards: list[dict[str, np.ndarray]] = []
     room = -1
-    for name, place in _places(config).items():
-        if (tensor := place.view(weights)).nbytes > room:
+    for name, place in places.items():
+        tensor = place.view(weights)
+        if tensor.nbytes > room:
             shards.append({})
             room = shard_bytes
         shards[-1][name] = tensor
         room -= tensor.nbytes
+    if len(shards) == 1:
+        _save(folder / _SINGLE, shards[0])
+        return
     index: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else _SINGLE
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         _save(folder / file, shard)
         index |= dict.fromkeys(shard, file)
-    if len(shards) > 1:
-        size = sum(weight.nbytes for weight in weights.values())
-        write_json(folder / _INDEX, {"metadata": {"total_size": size}, "weight_map": index})
+    size = sum(weight.nbytes for weight in weights.values())
+    write_json(folder / _INDEX, {"metadata": {"total_size": size}, "weight_map": index})
 
 
 def _save(path: Path, tensors: dict[str, np.ndarray]) -> None:

@@ -1,4 +1,9 @@
-"""The decoder, its weights by name, and its per-example loss."""
+"""The decoder, its weights by name, and its per-example loss.
+
+The rest of the product holds a model as a config and a flat dict of weights. `assemble` makes a `Decoder` of the two.
+
+Axes: U sequences, T tokens, D width.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx, traverse_util
 
 from vaultgemma.data.example import Example
-from vaultgemma.model import lora
-from vaultgemma.model.layers import Attention, Cache, Embedding, GatedMLP, RMSNorm
+from vaultgemma.model.layers import Attention, AttentionSettings, Cache, Embedding, GatedMLP, RMSNorm, rotation_speeds
 from vaultgemma.model.loss import cross_entropy
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.runtime.declarations import Declarations
@@ -27,13 +32,15 @@ Weights = dict[str, jax.Array]  # By dotted name. Those under "blocks." lead wit
 class Block(nnx.Module):
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
         keys = jax.random.split(key)
-        self.attention_norm, self.attention = RMSNorm(config), Attention(config, keys[0])
-        self.mlp_norm, self.mlp = RMSNorm(config), GatedMLP(config, keys[1])
+        self.attention_norm = RMSNorm(config)
+        self.attention = Attention(config, keys[0])
+        self.mlp_norm = RMSNorm(config)
+        self.mlp = GatedMLP(config, keys[1])
 
     def __call__(
-        self, x: Float[Array, "T D"], cache: Cache | None, positions: Int[Array, "U T"]
+        self, x: Float[Array, "T D"], cache: Cache | None, positions: Int[Array, "U T"], settings: AttentionSettings
     ) -> tuple[Float[Array, "T D"], Cache | None]:
-        attended, cache = self.attention(self.attention_norm(x), cache, positions)
+        attended, cache = self.attention(self.attention_norm(x), cache, positions, settings)
         x = x + attended
         return x + self.mlp(self.mlp_norm(x)), cache
 
@@ -61,49 +68,79 @@ class Decoder(nnx.Module):
         There may be U sequences. They go end to end, and only attention tells them apart.
         """
         positions = jnp.broadcast_to(start + jnp.arange(tokens.shape[-1]), jnp.atleast_2d(tokens).shape)
+        x = self.embedding.look_up(tokens.ravel())
+        if caches is None:
+            x = self._through_blocks(x, positions)
+        else:
+            x, caches = self._through_caches(x, caches, positions)
+        return self.final_norm(x), caches
 
-        def apply(x: Array, block: Block) -> tuple[Array, Cache | None]:
-            return block(x, None, positions)
+    def _through_blocks(self, x: Array, positions: Array) -> Array:
+        shared, differing = _attention_settings(self.config, length=positions.shape[1])
+        layers = (self.blocks, differing)
+
+        def apply(x: Array, layer: Any) -> tuple[Array, Cache | None]:
+            block, own = layer
+            return block(x, None, positions, shared if own is None else own)
 
         if self.config.remat:
             apply = jax.checkpoint(apply, prevent_cse=not self.config.scan_layers)
-        x = self.embedding.look_up(tokens.ravel())
-        if caches is not None:
-            x, caches = self._through_caches(x, caches, positions)
-        elif self.config.scan_layers:
-            x, _ = jax.lax.scan(apply, x, self.blocks)
-        else:
-            for index in range(self.config.layers):
-                x, _ = apply(x, self._block(index))
-        return self.final_norm(x), caches
+        if self.config.scan_layers:
+            return jax.lax.scan(apply, x, layers)[0]
+        for index in range(self.config.layers):
+            x, _ = apply(x, _one_layer(layers, index))
+        return x
 
     def _through_caches(self, x: Array, caches: list[Cache], positions: Array) -> tuple[Array, list[Cache]]:
+        shared, differing = _attention_settings(self.config, length=caches[0].keys.shape[-2])
+        layers = (self.blocks, differing)
+
         @jax.jit  # So that unrolled layers are traced once.
-        def apply(state: tuple[Array, Cache], layer: tuple[Block, Array | int]) -> tuple[Any, None]:
-            (x, cache), (block, index) = state, layer
-            return block(x, cache._replace(layer=index), positions), None
+        def apply(state: tuple[Array, Cache], layer_and_place: tuple[Any, Array | int]) -> tuple[Any, None]:
+            x, cache = state
+            (block, own), place_in_cache = layer_and_place
+            return block(x, cache._replace(layer=place_in_cache), positions, shared if own is None else own), None
 
         if self.config.scan_layers:
             # As the scan's input and output instead of its state, the whole cache would be copied for every token.
-            (x, cache), _ = jax.lax.scan(apply, (x, caches[0]), (self.blocks, jnp.arange(self.config.layers)))
+            (x, cache), _ = jax.lax.scan(apply, (x, caches[0]), (layers, jnp.arange(self.config.layers)))
             return x, [cache]
         extended = []
         for index, cache in enumerate(caches):
-            (x, cache), _ = apply((x, cache), (self._block(index), 0))
+            (x, cache), _ = apply((x, cache), (_one_layer(layers, index), 0))
             extended.append(cache)
         return x, extended
 
-    def _block(self, index: int) -> Block:
-        return jax.tree.map(itemgetter(index), self.blocks, is_leaf=_is_list)
+
+def _attention_settings(config: ModelConfig, length: int) -> tuple[AttentionSettings | None, AttentionSettings | None]:
+    """The settings that all the layers share, and None; or, if they differ, None and each layer's, stacked.
+
+    Shared settings are constants of the compiled program. A window that covers all `length` tokens counts as none, so
+    that the fused kernels can be used.
+    """
+    pattern = config.attention_pattern()
+    layers = [pattern[index % len(pattern)] for index in range(config.layers)]
+    speeds = np.stack([rotation_speeds(config, layer.rope_theta) for layer in layers])
+    windows = np.array([layer.window if layer.slides_within(length) else length for layer in layers], np.int32)
+    settings = AttentionSettings(speeds, windows if windows.min() < length else None)
+    if (speeds == speeds[0]).all() and (windows == windows[0]).all():
+        return _one_layer(settings, 0), None
+    return None, settings
+
+
+def _one_layer(layers: Any, index: int) -> Any:
+    """From a tree whose leaves are stacked by layer, or are lists as `by_layer` makes them."""
+    return jax.tree.map(itemgetter(index), layers, is_leaf=_is_list)
 
 
 def init_weights(config: ModelConfig, seed: int) -> Weights:
     """Float32 weights. They are public: the seed has nothing to do with the secret."""
-    return traverse_util.flatten_dict(nnx.to_pure_dict(nnx.state(Decoder(config, jax.random.key(seed)))), sep=".")
+    return _by_name(Decoder(config, jax.random.key(seed)))
 
 
 def weight_shapes(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
-    return jax.eval_shape(lambda: init_weights(config, 0))
+    """In the order of their names, as JAX orders a dict."""
+    return dict(sorted(_by_name(_without_values(config)).items()))
 
 
 @functools.cache
@@ -124,12 +161,14 @@ def count_parameters(config: ModelConfig) -> int:
 
 def operations_per_token(config: ModelConfig) -> int:
     """The matmuls of a plain forward and backward pass, without masked attention, clipping or rematerialisation."""
-    idle = ".scale" if config.tied_embeddings else (".scale", "embedding.table")
-    trained, frozen = (
-        sum(weight.size for name, weight in part.items() if not name.endswith(idle))
-        for part in lora.split(config, weight_shapes(config))
-    )
-    return 6 * trained + 4 * frozen + 6 * config.layers * config.heads * config.head_size * config.sequence_length
+    declared = declarations(config)
+    # For each value of a matrix: two operations forwards, two for its input's gradient, and two for its own.
+    base_cost = 4 if config.lora_rank else 6
+    operations = base_cost * config.vocab_size * config.width  # The head. Looking a token up is no matmul.
+    for name, weight in weight_shapes(config).items():
+        if declared[name].role == "matrix":
+            operations += (6 if declared[name].is_adapter else base_cost) * weight.size
+    return operations + 6 * config.layers * config.heads * config.head_size * config.sequence_length
 
 
 def for_compute(config: ModelConfig, weights: Weights) -> Weights:
@@ -139,8 +178,10 @@ def for_compute(config: ModelConfig, weights: Weights) -> Weights:
 
 def by_layer(config: ModelConfig, weights: Weights) -> dict[str, Any]:
     """For unrolled layers, block weights as lists, so that no pass has to slice them or stack their gradients."""
-    split = not config.scan_layers
-    return {name: list(weight) if split and name.startswith("blocks.") else weight for name, weight in weights.items()}
+    if config.scan_layers:
+        return dict(weights)
+    declared = declarations(config)
+    return {name: list(weight) if "layers" in declared[name].axes else weight for name, weight in weights.items()}
 
 
 def stacked(weights: dict[str, Any], axis: int = 0) -> Weights:
@@ -149,6 +190,7 @@ def stacked(weights: dict[str, Any], axis: int = 0) -> Weights:
 
 
 def assemble(config: ModelConfig, weights: Weights) -> Decoder:
+    """The decoder that computes with these weights."""
     return nnx.merge(_structure(config), traverse_util.unflatten_dict(weights, sep="."))
 
 
@@ -176,6 +218,10 @@ def unit_loss(config: ModelConfig, weights: Weights, example: Example) -> Float3
     counts = example.loss_mask.sum(-1)
     losses = token_losses(config, weights, example).sum(-1) / jnp.maximum(counts, 1)
     return losses.sum() / jnp.maximum((counts > 0).sum(), 1)
+
+
+def _by_name(model: Decoder) -> dict[str, Any]:
+    return traverse_util.flatten_dict(nnx.to_pure_dict(nnx.state(model)), sep=".")
 
 
 def _is_list(node: Any) -> bool:

@@ -1,4 +1,6 @@
-"""Norm, rotary embedding, attention and gated MLP, for one example.
+"""The parts of the decoder: projections, the embedding, the norm, attention and the gated MLP.
+
+Every weight is made by `declare`, which records its role and its axes.
 
 Axes: U sequences, T tokens, S attended tokens, D width, H query heads, K key-value heads, E head size,
 V vocabulary, L layers.
@@ -6,6 +8,8 @@ V vocabulary, L layers.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -13,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from vaultgemma.model import attention
+from vaultgemma.model import attention, families
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.options import bookkeeping
 from vaultgemma.runtime.declarations import Axis, Declaration, Role
@@ -21,25 +25,10 @@ from vaultgemma.runtime.declarations import Axis, Declaration, Role
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray
 
-
-class Cache(NamedTuple):
-    """Keys and values by position, and the layer whose turn it is. A layer writes in place, and copies no other."""
-
-    keys: Float[Array, "L U K S E"]
-    values: Float[Array, "L U K S E"]
-    layer: Array | int | None = None  # Set only while a layer has the cache.
-
-    def attend(self, positions: Int[Array, "U T"], queries: Array, keys: Array, values: Array) -> tuple[Array, Cache]:
-        """For arguments of shape [U, T, heads, E]. Padding may lie past the end, and is then not stored."""
-        sequences, heads = jnp.arange(len(keys))[:, None, None], jnp.arange(keys.shape[2])
-        places = self.layer, sequences, heads, positions[..., None]
-        stored = [
-            old.at[places].set(new.astype(old.dtype), mode="drop")
-            for old, new in ((self.keys, keys), (self.values, values))
-        ]
-        keys, values = (part[self.layer].swapaxes(1, 2) for part in stored)
-        attended = jax.vmap(attention.from_position)(queries, keys, values, positions[:, 0])
-        return attended.astype(queries.dtype), Cache(stored[0], stored[1])
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "silu": jax.nn.silu,
+}
 
 
 def declare(value: Array, role: Role, *axes: Axis, is_adapter: bool = False) -> nnx.Param:
@@ -47,44 +36,57 @@ def declare(value: Array, role: Role, *axes: Axis, is_adapter: bool = False) -> 
     return nnx.Param(value, declaration=Declaration(role, axes, is_adapter))
 
 
+def size_of(config: ModelConfig, axis: Axis) -> int:
+    return {
+        "vocabulary": config.vocab_size,
+        "width": config.width,
+        "heads": config.heads * config.head_size,
+        "kv_heads": config.kv_heads * config.head_size,
+        "head_size": config.head_size,
+        "mlp": config.mlp_width,
+        "rank": config.lora_rank,
+    }[axis]
+
+
 class Linear(nnx.Module):
+    """A matrix from the axis `inputs` to the axis `outputs`. At first, inputs of size 1 give outputs of `deviation`."""
+
     def __init__(
-        self, shape: tuple[int, int], axes: tuple[Axis, Axis], key: PRNGKeyArray, deviation: float = 1
+        self, config: ModelConfig, inputs: Axis, outputs: Axis, key: PRNGKeyArray, deviation: float = 1
     ) -> None:
-        kernel = jax.random.normal(key, shape) * (deviation * shape[0] ** -0.5)
-        self.kernel = declare(kernel, "matrix", *axes, is_adapter="rank" in axes)
+        rows, columns = size_of(config, inputs), size_of(config, outputs)
+        kernel = jax.random.normal(key, (rows, columns)) * (deviation * rows**-0.5)
+        self.kernel = declare(kernel, "matrix", inputs, outputs, is_adapter="rank" in (inputs, outputs))
 
     def __call__(self, x: Float[Array, "T inputs"]) -> Float[Array, "T outputs"]:
         return bookkeeping.matmul(x, self.kernel.get_value())
 
 
 class Projection(Linear):
-    """A block's matrix, and beside it a LoRA adapter if the config asks for one. A new adapter changes nothing."""
+    """A block's matrix. If it is `adapted` and the config asks for LoRA, it has an adapter, which starts at zero."""
 
     def __init__(
-        self,
-        config: ModelConfig,
-        shape: tuple[int, int],
-        axes: tuple[Axis, Axis],
-        key: PRNGKeyArray,
-        adapted: bool = True,
+        self, config: ModelConfig, inputs: Axis, outputs: Axis, key: PRNGKeyArray, adapted: bool = True
     ) -> None:
-        super().__init__(shape, axes, key)
-        self.lora_scale = config.lora_alpha / config.lora_rank if adapted and config.lora_rank else 0.0
-        if self.lora_scale:
-            self.lora_a = Linear((shape[0], config.lora_rank), (axes[0], "rank"), jax.random.fold_in(key, 1))
-            self.lora_b = Linear((config.lora_rank, shape[1]), ("rank", axes[1]), key, deviation=0)
+        super().__init__(config, inputs, outputs, key)
+        self.has_adapter = adapted and config.lora_rank > 0
+        if self.has_adapter:
+            self.lora_scale = config.lora_alpha / config.lora_rank
+            self.lora_a = Linear(config, inputs, "rank", jax.random.fold_in(key, 1))
+            self.lora_b = Linear(config, "rank", outputs, key, deviation=0)
 
     def __call__(self, x: Float[Array, "T inputs"]) -> Float[Array, "T outputs"]:
         y = super().__call__(x)
-        return y + self.lora_b(self.lora_scale * self.lora_a(x)) if self.lora_scale else y
+        if self.has_adapter:
+            y = y + self.lora_b(self.lora_scale * self.lora_a(x))
+        return y
 
 
 class Embedding(nnx.Module):
     """A table for either end of the model, or for both."""
 
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
-        self.is_scaled = config.family == "gemma"
+        self.is_scaled = families.named(config.family).scales_embeddings
         table = jax.random.normal(key, (config.vocab_size, config.width)) * config.width**-0.5
         self.table = declare(table, "table", "vocabulary", "width")
 
@@ -97,8 +99,11 @@ class Embedding(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
+    """Multiplies by the family's offset plus its weight. That sum is 1 at first."""
+
     def __init__(self, config: ModelConfig) -> None:
-        self.epsilon, self.offset = config.norm_epsilon, int(config.family == "gemma")
+        self.epsilon = config.norm_epsilon
+        self.offset = families.named(config.family).norm_offset
         self.scale = declare(jnp.zeros(config.width) + (1 - self.offset), "scale", "width")
 
     def __call__(self, x: Float[Array, "T D"]) -> Float[Array, "T D"]:
@@ -107,40 +112,85 @@ class RMSNorm(nnx.Module):
         return (normed * (self.offset + self.scale[...].astype(jnp.float32))).astype(x.dtype)
 
 
-def rotate(x: Float[Array, "T H E"], positions: Int[Array, " T"], config: ModelConfig) -> Float[Array, "T H E"]:
+def rotation_speeds(config: ModelConfig, theta: float) -> np.ndarray:
+    """The angle by which each pair of a head's coordinates turns from one position to the next."""
+    pairs = config.head_size // 2
+    speeds = theta ** (-np.arange(pairs) / pairs)
+    turns = speeds * config.rope_original_length / (2 * np.pi)
+    slowing = np.interp(turns, (config.rope_low_turns, config.rope_high_turns), (1 / config.rope_factor, 1))
+    return (speeds * slowing).astype(np.float32)
+
+
+def rotate(x: Float[Array, "T H E"], positions: Int[Array, " T"], speeds: Array | np.ndarray) -> Float[Array, "T H E"]:
     """Rotary position embedding, pairing each coordinate of the first half with its twin in the second."""
     half = x.shape[-1] // 2
-    speeds = config.rope_theta ** (-np.arange(half) / half)
-    turns = speeds * config.rope_original_length / (2 * np.pi)
-    speeds *= np.interp(turns, (config.rope_low_turns, config.rope_high_turns), (1 / config.rope_factor, 1))
-    angles = positions[:, None, None] * speeds.astype(np.float32)
+    angles = positions[:, None, None] * speeds
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = x[..., :half], x[..., half:]
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+class AttentionSettings(NamedTuple):
+    """A layer's `families.LayerAttention` as numbers, so that a scan can give each layer its own."""
+
+    speeds: Array | np.ndarray  # Of the rotary embedding.
+    window: attention.Window
+
+
+class Cache(NamedTuple):
+    """Keys and values by position, and the layer whose turn it is. A layer writes in place, and copies no other."""
+
+    keys: Float[Array, "L U K S E"]
+    values: Float[Array, "L U K S E"]
+    layer: Array | int | None = None  # Set only while a layer has the cache.
+
+    def attend(
+        self, positions: Int[Array, "U T"], queries: Array, keys: Array, values: Array, window: attention.Window
+    ) -> tuple[Array, Cache]:
+        """Store the keys and values, and attend to all that is stored. The three have the shape [U, T, heads, E].
+
+        Padding may lie past the end of the cache, and is then not stored.
+        """
+        sequences, heads = jnp.arange(len(keys))[:, None, None], jnp.arange(keys.shape[2])
+        places = self.layer, sequences, heads, positions[..., None]
+        all_keys = self.keys.at[places].set(keys.astype(self.keys.dtype), mode="drop")
+        all_values = self.values.at[places].set(values.astype(self.values.dtype), mode="drop")
+        keys, values = all_keys[self.layer].swapaxes(1, 2), all_values[self.layer].swapaxes(1, 2)
+        of_sequence = functools.partial(attention.from_position, window=window)
+        attended = jax.vmap(of_sequence)(queries, keys, values, positions[:, 0])
+        return attended.astype(queries.dtype), Cache(all_keys, all_values)
 
 
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
         self.config = config
         keys = jax.random.split(key, 4)
-        self.query = Projection(config, (config.width, config.heads * config.head_size), ("width", "heads"), keys[0])
-        self.key = Projection(config, (config.width, config.kv_heads * config.head_size), ("width", "heads"), keys[1])
-        self.value = Projection(config, (config.width, config.kv_heads * config.head_size), ("width", "heads"), keys[2])
-        self.output = Projection(config, (config.heads * config.head_size, config.width), ("heads", "width"), keys[3])
+        self.query = Projection(config, "width", "heads", keys[0])
+        self.key = Projection(config, "width", "kv_heads", keys[1])
+        self.value = Projection(config, "width", "kv_heads", keys[2])
+        self.output = Projection(config, "heads", "width", keys[3])
 
     def __call__(
-        self, x: Float[Array, "T D"], cache: Cache | None, positions: Int[Array, "U T"]
+        self, x: Float[Array, "T D"], cache: Cache | None, positions: Int[Array, "U T"], settings: AttentionSettings
     ) -> tuple[Float[Array, "T D"], Cache | None]:
-        heads = len(x), -1, self.config.head_size
-        queries = rotate(self.query(x).reshape(heads), positions.ravel(), self.config)
-        keys = rotate(self.key(x).reshape(heads), positions.ravel(), self.config)
-        values = self.value(x).reshape(heads)
-        kernel = attention.KERNELS[self.config.attention]
-        by_sequence = (part.reshape(*positions.shape, *heads[1:]) for part in (queries, keys, values))
+        """`x` holds the U sequences of `positions`, end to end."""
+        by_head = len(x), -1, self.config.head_size
+        queries = rotate(self.query(x).reshape(by_head), positions.ravel(), settings.speeds)
+        keys = rotate(self.key(x).reshape(by_head), positions.ravel(), settings.speeds)
+        values = self.value(x).reshape(by_head)
+
+        def by_sequence(part: Array) -> Array:
+            return part.reshape(*positions.shape, *part.shape[1:])
+
+        if settings.window is None:
+            kernel = attention.KERNELS[self.config.attention]
+        else:
+            kernel = functools.partial(attention.plain, window=settings.window)
         if cache is not None:
-            attended, cache = cache.attend(positions, *by_sequence)
+            parts = by_sequence(queries), by_sequence(keys), by_sequence(values)
+            attended, cache = cache.attend(positions, *parts, settings.window)
         elif len(positions) > 1:
-            attended = jax.vmap(kernel)(*by_sequence)
+            attended = jax.vmap(kernel)(by_sequence(queries), by_sequence(keys), by_sequence(values))
         else:
             attended = kernel(queries, keys, values)
         return self.output(attended.reshape(len(x), -1)), cache
@@ -148,12 +198,13 @@ class Attention(nnx.Module):
 
 class GatedMLP(nnx.Module):
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
-        self.family = config.family
-        keys, adapted = jax.random.split(key, 3), config.lora_targets == "all"
-        self.gate = Projection(config, (config.width, config.mlp_width), ("width", "mlp"), keys[0], adapted)
-        self.up = Projection(config, (config.width, config.mlp_width), ("width", "mlp"), keys[1], adapted)
-        self.down = Projection(config, (config.mlp_width, config.width), ("mlp", "width"), keys[2], adapted)
+        self.activation = families.named(config.family).activation
+        keys = jax.random.split(key, 3)
+        adapted = config.lora_targets == "all"
+        self.gate = Projection(config, "width", "mlp", keys[0], adapted)
+        self.up = Projection(config, "width", "mlp", keys[1], adapted)
+        self.down = Projection(config, "mlp", "width", keys[2], adapted)
 
     def __call__(self, x: Float[Array, "T D"]) -> Float[Array, "T D"]:
-        gate = jax.nn.gelu(self.gate(x), approximate=True) if self.family == "gemma" else jax.nn.silu(self.gate(x))
+        gate = _ACTIVATIONS[self.activation](self.gate(x))
         return self.down(gate * self.up(x))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import TYPE_CHECKING
 
 import jax
@@ -18,13 +19,19 @@ if TYPE_CHECKING:
 def cross_entropy(
     x: Float[Array, "T D"], table: Array | bookkeeping.Tapped, targets: Int[Array, " T"], max_logits: int
 ) -> Float32[Array, " T"]:
-    """With more than `max_logits` logits, a slice of the vocabulary at a time, each recomputed in the backward pass."""
+    """Each target's loss in nats, from the final hidden states `x` and the head's `table`.
+
+    With more than `max_logits` logits, it takes a slice of the vocabulary at a time, and recomputes each slice in the
+    backward pass.
+    """
     # Book-keeping's factor is as large as the logits, so slicing would save it nothing.
     if isinstance(table, bookkeeping.Tapped) or len(x) * len(table) <= max_logits:
-        return jnp.subtract(*_normalizer_and_target(bookkeeping.logits(x, table).astype(jnp.float32), targets))
-    slices = -(-len(x) * len(table) // max_logits)
-    rows = -(-len(table) // slices)
-    starts, vocab_size = np.arange(0, len(table), rows), len(table)
+        normalizer, picked = _normalizer_and_target(bookkeeping.logits(x, table).astype(jnp.float32), targets)
+        return normalizer - picked
+    vocab_size = len(table)
+    slices = math.ceil(len(x) * vocab_size / max_logits)
+    rows = math.ceil(vocab_size / slices)
+    starts = np.arange(0, vocab_size, rows)
 
     # By vocabulary and not by token, so that each row of the table's gradient is written once.
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -55,7 +62,9 @@ def _backward(saved: tuple[Array, ...], grads: tuple[Array, Array]) -> tuple[Arr
     """One pass over the logits, where automatic differentiation would scatter into a second array and add."""
     logits, targets, normalizer = saved
     is_target = jnp.arange(logits.shape[1]) == targets[:, None]
-    return jnp.exp(logits - normalizer[:, None]) * grads[0][:, None] + is_target * grads[1][:, None], None
+    normalizer_grad, picked_grad = grads
+    probabilities = jnp.exp(logits - normalizer[:, None])
+    return probabilities * normalizer_grad[:, None] + is_target * picked_grad[:, None], None
 
 
 _normalizer_and_target.defvjp(_forward, _backward)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from vaultgemma.errors import InputError, check_range
+from vaultgemma.model import families
 
 Kernel = Literal["auto", "plain", "cudnn", "splash"]
 
@@ -23,8 +24,7 @@ class ModelConfig:
     mlp_width: int  # Of the gate and of the up projection, each.
     rope_theta: float = 10_000.0
     norm_epsilon: float = 1e-6
-    # Gemma has GeGLU, norms that scale by 1 + w, and inputs times √width. Llama has SwiGLU, w, and plain inputs.
-    family: Literal["gemma", "llama"] = "gemma"
+    family: str = "gemma"  # A key of `families.FAMILIES`.
     tied_embeddings: bool = True
     context_length: int | None = None  # That earlier training reached, if it is over sequence_length.
 
@@ -51,6 +51,7 @@ class ModelConfig:
     max_logits: int = 2**25  # Held at once for one sequence.
 
     def __post_init__(self) -> None:
+        families.named(self.family)
         for name in ("layers", "width", "heads", "kv_heads", "head_size", "mlp_width", "vocab_size", "sequence_length"):
             check_range(f"model.{name}", getattr(self, name), at_least=1)
         check_range("model.max_logits", self.max_logits, at_least=1)
@@ -74,6 +75,10 @@ class ModelConfig:
         """The settings that a run takes over when it starts from these weights."""
         settings = {name: value for name, value in self.architecture().items() if name not in _TUNING_SETTINGS}
         return settings | {"context_length": self.window}
+
+    def attention_pattern(self) -> tuple[families.LayerAttention, ...]:
+        """The attention of the first few layers, which the later ones repeat."""
+        return families.named(self.family).attention_pattern(self)[: self.layers]
 
     @property
     def window(self) -> int:

@@ -19,7 +19,8 @@ Axis = Literal[
     "layers",  # The weights of all the blocks are stacked along their first axis.
     "vocabulary",
     "width",  # Of the hidden state that runs from block to block.
-    "heads",  # The values of all the attention heads, end to end.
+    "heads",  # The values of all the query heads, end to end.
+    "kv_heads",  # The same for the key-value heads.
     "head_size",  # The values of one attention head.
     "mlp",
     "rank",  # Between the two matrices of a LoRA adapter.

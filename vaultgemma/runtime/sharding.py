@@ -24,7 +24,7 @@ ROWS = (DATA, FSDP)
 BATCH = P(None, ROWS)
 
 # MODEL splits these axes. A block's matrices come in pairs with one of them in between, so a pair needs only one sum.
-_SPLIT_BY_MODEL = ("vocabulary", "heads", "mlp")
+_SPLIT_BY_MODEL = ("vocabulary", "heads", "kv_heads", "mlp")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +39,11 @@ class MeshConfig:
 
 
 def make_mesh(devices: Sequence[Any] | None = None, shape: tuple[int, int, int] | None = None) -> Mesh:
-    """Axes of the given sizes over the given devices. By default, FSDP over all of them."""
+    """A mesh whose `shape` is the sizes of (data, fsdp, model). By default, FSDP over all the devices."""
     devices = list(devices or jax.devices())
     data, fsdp, model = shape or (1, len(devices), 1)
     per_slice = slice_size(devices)
+    # The model axis needs the fastest links, so it lies within a slice. FSDP takes what is left of one, and then data.
     fsdp_within = math.gcd(fsdp, per_slice // model)
     within = (per_slice // (fsdp_within * model), fsdp_within, model)
     if per_slice == len(devices):
@@ -117,7 +118,8 @@ def add_lanes(sums: dict[str, jax.Array], declared: Declarations, mesh: Mesh) ->
 
 def batch_shape(units: int, microbatch_size: int, mesh: Mesh) -> tuple[int, int]:
     """The fewest microbatches that hold `units`, and their rows: up to `microbatch_size` in each lane."""
-    rows = min(microbatch_size, -(-units // lanes(mesh))) * lanes(mesh)
+    rows_in_a_lane = min(microbatch_size, math.ceil(units / lanes(mesh)))
+    rows = rows_in_a_lane * lanes(mesh)
     return -(-units // rows), rows
 
 

@@ -4,8 +4,10 @@ from typing import Any, Literal
 
 import jax
 
+from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.options import bookkeeping
+from vaultgemma.runtime.declarations import Declaration
 
 Method = Literal["auto", "vmap", "bookkeeping"]
 
@@ -17,32 +19,39 @@ _OPERATIONS_PER_VALUE = {"cpu": 400, "gpu": 2000, "tpu": 3000}
 def slots(
     model: ModelConfig, method: Method, platform: str, clips: bool, tokens: int, weights: dict[str, Any]
 ) -> dict[str, Any]:
-    """The weights, with slots in place of those that use book-keeping. Norm scales never do: they are small.
+    """The weights, with slots in place of those that use book-keeping. Scales and biases never do: they are small.
 
-    A slot holds the `tokens` of all a unit's sequences, so its norm has the cross terms among them.
+    `clips` is false for a baseline without privacy, which needs no norms. `tokens` counts those of all a unit's
+    sequences: a slot holds them all, so its norm has the cross terms among them.
     """
+    declared = decoder.declarations(model)
 
-    def uses_factors(kind: str, shape: tuple[int, ...]) -> bool:
-        if kind == "scale" or method != "auto":
-            return kind != "scale" and method == "bookkeeping"
+    def uses_factors(declaration: Declaration, shape: tuple[int, ...]) -> bool:
+        if declaration.is_vector:
+            return False
+        if method != "auto":
+            return method == "bookkeeping"
         if clips:
             return _is_cheaper(model, shape, tokens, platform)
         # A baseline needs no norms, but XLA multiplies factors faster on a CPU than it does a batched backward pass.
-        return platform == "cpu" and (kind == "kernel" or tokens * model.vocab_size <= model.max_logits)
+        all_logits_fit = tokens * model.vocab_size <= model.max_logits
+        return platform == "cpu" and (declaration.role == "matrix" or all_logits_fit)
 
     def choose(path: tuple[Any, ...], weight: Any) -> Any:
-        kind = path[0].key.rpartition(".")[2]
-        if not uses_factors(kind, weight.shape):
+        declaration = declared[path[0].key]
+        if not uses_factors(declaration, weight.shape):
             return weight
-        return bookkeeping.slots_for(weight, tokens, is_table=kind == "table")
+        return bookkeeping.slots_for(weight, tokens, is_table=declaration.role == "table")
 
     return jax.tree.map_with_path(choose, weights)
 
 
 def _is_cheaper(model: ModelConfig, shape: tuple[int, ...], tokens: int, platform: str) -> bool:
+    """Whether book-keeping's extra matmuls take less time than writing out each example's gradient of this matrix."""
     inputs, outputs = shape[-2:]
     values = inputs * outputs
-    grams, product = 2 * tokens**2 * (inputs + outputs), 2 * tokens * values
+    grams = 2 * tokens**2 * (inputs + outputs)
+    product = 2 * tokens * values
     # The one product that a plain gradient needs too is free. An exact one takes two passes in bfloat16; in float32
     # an accelerator takes six, for the Gram matrices as well.
     if model.dtype == "bfloat16":
@@ -52,4 +61,5 @@ def _is_cheaper(model: ModelConfig, shape: tuple[int, ...], tokens: int, platfor
     else:
         extra = 6 * grams + 5 * product
     # The factors must also be the smaller, or the head would hold every logit to no purpose.
-    return extra < _OPERATIONS_PER_VALUE.get(platform, 0) * values and tokens * (inputs + outputs) < values
+    factors_are_smaller = tokens * (inputs + outputs) < values
+    return factors_are_smaller and extra < _OPERATIONS_PER_VALUE.get(platform, 0) * values

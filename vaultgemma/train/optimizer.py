@@ -22,7 +22,7 @@ class OptimizerConfig:
     momentum: float = 0.9  # Adam's first beta, too.
     beta2: float = 0.999
     epsilon: float = 1e-8
-    weight_decay: float = 0.0  # Decoupled; norm scales have none.
+    weight_decay: float = 0.0  # Decoupled; norm scales and biases have none.
     proximal: float = 0.0  # A decoupled pull towards the starting weights, which in a silo are the round's.
     subtract_noise: bool = False  # From Adam's second moment. SGD has none.
     noise_floor: float = 0.1  # What is left of the second moment then, at least, as a share of the noise's variance.
@@ -51,10 +51,18 @@ class _Denoised(NamedTuple):
 
 
 def learning_rate(config: OptimizerConfig, step: jax.Array | int, draw: jax.Array | int, budget: int) -> jax.Array:
-    """Warm-up follows the updates made and decay the draws spent, so a run that lost steps still decays in full."""
+    """The rate after `step` updates, when `draw` of the run's `budget` of batches have been drawn.
+
+    Warm-up follows the updates made and decay the draws spent, so a run that lost steps still decays in full.
+    """
     warmup = jnp.minimum(1, (step + 1) / max(config.warmup_steps, 1))
     progress = jnp.maximum(draw - config.warmup_steps, 0) / max(budget - config.warmup_steps, 1)
-    left = {"cosine": (1 + jnp.cos(jnp.pi * progress)) / 2, "linear": 1 - progress, "none": jnp.ones(())}[config.decay]
+    if config.decay == "cosine":
+        left = (1 + jnp.cos(jnp.pi * progress)) / 2
+    elif config.decay == "linear":
+        left = 1 - progress
+    else:
+        left = jnp.ones(())
     return config.learning_rate * warmup * (config.final_fraction + (1 - config.final_fraction) * left)
 
 
@@ -80,7 +88,10 @@ def make_optimizer(config: OptimizerConfig, declared: Declarations) -> optax.Gra
     decay = optax.add_decayed_weights(
         config.weight_decay, mask=lambda weights: {name: not declared[name].is_vector for name in weights}
     )
-    return optax.chain(direction, decay, *[_pull(config.proximal)] * bool(config.proximal), optax.scale(-1))
+    parts = [direction, decay]
+    if config.proximal:
+        parts.append(_pull(config.proximal))
+    return optax.chain(*parts, optax.scale(-1))
 
 
 def averaged(config: OptimizerConfig, average: Any, weights: Any, step: jax.Array) -> Any:
@@ -96,7 +107,10 @@ def for_new_round(config: OptimizerConfig, declared: Declarations, state: Any, w
     reset their first steps would follow the sign of the noise.
     """
     fresh = make_optimizer(config, declared).init(weights)
-    return fresh if config.name == "sgd" else (state[0], *fresh[1:])
+    if config.name == "sgd":
+        return fresh
+    averages = state[0]  # The first part of the chain.
+    return (averages, *fresh[1:])
 
 
 def _without_noise(inner: optax.GradientTransformation, config: OptimizerConfig) -> optax.GradientTransformation:
@@ -115,13 +129,19 @@ def _without_noise(inner: optax.GradientTransformation, config: OptimizerConfig)
 
         for name, moment in adam.nu.items():
             if not isinstance(moment, optax.MaskedNode):  # Those are Muon's.
-                updates[name] *= divisor(moment) / divisor(jnp.maximum(moment - noise, config.noise_floor * noise))
+                own_moment = jnp.maximum(moment - noise, config.noise_floor * noise)
+                updates[name] *= divisor(moment) / divisor(own_moment)
         return updates, _Denoised(inner_state, noise)
 
-    return optax.GradientTransformationExtraArgs(lambda weights: _Denoised(inner.init(weights), jnp.zeros(())), update)
+    def init(weights: Any) -> _Denoised:
+        return _Denoised(inner.init(weights), jnp.zeros(()))
+
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _pull(strength: float) -> optax.GradientTransformation:
+    """Draw the weights back towards where they were when the state was made."""
+
     def update(updates: Any, state: _Anchored, weights: Any) -> tuple[Any, _Anchored]:
         return {name: updates[name] + strength * (weights[name] - state.anchor[name]) for name in updates}, state
 
@@ -130,6 +150,10 @@ def _pull(strength: float) -> optax.GradientTransformation:
 
 
 def _muon_axes(declared: Declarations, weights: dict[str, Any]) -> dict[str, Any]:
-    """Each layer's matrix is orthogonalised by itself. The embedding and the norm scales go to Adam."""
-    matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
-    return {name: matrix if declared[name].role == "matrix" else None for name in weights}
+    """Each layer's matrix is orthogonalised by itself. Tables, scales and biases get None, and so go to Adam."""
+    axes = dict.fromkeys(weights)
+    for name in weights:
+        if declared[name].role == "matrix":
+            last = len(declared[name].axes) - 1
+            axes[name] = optax.contrib.MuonDimensionNumbers(reduction_axis=last - 1, output_axis=last)
+    return axes
