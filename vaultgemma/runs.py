@@ -31,12 +31,14 @@ _MODELS = "the run.dir of a training run, a Hugging Face folder, or a hub name a
 
 def read_report(path: str | Path) -> dict[str, Any]:
     """A model's privacy.json, computed afresh from its ledger or from the lineage that it carries."""
-    name, _ = _without_step(path)
+    name, step = _without_step(path)
     if federation.is_folder(folder := files.stored_path(name)):
         source = locate(folder / federation.SERVERS_MODEL)
         lineage, rounds = federation.spent(folder, importing.read_lineage(source) if source else None)
         return {"silos": []} | guarantee.of_lineage(lineage).as_dict() | {"federation": rounds}
     found = _find(name)
+    if step and isinstance(found, RunFolder):
+        found.at(step)  # Refuses a step that the run lacks. Every checkpoint has the guarantee of the whole run.
     lineage = importing.read_lineage(found) if isinstance(found, Source) else found.open_ledger().lineage()
     return guarantee.of_lineage(lineage).as_dict()
 

@@ -102,10 +102,18 @@ def test_bad_prompts_are_refused(tmp_path, row, reading, message):
 @pytest.mark.parametrize("field", ["ask", "text"])
 def test_a_prompt_field_hides_no_text_from_the_tokenizers_guard(tmp_path, field):
     text = speeches().public[0].read_text(encoding="utf-8")
-    source = write(tmp_path / "rows.jsonl", [{"ask": text[:3000], "text": text[3000:]}])
+    source = write(
+        tmp_path / "rows.jsonl", [{"ask": text[:3000].replace("\n", " "), "text": text[3000:].replace("\n", " ")}]
+    )
     pieces = tokenizers.train([source], tmp_path / "pieces.model", 340, field, public=True)
     with pytest.raises(InputError, match="was trained on text in"):
-        prepare([source], tmp_path / "out", sequence_length=8, tokenizer=pieces, reading=ReadConfig(prompt_field="ask"))
+        prepare(
+            [source],
+            tmp_path / "out",
+            sequence_length=8,
+            tokenizer=pieces,
+            reading=ReadConfig(prompt_field="ask", prompt_end=":"),
+        )
 
 
 def test_the_training_text_without_its_prompts_is_no_held_out_data(tmp_path):

@@ -67,6 +67,13 @@ def test_a_begun_run_resumes_without_scoring_private_text(run, tmp_path, monkeyp
         (notes(0, 200), ".jsonl", notes(199, 400), ".txt", True),
         (notes(0, 200), ".txt", notes(180, 400), ".txt", True),
         ([f"Ann Lee, bed {n}" for n in range(99)], ".jsonl", ["Ann Lee, bed 1", "Ann  Lee, bed 2"], ".txt", True),
+        (
+            [f"Ann Lee, bed {n}" for n in range(9)],
+            ".jsonl",
+            [*notes(0, 9), *map("Ann Lee, bed {}".format, range(9))],
+            ".txt",
+            True,
+        ),
         (notes(0, 200), ".jsonl", notes(200, 400), ".jsonl", False),
         ([LETTERHEAD, *notes(0, 200)], ".txt", [LETTERHEAD, *notes(200, 400)], ".txt", False),
         (["No known allergies.", *notes(0, 9)], ".jsonl", ["No known allergies.", *notes(9, 11)], ".jsonl", False),

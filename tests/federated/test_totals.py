@@ -43,6 +43,8 @@ def test_a_silo_that_the_starting_weights_were_trained_on(tiny):
     result = tiny.federate(*PRIVATE, f"train.init_from={first.path}")
     own = tiny.folder / "local/silos/a"
     assert agreed(result, "a", own) == accounting.composed([(plan_of(first.path), 1), (plan_of(own), 1)], 1e-4)
+    with pytest.raises(InputError, match="one silo's own"):
+        first.beside("on").train(f"data.train={tiny.data}/b", f"train.init_from={own}")
 
 
 def test_two_silos_on_one_folder_and_one_that_starts_again(tiny):

@@ -27,6 +27,8 @@ def test_delta_follows_the_size_of_the_data(units, delta):
 def test_a_large_delta_is_refused_for_a_new_run_and_a_begun_one_keeps_its_own(run, ask):
     with pytest.raises(InputError, match=r"privacy.delta is 0.1, .* privacy.delta=null for 1e-05"):
         run.train("privacy.delta=0.1")
+    with pytest.raises(InputError, match="any noise would give ε = 0"):
+        run.train("privacy.delta=0.009", "privacy.batch_size=4", "privacy.steps=2")
     assert not run.path.exists()
     assert ask("epsilon --dataset-size 200 --batch-size 8 --steps 2 --delta 0.1 --noise-multiplier 1")["epsilon"] == 0
     run.train("privacy.delta=1e-3", "train.stop_after=0")
@@ -40,8 +42,12 @@ def test_an_epsilon_is_refused_for_a_run_that_cannot_have_one(run, tmp_path):
     for name, asked in [("gpu_debug", ["privacy.epsilon=2"]), (tmp_path / "mine.yaml", [])]:
         with pytest.raises(InputError, match=r"NOT be private.* debug.raw_metrics=false debug.nan_check=false"):
             config.load(RunConfig, name, asked)
-    with pytest.raises(InputError, match=r"privacy.enabled=true"):
-        run.config("privacy.enabled=false", "privacy.epsilon=2")
+    (tmp_path / "mine.yaml").write_text("base: tiny\nprivacy: {epsilon: 2, enabled: false}")
+    for name, asked in [("tiny", ["privacy.enabled=false", "privacy.epsilon=2"]), (tmp_path / "mine.yaml", [])]:
+        with pytest.raises(InputError, match=r"privacy.enabled=true"):
+            config.load(RunConfig, name, asked)
+    (tmp_path / "mine.yaml").write_text(config.dump(debugged := config.load(RunConfig, "gpu_debug")))
+    assert config.load(RunConfig, tmp_path / "mine.yaml") == debugged
     assert config.load(RunConfig, "tiny", ["privacy.enabled=false"]).privacy.epsilon == 2
     run.train("train.stop_after=0")
     assert run.config("debug.nan_check=true", "privacy.epsilon=2").debug.nan_check
@@ -70,6 +76,7 @@ def test_the_best_checkpoint_stays_and_can_be_exported(run, monkeypatch, ask, ca
     assert exported["step"] == runs.load_model(f"{run.path}@2").step == 2 and exported["epsilon"] > best.epsilon
     assert digests.sha256(runs.load_model("best").weights) == best.weights_digest
     assert "one of its steps: 2, 6" in call(f"export {run.path}@3 --out other")[2]
+    assert call(f"report {run.path}@3")[0] == 2
     assert "Leave out @2" in call("export best@2 --out other")[2]
 
 

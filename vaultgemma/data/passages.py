@@ -13,6 +13,7 @@ DISTINCTIVE_CHARS = 64  # Unrelated corpora share shorter passages, such as "No 
 LEAST_CHARS = 12
 # Of the held-out text, in lines that are distinctive and in any lines. Unrelated texts share a letterhead or a quote.
 _MOST_IN_DISTINCTIVE_LINES, _MOST_IN_ANY_LINES = 0.02, 0.5
+_MOST_OF_THE_PRIVATE_TEXT = 0.2
 
 
 def plain(text: str) -> str:
@@ -60,6 +61,7 @@ def overlap(heldout: np.ndarray, private: np.ndarray) -> bool:
     return (
         _in_lines(shared[is_distinctive]) > _MOST_IN_DISTINCTIVE_LINES * total
         or _in_lines(shared) > _MOST_IN_ANY_LINES * total
+        or _in_lines(shared) > _MOST_OF_THE_PRIVATE_TEXT * _in_lines(private)
     )
 
 

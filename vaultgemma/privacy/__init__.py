@@ -1,1 +1,23 @@
-"""The mechanism, and everything that makes its epsilon true. docs/privacy.md walks through it."""
+"""The guarantee. To believe the ε of a plain run, read these files in this order. They are the core.
+
+    privacy/mechanism.py     every number that ε depends on
+    privacy/schemes.py       what ties the sampler, the noise and the accountant together
+    privacy/secret.py        where the keys come from
+    privacy/sampling.py      a draw's units
+    data/loader.py           those units as a batch
+    privacy/gradient.py      a batch's noisy gradient
+    privacy/randomness.py    the noise itself
+    train/step.py            the update, from that gradient alone
+    train/loop.py            the steps, with the secret kept inside
+    train/releases.py        paying before anything is written
+    privacy/ledger.py        the record of what was paid
+    privacy/losses.py        one draw's privacy loss
+    privacy/accounting.py    the ε of many draws
+    privacy/lineage.py       the ε of a run and of those behind it
+
+The core takes on trust that a unit's loss reads that unit alone, that a prepared sequence belongs to one unit, and that
+`storage.files` and `hosts` do what they say. A contract in pyproject.toml limits what else it may import.
+
+Beside it, `settings` and `calibration` turn a request into a mechanism, `report`, `statement` and `federation` state
+the result, and each file in options/ changes one part of the core and has its own argument.
+"""

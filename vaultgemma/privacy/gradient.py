@@ -34,7 +34,7 @@ class Batch(NamedTuple):
     """M microbatches of B rows. A row is one unit, or padding."""
 
     examples: Any
-    is_real: Bool[Array, "M B"]
+    is_real: Any  # Booleans, of shape [M, B].
 
 
 class RawStatistics(NamedTuple):

@@ -140,7 +140,7 @@ class Ledger:
         plan = self.plan
         before = plan.start.lineage if plan.start else Lineage()
         lineage = before.followed_by([*self.beside.runs, self.own()], self.beside.together)
-        others = (f"the other silos of {plan.silo}'s federation",) if plan.silo else ()
+        others = (other_silos_of(plan.silo),) if plan.silo else ()
         return dataclasses.replace(lineage, foreign=(*before.foreign, *others))
 
     @property
@@ -187,6 +187,11 @@ class Ledger:
         if "beside" in entry:
             self.beside = Lineage.from_dict(entry["beside"])
         self.digests.append(files.digest(entry))
+
+
+def other_silos_of(silo: str) -> str:
+    """The foreign weights that a silo's own lineage names."""
+    return f"the other silos of {silo}'s federation"
 
 
 def damaged(folder: Path, cause: str) -> InputError:

@@ -15,7 +15,7 @@ from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
 from vaultgemma.model.pretrained import Model
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.privacy.ledger import Start
+from vaultgemma.privacy.ledger import Start, other_silos_of
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.runtime import sharding
 from vaultgemma.storage import digests
@@ -133,6 +133,13 @@ def _check_earlier_runs(lineage: Lineage, data: Sequences, settings: TrainConfig
         raise InputError(
             "A run behind the starting weights declared this very data.train public, so no guarantee for it is left. "
             "Start from other weights."
+        )
+    from_a_silo = [run for run in lineage.protected() if run.silo and other_silos_of(run.silo) in lineage.foreign]
+    if from_a_silo and all(run.data_id != data.id for run in from_a_silo):
+        raise InputError(
+            "The starting weights are one silo's own. They descend from the other silos' text too, whose ε they do not "
+            "record, and data.train may be that text. Start from the federation's folder or, if data.train shares "
+            "nobody with any silo, declare train.earlier_data=disjoint."
         )
     for run in (sharing := lineage.sharing(data.id)):
         if run.mechanism.unit != data.unit:

@@ -82,14 +82,16 @@ class RunConfig:
     mesh: MeshConfig = field(default_factory=MeshConfig)
 
     def _check_layers(self, depths: dict[str, int]) -> None:
-        """Refuse an ε that is asked for on the command line, or on top of a config, for a run that cannot have one.
+        """Refuse an ε that is asked for beside a switch that ends the guarantee, or on top of a config that has one.
 
-        A run that has begun resumes as it was. debug.seed is for repeating a run at its ε, and so may have one.
+        `depths` says how far down the chain of bases each key was set. A begun run resumes as it was, and what `dump`
+        wrote is read back. debug.seed is for repeating a run at its ε, and so may have one.
         """
         switches = {f"debug.{name}": getattr(self.debug, name) for name in ("raw_metrics", "nan_check", "profile")}
         on = [key for key, is_on in (switches | {"privacy.enabled": not self.privacy.enabled}).items() if is_on]
         asked = depths.get("privacy.epsilon", math.inf)
-        if self.privacy.epsilon is None or not any(asked < max(depths.get(key, 0), 1) for key in on):
+        is_dump = asked > 0 and all(depths.get(f"debug.{name}") == asked for name in vars(self.debug))
+        if self.privacy.epsilon is None or is_dump or not any(asked <= depths.get(key, 0) for key in on):
             return
         if not (self.run.dir and files.entries(files.stored_path(self.run.dir) / "ledger")):
             undo = " ".join(f"{key}={str(key == 'privacy.enabled').lower()}" for key in on)

@@ -155,15 +155,29 @@ def _make_plan(config: PrivacyConfig, data: Sequences, start: Start | None, driv
                 f"data.train is older than banded noise, and has no key to hide the order of its {data.unit}s. "
                 "Prepare it again, or set privacy.bands=1."
             )
-        if config.delta is not None and config.delta > _MOST_EXPOSED / data.units:
-            raise InputError(
-                f"privacy.delta is {config.delta}, at which a run could publish about {config.delta * data.units:,.0f} "
-                f"of the {data.units:,} {data.unit}s and keep any ε. Set it to {_MOST_EXPOSED}/N or less, or set "
-                f"privacy.delta=null for {dataclasses.replace(config, delta=None).delta_for(data.units):.3g}."
-            )
+        _check_delta(config, data)
         _log.info("Calibrating for %s %ss.", f"{data.units:,}", data.unit)
     mechanism = calibration.plan(config, data.units, data.unit)
     return Plan(mechanism=mechanism, data_id=data.id, settings=_request(config), start=start, silo=driver)
+
+
+def _check_delta(config: PrivacyConfig, data: Sequences) -> None:
+    """Refuse a delta at which ε says nothing."""
+    if config.delta is None:
+        return
+    fix = (
+        f"Lower it, or set privacy.delta=null for {dataclasses.replace(config, delta=None).delta_for(data.units):.3g}."
+    )
+    if config.delta > _MOST_EXPOSED / data.units:
+        raise InputError(
+            f"privacy.delta is {config.delta}, which is over {_MOST_EXPOSED}/N: a run could publish about "
+            f"{config.delta * data.units:,.0f} of the {data.units:,} {data.unit}s and keep any ε. {fix}"
+        )
+    if config.delta >= sum(size * steps for size, steps in config.schedule()) / data.units:
+        raise InputError(
+            f"privacy.delta is {config.delta}, and a {data.unit} is no likelier than that to be sampled at all, so "
+            f"any noise would give ε = 0. {fix}"
+        )
 
 
 def _check_resume(plan: Plan, config: PrivacyConfig, data: Sequences, start: Start | None, driver: str | None) -> None:
