@@ -1,4 +1,4 @@
-# The demo, with the best recipe of docs/recipes.md. Give it data.train and data.heldout to use your own text.
+# The demo, with the best recipe of docs/results.md. Give it data.train and data.heldout to use your own text.
 base: tiny
 privacy:
   bands: 16

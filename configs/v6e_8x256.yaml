@@ -1,4 +1,4 @@
-# The published run: the released architecture on 8 slices of v6e-256. See docs/pods.md.
+# The published run: the released architecture on 8 slices of v6e-256. See docs/hardware.md.
 base: vaultgemma_1b_released.yaml
 run:
   dir: null  # A gs:// folder that every host can write to.

@@ -3,7 +3,7 @@
 usage: python -m tools.bench_filters MEDQUAD.jsonl.gz MTS_DIALOG.csv BENCHMARKS [--only PART]...
 
 Run it in a checkout. The part `personal` needs faker, `speed` needs datatrove, spacy and regex, and `names`, which runs
-only on request, needs faker and the ner extra. docs/filters.md has the method and the results.
+only on request, needs faker and the ner extra. docs/results.md has the results.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Text from a model. docs/generation.md describes the settings."""
+"""Text from a model. docs/models.md describes the settings."""
 
 from collections.abc import Iterator, Sequence
 

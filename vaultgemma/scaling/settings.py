@@ -1,4 +1,4 @@
-"""The config of a sweep. docs/planning.md lists its keys."""
+"""The config of a sweep. docs/configuration.md lists its keys."""
 
 from dataclasses import dataclass, field
 
