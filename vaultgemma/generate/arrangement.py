@@ -32,7 +32,8 @@ def arrange(config: ModelConfig, weights: decoder.Weights, platform: str) -> tup
     if config.scan_layers:
         return config, jax.device_put(weights)
     layers = jax.device_put(decoder.by_layer(config, jax.device_get(weights)))
-    narrow = [name for name in layers if name.endswith(".kernel") and config.dtype == "bfloat16"]
+    declared = decoder.declarations(config)
+    narrow = [name for name in layers if declared[name].role == "matrix" and config.dtype == "bfloat16"]
     return config, layers | {name: list(map(_Narrow, layers[name])) for name in narrow}
 
 
