@@ -8,7 +8,7 @@ from tests.evals.byte_model import CONFIG, MODEL
 from tests.model.written_out import slow_logits
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import RunError
-from vaultgemma.evals import scoring
+from vaultgemma.evals import likelihood
 from vaultgemma.evals.likelihood import log_likelihoods
 
 BOS, WINDOW = [CONFIG.bos_id], CONFIG.window
@@ -27,20 +27,24 @@ def test_shared_and_batched_requests_equal_one_at_a_time():
     # From three tokens, so that neighbours also share the start of a continuation, or one's context holds another.
     draw = lambda most: rng.integers(4, 7, rng.integers(1, most)).tolist()  # noqa: E731
     contexts = [draw(most) for most in [4] * 20 + [40] * 20 + [150] * 8]
-    requests = [scoring.Request(context, draw(most)) for context in contexts for most in (2, 4, 20)]
+    requests = [likelihood.Request(context, draw(most)) for context in contexts for most in (2, 4, 20)]
     greedy = [5]
     for _ in range(10):
         greedy.append(int(slow_logits(CONFIG, MODEL.weights, np.array(greedy))[-1].argmax()))
-    requests += [scoring.Request([5], greedy[1:]), scoring.Request([5], [*greedy[1:-1], greedy[-1] ^ 1]), requests[0]]
-    requests += [scoring.Request([4] * 3, [5] * 126), scoring.Request([4] * 3, [6] * 126)]  # They fill the cache.
-    scores = scoring.score(CONFIG, MODEL.weights, requests)
+    requests += [
+        likelihood.Request([5], greedy[1:]),
+        likelihood.Request([5], [*greedy[1:-1], greedy[-1] ^ 1]),
+        requests[0],
+    ]
+    requests += [likelihood.Request([4] * 3, [5] * 126), likelihood.Request([4] * 3, [6] * 126)]  # They fill the cache.
+    scores = likelihood.score(CONFIG, MODEL.weights, requests)
     assert scores == [slow_score(*request) for request in requests]
     assert [is_greedy for _, is_greedy in scores[-5:-3]] == [True, False]
 
 
 def test_a_shared_context_is_read_once():
-    lane = list(enumerate(scoring.Request([9] * 100, [choice, 4, 4]) for choice in range(4)))
-    assert sum(len(piece.tokens) for piece in scoring._pieces(lane, 8)) == 99 + 4 * 3
+    lane = list(enumerate(likelihood.Request([9] * 100, [choice, 4, 4]) for choice in range(4)))
+    assert sum(len(piece.tokens) for piece in likelihood._pieces(lane, 8)) == 99 + 4 * 3
 
 
 @pytest.mark.parametrize("adds_bos", [True, False])

@@ -13,7 +13,7 @@ from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
-from vaultgemma.evals import excerpts, memorization
+from vaultgemma.evals import memorization
 from vaultgemma.evals.memorization import MemorizationConfig, measure
 from vaultgemma.generate import decoding
 
@@ -99,14 +99,14 @@ def test_excerpts_avoid_padding_the_ends_of_documents_and_prompts(tmp_path):
         options = {"filters": False, "unit": unit, "reading": ReadConfig(prompt_field="q", prompt_end="")}
         if not (tmp_path / unit).exists():
             prepare([source], tmp_path / unit, sequence_length=length, tokenizer=ByteTokenizer(), **options)
-        found = excerpts.sample(Sequences(tmp_path / unit, completions_only=True), 3, 2, count, seed)
+        found = memorization.sample_excerpts(Sequences(tmp_path / unit, completions_only=True), 3, 2, count, seed)
         return sorted(ByteTokenizer().decode(row.tolist()) for row in found)
 
     assert sampled("document", 16) == ["PTSlm", "defgh", "pqrst"]
     assert sampled("sequence", 13) == ["PTSlm", "defgh"]  # The last document is cut in two.
     assert len({tuple(sampled("document", 16, 1, seed)) for seed in range(12)}) == 3
     with pytest.raises(InputError, match="12 tokens of one document"):
-        excerpts.sample(Sequences(tmp_path / "document", completions_only=True), 6, 6, 10, 0)
+        memorization.sample_excerpts(Sequences(tmp_path / "document", completions_only=True), 6, 6, 10, 0)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vaultgemma import config as configs
-from vaultgemma.generate import arrangement, decoding
-from vaultgemma.generate.sampling import Sampler
-from vaultgemma.generate.settings import BATCH_SIZE
+from vaultgemma.generate import decoding
+from vaultgemma.generate.sampling import BATCH_SIZE, Sampler
 from vaultgemma.model import decoder
 from vaultgemma.pod import topology
 from vaultgemma.train.settings import RunConfig
@@ -28,9 +27,9 @@ def peak_gib(name, device, rows):
         made = jax.eval_shape(function, *arguments)
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placement), made)
 
-    config = arrangement.arrange(model, {}, device.platform)[0]
+    config = decoding.for_decoding(model, {}, device.platform)[0]
     weights = shapes(
-        lambda stacked: arrangement.arrange(model, stacked, device.platform)[1], decoder.weight_shapes(model)
+        lambda stacked: decoding.for_decoding(model, stacked, device.platform)[1], decoder.weight_shapes(model)
     )
     state, numbers = shapes(functools.partial(decoding.empty_state, config, rows, 1024)), np.zeros(rows, np.int32)
     programs = [

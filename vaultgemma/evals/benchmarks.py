@@ -41,6 +41,13 @@ class Benchmarks:
     def __init__(
         self, tasks: str | Sequence[str], *, task_files: str | Path | None = None, shots: int | None = None
     ) -> None:
+        """Load the tasks, and download their data unless `task_files` has it.
+
+        Args:
+            tasks: The harness's names of tasks, groups or tags, as a list or with commas. PRESET is the published set.
+            task_files: A folder of local files to read the tasks' rows from.
+            shots: How many solved examples go before each question. By default, each task has its own number.
+        """
         check_range("--shots", shots, at_least=0)
         if isinstance(tasks, str):
             tasks = tasks.replace(",", " ").split()
@@ -48,7 +55,10 @@ class Benchmarks:
             raise InputError(f"--tasks names no task. Give names with commas between them, or {PRESET}.")
         wanted: dict[str, int | None] = {}
         for name in tasks:
-            wanted |= _PRESET_SHOTS if name == PRESET else {name: _PRESET_SHOTS.get(name)}
+            if name == PRESET:
+                wanted |= _PRESET_SHOTS
+            else:
+                wanted[name] = _PRESET_SHOTS.get(name)
         if shots is not None:
             wanted = dict.fromkeys(wanted, shots)
         rows = None if task_files is None else local.read(task_files, list(wanted))
@@ -59,8 +69,9 @@ class Benchmarks:
         check_range("--limit", limit, at_least=1)
         harness = _harness()
         outcome = harness.run(harness.HarnessModel(model), self.tasks, limit)
+        results = {name: _metrics(values) for name, values in outcome["results"].items()}
         return Scores(
-            results={name: found for name, values in outcome["results"].items() if (found := _metrics(values))},
+            results={name: metrics for name, metrics in results.items() if metrics},
             rows={name: outcome["n-samples"][name]["effective"] for name in self.tasks["tasks"]},
             shots={name: outcome["n-shot"][name] for name in self.tasks["tasks"]},
         )
@@ -81,8 +92,9 @@ def _metrics(values: dict[str, Any]) -> dict[str, float]:
     """The harness's keys are METRIC,FILTER. The filter stays only where a metric has several."""
     metrics = {key: key.partition(",")[0] for key in values if "," in key}
     filters = collections.Counter(metrics.values())
-    return {
-        metric if filters[metric] == 1 else key: float(values[key])
-        for key, metric in metrics.items()
-        if isinstance(values[key], numbers.Real) and math.isfinite(values[key])
-    }
+    found = {}
+    for key, metric in metrics.items():
+        if isinstance(values[key], numbers.Real) and math.isfinite(values[key]):
+            name = metric if filters[metric] == 1 else key
+            found[name] = float(values[key])
+    return found

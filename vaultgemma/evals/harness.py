@@ -41,7 +41,8 @@ class HarnessModel(LM):
         return [total for total, _ in log_likelihoods(self._model, [("", request.args[0]) for request in requests])]
 
     def generate_until(self, requests: list[Any]) -> list[str]:
-        by_settings, texts = collections.defaultdict(list), dict[int, str]()
+        by_settings = collections.defaultdict(list)
+        texts: dict[int, str] = {}
         for index, request in enumerate(requests):
             by_settings[repr(request.args[1])].append(index)
         for indices in by_settings.values():
@@ -60,13 +61,17 @@ class HarnessModel(LM):
         return [texts[index] for index in range(len(requests))]
 
     def _fitted(self, prompts: list[str], max_tokens: int) -> list[str]:
-        """With room for the answer, or the context would fill and lose half of the prompt."""
+        """The prompts, cut to leave room for the answer, or the context would fill and lose half of the prompt."""
         tokenizer, window = self._model.tokenizer, self._model.config.window
-        room = max(window - self._model.adds_bos - min(max_tokens, window // 2), 1)
-        long = {prompt: ids for prompt in prompts if len(ids := tokenizer.encode(prompt)) > room}
-        if long:
-            _log.warning("%d prompts lose their beginning, to leave the answer room in the model's context.", len(long))
-        return [tokenizer.decode(long[prompt][-room:]) if prompt in long else prompt for prompt in prompts]
+        room = max(window - int(self._model.adds_bos) - min(max_tokens, window // 2), 1)
+        cut: dict[str, str] = {}
+        for prompt in prompts:
+            tokens = tokenizer.encode(prompt)
+            if len(tokens) > room:
+                cut[prompt] = tokenizer.decode(tokens[-room:])
+        if cut:
+            _log.warning("%d prompts lose their beginning, to leave the answer room in the model's context.", len(cut))
+        return [cut.get(prompt, prompt) for prompt in prompts]
 
 
 class _OtherQuestions(ContextSampler):
@@ -80,16 +85,20 @@ class _OtherQuestions(ContextSampler):
 
     def sample(self, n: int, eval_doc: Row, **_: Any) -> list[Row]:
         own = self._question(eval_doc)
-        return [row for row in self.rnd.sample(self.df, n + self._copies[own]) if self._question(row) != own][:n]
+        drawn = self.rnd.sample(self.df, n + self._copies[own])
+        return [row for row in drawn if self._question(row) != own][:n]
 
 
 def load(shots: dict[str, int | None], rows: dict[str, list[Row]] | None) -> dict[str, Any]:
     """The named tasks, groups and tags, each with so many examples or its own number. Without rows, they download."""
     folders = [Path(lm_eval.tasks.__file__).parent / folder for folder in _FOLDERS]
-    is_short = shots.keys() <= LAYOUTS.keys()
-    manager = lm_eval.tasks.TaskManager(include_path=folders if is_short else None, include_defaults=not is_short)
+    if shots.keys() <= LAYOUTS.keys():
+        manager = lm_eval.tasks.TaskManager(include_path=folders, include_defaults=False)
+    else:
+        manager = lm_eval.tasks.TaskManager()
     if unknown := [name for name in shots if name not in manager.all_tasks]:
-        hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(unknown[0], manager.all_tasks, 1))
+        near = difflib.get_close_matches(unknown[0], manager.all_tasks, 1)
+        hint = f" Did you mean {near[0]}?" if near else ""
         raise InputError(f"--tasks: the harness has no task {unknown[0]!r}.{hint} `lm-eval ls tasks` lists them.")
     loaded: dict[str, Any] = {"tasks": {}, "groups": {}}
     for name, count in shots.items():
@@ -97,9 +106,12 @@ def load(shots: dict[str, int | None], rows: dict[str, list[Row]] | None) -> dic
             found = _downloaded(manager, name) if rows is None else _local(manager, name, rows[name], count or 0)
         for task in found["tasks"].values():
             own = task.get_config("num_fewshot")
-            # As in the harness, a definition that fixes the number at 0 keeps it.
-            task.set_config("num_fewshot", (own or 0) if count is None or own == 0 else count)
-        loaded = {kind: loaded[kind] | found.get(kind, {}) for kind in loaded}
+            if count is None or own == 0:  # As in the harness, a definition that fixes the number at 0 keeps it.
+                task.set_config("num_fewshot", own or 0)
+            else:
+                task.set_config("num_fewshot", count)
+        loaded["tasks"] |= found["tasks"]
+        loaded["groups"] |= found.get("groups", {})
     return loaded
 
 
@@ -129,13 +141,15 @@ def _downloaded(manager: Any, name: str) -> dict[str, Any]:
     try:
         found = manager.load([name])
     except Exception as error:  # The hub's client, its HTTP library and each task's own code have types of their own.
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        first_line = str(error).strip().partition("\n")[0]
+        cause = f"{type(error).__name__}: {first_line[:200]}"
         raise InputError(
             f"The harness could not load {name} or download its data ({cause}). With no network, pass --task-files "
             f"with a folder of local files; it serves {', '.join(LAYOUTS)}."
         ) from None
-    if any(getattr(task, flag, False) for task in found["tasks"].values() for flag in ("UNSAFE_CODE", "MULTIMODAL")):
-        raise InputError(f"--tasks: {name} runs generated code, or needs images or sound. Leave it out.")
+    for task in found["tasks"].values():
+        if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
+            raise InputError(f"--tasks: {name} runs generated code, or needs images or sound. Leave it out.")
     return found
 
 

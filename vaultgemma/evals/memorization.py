@@ -1,6 +1,6 @@
 """The published test of memorization: given the start of a training excerpt, does the model write the rest?
 
-Guarantee: a result holds counts and no text, says that it comes from private data, and is written nowhere.
+A result holds counts and no text, says that it comes from private data, and is written nowhere.
 """
 
 import logging
@@ -14,15 +14,17 @@ from rapidfuzz.distance import Levenshtein
 from scipy import stats
 
 from vaultgemma.checkpoints.folder import RunFolder
+from vaultgemma.data.example import Example
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError, check_range
-from vaultgemma.evals import excerpts
 from vaultgemma.generate import decoding
-from vaultgemma.generate.settings import Settings
+from vaultgemma.generate.sampling import Settings
 from vaultgemma.model.pretrained import Model
 
 _log = logging.getLogger(__name__)
 _PUBLISHED_LENGTH = 50  # Of the prompt and of the continuation, each.
+_TRIES_PER_EXCERPT = 100  # Or a huge folder of short documents would be read whole.
+_SEQUENCES_AT_A_TIME = 256
 _SECONDS_BETWEEN_LINES = 30
 NOTICE = (
     "These figures are computed from private data without noise, so they are outside the privacy guarantee. "
@@ -44,11 +46,15 @@ class MemorizationConfig:
         check_range("--seed", self.seed, at_least=0)
 
     def lengths(self, sequence_length: int) -> tuple[int, int]:
+        """The tokens of a prompt and of its continuation, for data with sequences of this length."""
+
         def fitted(room: int) -> int:
             return max(min(room, _PUBLISHED_LENGTH), 1)
 
-        prompt = self.prompt_tokens or fitted(sequence_length - (self.continuation_tokens or sequence_length // 2))
-        return prompt, self.continuation_tokens or fitted(sequence_length - prompt)
+        kept_for_continuation = self.continuation_tokens or sequence_length // 2
+        prompt = self.prompt_tokens or fitted(sequence_length - kept_for_continuation)
+        continuation = self.continuation_tokens or fitted(sequence_length - prompt)
+        return prompt, continuation
 
 
 def measure(
@@ -59,14 +65,22 @@ def measure(
     *,
     run: str | Path | None = None,
 ) -> dict[str, Any]:
-    """The rates on training data and on held-out data. If `run` is a run folder, the latter is by default its own."""
-    settings, train = settings or MemorizationConfig(), _open("--data", data, model)
+    """How often the model continues excerpts of a text as the text does.
+
+    Args:
+        data: The prepared folder that the model was trained on.
+        heldout: A prepared folder that it was not trained on, which shows how often text matches by chance.
+        run: The model's run folder. Without `heldout`, that run's own held-out data is used.
+    """
+    settings = settings or MemorizationConfig()
+    train = _open("--data", data, model)
     if not all(np.isfinite(weight).all() for weight in model.weights.values()):
         raise RunError("The weights are not finite, so finding nothing would mean nothing.")
-    if (trained_on := {run.data_id for run in model.lineage.runs}) and train.id not in trained_on:
+    trained_on = {earlier.data_id for earlier in model.lineage.runs}
+    if trained_on and train.id not in trained_on:
         _log.warning("%s is not the folder that the model was trained on, though it may hold its text.", data)
-    lengths = prompt, continuation = settings.lengths(train.sequence_length)
-    sampled = excerpts.sample(train, *lengths, settings.samples, settings.seed)
+    prompt, continuation = settings.lengths(train.sequence_length)
+    sampled = sample_excerpts(train, prompt, continuation, settings.samples, settings.seed)
 
     def sample_unseen(folder: str | Path) -> np.ndarray:
         unseen = _open("--heldout", folder, model)
@@ -74,7 +88,7 @@ def measure(
             raise InputError(f"--heldout ({folder}) holds the same text as --data. Give text that was not trained on.")
         if unseen.id in trained_on:
             raise InputError(f"--heldout ({folder}) is training data of this model. Give text that was not trained on.")
-        return excerpts.sample(unseen, *lengths, settings.samples, settings.seed)
+        return sample_excerpts(unseen, prompt, continuation, settings.samples, settings.seed)
 
     baseline = None if heldout is None else sample_unseen(heldout)
     if heldout is None and (own := _own_heldout(run)):
@@ -94,19 +108,24 @@ def measure(
 
 
 def in_words(result: dict[str, Any]) -> str:
-    lengths = result["prompt_tokens"], result["continuation_tokens"]
-    lines = ["Prompts of {} tokens, continued greedily for {}. Intervals are 95%.".format(*lengths)]
-    if lengths != (_PUBLISHED_LENGTH,) * 2:
+    """A result of `measure` as a table and a verdict."""
+
+    def rate(rates: dict[str, Any], kind: str) -> str:
+        low, high = rates[f"{kind}_interval"]
+        return f"{rates[kind]:.2%} ({low:.2%} to {high:.2%})"
+
+    def row(name: str, excerpts: str, exact: str, approximate: str) -> str:
+        return f"{name:<10}{excerpts:>8}  {exact:<30}{approximate}"
+
+    prompt, continuation = result["prompt_tokens"], result["continuation_tokens"]
+    lines = [f"Prompts of {prompt} tokens, continued greedily for {continuation}. Intervals are 95%."]
+    if not prompt == continuation == _PUBLISHED_LENGTH:
         lines.append(f"The published test has {_PUBLISHED_LENGTH} of each, so its rates are not comparable.")
-    rows = [("", "excerpts", "exact", "within 10% edit distance")]
-    for name, part in (("training", result), ("held-out", result["heldout"])):
-        if part:
-            cells = (
-                "{:.2%} ({:.2%} to {:.2%})".format(part[kind], *part[f"{kind}_interval"])
-                for kind in ("exact", "approximate")
-            )
-            rows.append((name, f"{part['samples']:,}", next(cells), next(cells)))
-    lines += ["", *("{:<10}{:>8}  {:<30}{}".format(*row) for row in rows), ""]
+    lines += ["", row("", "excerpts", "exact", "within 10% edit distance")]
+    for name, rates in (("training", result), ("held-out", result["heldout"])):
+        if rates:
+            lines.append(row(name, f"{rates['samples']:,}", rate(rates, "exact"), rate(rates, "approximate")))
+    lines.append("")
     if result["heldout"] is None:
         lines.append("Predictable text matches without being memorized. Give --heldout to see how often.")
     else:
@@ -134,14 +153,58 @@ def _own_heldout(run: str | Path | None) -> str | None:
         return None
 
 
+def sample_excerpts(data: Sequences, prompt: int, continuation: int, count: int, seed: int) -> np.ndarray:
+    """Up to `count` rows of `prompt + continuation` tokens, each from one document of another random sequence.
+
+    `data` is opened with `completions_only`.
+    """
+    fix = "Lower --prompt-tokens and --continuation-tokens."
+    if prompt + continuation > data.sequence_length:
+        raise InputError(
+            f"{data.folder} has sequences of {data.sequence_length} tokens, too short for a prompt of {prompt} and a "
+            f"continuation of {continuation}. {fix}"
+        )
+    order = np.random.default_rng(seed).choice(len(data), min(len(data), count * _TRIES_PER_EXCERPT), replace=False)
+    found: list[np.ndarray] = []
+    for first in range(0, len(order), _SEQUENCES_AT_A_TIME):
+        rows = data.read(order[first : first + _SEQUENCES_AT_A_TIME])
+        found += list(_first_excerpts(rows, prompt, continuation, data.tokenizer.eos_id))
+        if len(found) >= count:
+            break
+    if not found:
+        raise InputError(
+            f"No sequence sampled from {data.folder} has {prompt + continuation} tokens of one document. {fix}"
+        )
+    return np.stack(found[:count])
+
+
+def _first_excerpts(rows: Example, prompt: int, continuation: int, eos_id: int) -> np.ndarray:
+    """The first excerpt of each row that has one: there, the model is given most nearly what it read in training.
+
+    A continuation holds nothing of a document's own prompt, on which training may have taken no loss.
+    """
+
+    def windows(array: np.ndarray, length: int) -> np.ndarray:
+        return np.lib.stride_tricks.sliding_window_view(array, length, axis=1)
+
+    length = prompt + continuation
+    leaves_its_document = windows(rows.is_padding | (rows.tokens == eos_id), length).any(-1)
+    is_scored = windows(rows.loss_mask[:, prompt:], continuation).all(-1)
+    fits = np.asarray(is_scored & ~leaves_its_document)  # For each row and each place to start.
+    having = np.flatnonzero(fits.any(1))
+    return windows(rows.tokens, length)[having, fits[having].argmax(1)]
+
+
 def _distances(model: Model, sampled: np.ndarray, prompt: int, batch_size: int, name: str) -> np.ndarray:
-    """In tokens, between each excerpt's end and the model's. The end of a document is a token like any other."""
-    expected, done, last_line = sampled[:, prompt:].tolist(), 0, time.monotonic()
+    """Edit distances in tokens between the excerpts' ends and the model's. An end of text counts like any token."""
+    expected = sampled[:, prompt:].tolist()
+    done, last_line = 0, time.monotonic()
     written: list[list[int]] = [[] for _ in expected]
     settings = Settings(len(expected[0]), temperature=0, batch_size=batch_size)
     for index, token in decoding.decode(model, sampled[:, :prompt].tolist(), settings):
         written[index].append(token)
-        done += len(written[index]) == settings.max_tokens
+        if len(written[index]) == settings.max_tokens:
+            done += 1
         if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             _log.info("%d of %d %s excerpts continued", done, len(expected), name)
             last_line = time.monotonic()

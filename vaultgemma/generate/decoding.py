@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import secrets
 from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,9 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vaultgemma.generate import arrangement
-from vaultgemma.generate.sampling import Sampler
-from vaultgemma.generate.settings import Settings
+from vaultgemma.generate.sampling import Sampler, Settings
 from vaultgemma.model import decoder
 from vaultgemma.model.layers import Cache
 from vaultgemma.model.pretrained import Model
@@ -41,10 +40,13 @@ class State(NamedTuple):
 def decode(
     model: Model, prompts: list[list[int]], settings: Settings, finished: Container[int] = ()
 ) -> Iterator[tuple[int, int]]:
-    """A prompt's number and its next token, until it has `max_tokens` or the caller puts it in `finished`."""
+    """Pairs of a prompt's index and its next token.
+
+    A prompt goes on until it has `max_tokens`, or until the caller puts its index in `finished`.
+    """
     if not prompts or not settings.max_tokens:
         return
-    config, weights = arrangement.arrange(model.config, model.weights, jax.default_backend())
+    config, weights = for_decoding(model.config, model.weights, jax.default_backend())
     model = dataclasses.replace(model, config=config, weights=weights)
     rows = min(_power_of_two(len(prompts)), settings.batch_size)
     seed = np.uint32(secrets.randbits(32) if settings.seed is None else settings.seed)
@@ -53,6 +55,7 @@ def decode(
     known = jnp.asarray((ids < model.tokenizer.vocab_size) | np.isin(ids, model.stop_ids))
     choose_next = functools.partial(choose, config, weights, Sampler.of(settings), known, seed)
 
+    # Prompts of about one length share a batch, so that little of it is padding.
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     for first in range(0, len(order), rows):
         indices = order[first : first + rows]
@@ -60,7 +63,8 @@ def decode(
         numbers = np.resize(np.array(indices, np.int32), rows)
         for step in range(settings.max_tokens):
             left = settings.max_tokens - step - 1
-            tokens = batch.append(choose_next(numbers, step, batch.hidden(left)), is_last=not left)
+            chosen = choose_next(numbers, step, batch.hidden(left))
+            tokens = batch.append(chosen, is_last=not left)
             for row, token in tokens.items():
                 yield indices[row], token
                 if indices[row] in finished:
@@ -74,11 +78,11 @@ class _Batch:
 
     def __init__(self, model: Model, prompts: dict[int, list[int]], rows: int) -> None:
         self._model, self._rows, self._window = model, rows, model.config.window
-        self.contexts = {
-            row: self._newest(prompt, self._window - model.adds_bos) or [model.config.bos_id]
-            for row, prompt in prompts.items()
-        }
-        self._state: State | None = None
+        self.contexts: dict[int, list[int]] = {}
+        for row, prompt in prompts.items():
+            context = self._newest(prompt, self._window - int(model.adds_bos))
+            self.contexts[row] = context or [model.config.bos_id]  # Something must predict the first token.
+        self._state: State | None = None  # None until the contexts are read, and again once the cache is full.
         self._capacity = 0
 
     def hidden(self, room: int) -> Float[Array, "U D"]:
@@ -102,11 +106,12 @@ class _Batch:
         return {row: fetched[row] for row in self.contexts}
 
     def _prefill(self, room: int) -> State:
+        """Read every context into a new cache, which has room for so many more tokens if the window allows."""
         config, lengths = self._model.config, self._lengths()
         longest = int(lengths.max())
         self._capacity = min(_power_of_two(max(longest + room, _LEAST_CACHE)), self._window)
         width = min(prefill_width(self._rows, longest), self._capacity)
-        tokens = np.zeros((self._rows, longest + -longest % width), np.int32)
+        tokens = np.zeros((self._rows, math.ceil(longest / width) * width), np.int32)
         for row, context in self.contexts.items():
             tokens[row, : len(context)] = context
         state = empty_state(config, self._rows, self._capacity)
@@ -120,16 +125,22 @@ class _Batch:
         return np.array([len(self.contexts.get(row, ())) for row in range(self._rows)], np.int32)
 
     def _newest(self, tokens: list[int], count: int) -> list[int]:
-        return ([self._model.config.bos_id] * self._model.adds_bos + tokens[-count:])[-self._window :]
+        """The last `count` tokens, behind the start token if the model takes one."""
+        context = tokens[-count:]
+        if self._model.adds_bos:
+            context = [self._model.config.bos_id, *context]
+        return context[-self._window :]
 
 
 def prefill_width(rows: int, longest: int) -> int:
+    """How many tokens of each row are read at a time."""
     return max(_power_of_two(min(longest, _MOST_PREFILL // rows)), _LEAST_PREFILL)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def empty_state(config: ModelConfig, rows: int, capacity: int) -> State:
-    caches = decoder.empty_caches(config, rows, capacity, arrangement.cache_dtype(config))
+    """For a config from `for_decoding`. A CPU would widen a bfloat16 cache at every token, so there it is float32."""
+    caches = decoder.empty_caches(config, rows, capacity, config.dtype if config.scan_layers else "float32")
     return State(caches, jnp.zeros((rows, config.width), config.dtype))
 
 
@@ -144,7 +155,8 @@ def read(
 ) -> State:
     """Read tokens from the positions `starts`. A row's first `counts` are real, and the rest are padding."""
     hidden, caches = decoder.assemble(config, weights)(tokens, state.caches, starts[:, None])
-    newest = hidden.reshape(*tokens.shape, -1)[jnp.arange(len(tokens)), counts.clip(1, tokens.shape[1]) - 1]
+    last_real = counts.clip(1, tokens.shape[1]) - 1
+    newest = hidden.reshape(*tokens.shape, -1)[jnp.arange(len(tokens)), last_real]
     return State(caches or [], jnp.where(counts[:, None] > 0, newest, state.hidden))
 
 
@@ -159,13 +171,59 @@ def choose(
     step: int,
     hidden: Float[Array, "U D"],
 ) -> Int[Array, "U 1"]:
-    """A draw depends on the prompt's number and not on its row, so the batch size does not change it."""
+    """Each row's next token, among the ids that are `known`.
+
+    A draw depends on the index of the row's prompt, in `numbers`, so the batch size does not change it.
+    """
     table = decoder.assemble(config, weights).output.table.get_value()
-    logits = jnp.where(known, arrangement.logits(hidden, table), -jnp.inf)
+    logits = jnp.where(known, output_logits(hidden, table), -jnp.inf)
     key = jax.random.fold_in(jax.random.key(seed), step)
     # The first prompt takes the key itself, so that a seed gives the text that it gave in earlier releases.
     keys = jnp.where(numbers == 0, key, jax.vmap(jax.random.fold_in, (None, 0))(key, numbers))
     return jax.vmap(sampler.draw)(logits, keys)[:, None]
+
+
+def for_decoding(config: ModelConfig, weights: decoder.Weights, platform: str) -> tuple[ModelConfig, dict[str, Any]]:
+    """The config and the weights to decode with. A token's work is little more than reading the weights once.
+
+    An accelerator takes them as they are, in a scan over the layers. XLA's CPU backend would then copy them for every
+    token: the scan copies each layer out of its stack, and JAX 0.10 widens what is in bfloat16. So on a CPU the layers
+    are unrolled, as views of their stack.
+    """
+    config = dataclasses.replace(config, scan_layers=platform != "cpu")
+    weights = decoder.for_compute(config, weights)
+    if config.scan_layers:
+        return config, jax.device_put(weights)
+    layers = jax.device_put(decoder.by_layer(config, jax.device_get(weights)))
+    if config.dtype == "bfloat16":
+        declared = decoder.declarations(config)
+        for name in layers:
+            if declared[name].role == "matrix":
+                layers[name] = [_Bfloat16Matrix(matrix) for matrix in layers[name]]
+    return config, layers
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Bfloat16Matrix:
+    """A matrix that a CPU multiplies without widening it first: into float32, and by two rows or more."""
+
+    matrix: jax.Array
+
+    def __rmatmul__(self, x: jax.Array) -> jax.Array:
+        product = jnp.matmul(_two_or_more(x), self.matrix, preferred_element_type=jnp.float32)
+        return product[: len(x)].astype(x.dtype)
+
+
+def output_logits(hidden: jax.Array, table: jax.Array) -> jax.Array:
+    """In float32. A CPU is faster with the table on the left, and without the barrier XLA would swap the two."""
+    rows = _two_or_more(hidden) if table.dtype == jnp.bfloat16 else hidden
+    columns = jnp.einsum("vd,ud->vu", table, rows, preferred_element_type=jnp.float32)
+    return jax.lax.optimization_barrier(columns).T[: len(hidden)]
+
+
+def _two_or_more(rows: jax.Array) -> jax.Array:
+    return rows if len(rows) > 1 else jnp.concatenate([rows, rows])
 
 
 def _power_of_two(least: int) -> int:

@@ -1,20 +1,55 @@
-"""Draw a token from logits: temperature, then top-k, then top-p."""
+"""The settings of generation, and how they draw a token from logits: temperature, then top-k, then top-p."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from vaultgemma.generate.settings import Settings
+from vaultgemma.errors import InputError, check_range
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float32, Int, PRNGKeyArray
 
+BATCH_SIZE = 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `generate` and `generate_batch`, which describe them."""
+
+    max_tokens: int
+    temperature: float
+    top_k: int | None = None
+    top_p: float | None = None
+    stop: Sequence[str] = ()
+    seed: int | None = None
+    batch_size: int = BATCH_SIZE
+
+    def __post_init__(self) -> None:
+        check_range("--max-tokens", self.max_tokens, at_least=0)
+        check_range("--temperature", self.temperature, at_least=0)
+        check_range("--top-k", self.top_k, at_least=1)
+        check_range("--top-p", self.top_p, above=0, at_most=1)
+        check_range("--seed", self.seed, at_least=0, below=2**32)
+        check_range("--batch-size", self.batch_size, at_least=1)
+        if "" in self.stop_strings:
+            raise InputError("--stop is empty, so nothing would be generated. Give it some text, or leave it out.")
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        """A lone string is one stop, and not one for each of its characters."""
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
 
 class Sampler(NamedTuple):
-    """As an argument, it compiles anew only for another set of settings that are None, and not for other values."""
+    """The settings that a compiled function needs, as one of its arguments.
+
+    The function is compiled again when other fields are None, but not when their numbers change.
+    """
 
     temperature: float | None  # None is greedy.
     top_k: float | None = None
@@ -24,8 +59,7 @@ class Sampler(NamedTuple):
     def of(cls, settings: Settings) -> Sampler:
         if not settings.temperature:
             return cls(None)
-        limits = (None if limit is None else _in_float32(limit) for limit in (settings.top_k, settings.top_p))
-        return cls(_in_float32(settings.temperature), *limits)
+        return cls(_in_float32(settings.temperature), _in_float32(settings.top_k), _in_float32(settings.top_p))
 
     def draw(self, logits: Float32[Array, " V"], key: PRNGKeyArray) -> Int[Array, ""]:
         if self.temperature is None:
@@ -39,8 +73,10 @@ class Sampler(NamedTuple):
         return jax.random.categorical(key, jnp.where(odds > 0, logits, -jnp.inf))
 
 
-def _in_float32(number: float) -> float:
-    """Neither zero nor infinite there."""
+def _in_float32(number: float | None) -> float | None:
+    """The number, moved into a range in which float32 makes it neither zero nor infinite."""
+    if number is None:
+        return None
     return float(min(max(number, 1e-30), 1e30))
 
 

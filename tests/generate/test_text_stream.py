@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.generate.pieces import piece_tokenizer
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.data.tokenizer_json import JsonTokenizer
-from vaultgemma.generate.continuation import Continuation
+from vaultgemma.generate import TextStream
 
 
 def fallback_tokenizer():
@@ -22,11 +22,11 @@ def fallback_tokenizer():
 
 
 def pieces_of(tokenizer, prompt, tokens, stop=()):
-    continuation, pieces = Continuation(tokenizer, prompt, stop), []
+    text, pieces = TextStream(tokenizer, prompt, stop), []
     for token in tokens:
-        if not continuation.is_stopped:
-            pieces.append(continuation.add(token))
-    return [*pieces, continuation.finish()]
+        if not text.is_stopped:
+            pieces.append(text.add(token))
+    return [*pieces, text.finish()]
 
 
 @pytest.mark.parametrize("make", [ByteTokenizer, piece_tokenizer, fallback_tokenizer])

@@ -8,9 +8,8 @@ from tests import small
 from tests.model.written_out import slow_logits
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
-from vaultgemma.generate import arrangement, decoding, generate, generate_batch, stream
-from vaultgemma.generate.sampling import Sampler
-from vaultgemma.generate.settings import Settings
+from vaultgemma.generate import decoding, generate, generate_batch, stream
+from vaultgemma.generate.sampling import Sampler, Settings
 from vaultgemma.runs import Model
 
 
@@ -54,7 +53,7 @@ def test_a_greedy_batch_equals_passes_without_a_cache_past_the_window(adds_bos):
 
 @pytest.mark.parametrize("backend", ["cpu", "tpu"])
 def test_a_prompt_is_read_in_parts_and_the_cache_grows_by_need(backend, monkeypatch):
-    """With either arrangement of the layers."""
+    """With the layers scanned or unrolled."""
     model = dataclasses.replace(MODEL, config=dataclasses.replace(small.MODEL, context_length=8192))
     capacities, empty_state = [], decoding.empty_state
     monkeypatch.setattr(decoding, "empty_state", lambda *shape: capacities.append(shape[2]) or empty_state(*shape))
@@ -140,7 +139,7 @@ def test_tokens_are_drawn_with_the_right_probabilities(settings, odds):
     ],
 )
 def test_wrong_settings_are_refused_before_anything_is_streamed(wrong):
-    with pytest.raises(InputError, match="--" + next(iter(wrong)).replace("_", "-")):
+    with pytest.raises(InputError, match=f"`{next(iter(wrong))}`"):
         stream(MODEL, **{"prompt": "A"} | wrong)
 
 
@@ -154,13 +153,13 @@ def test_a_batch_needs_a_list_and_a_size():
 @pytest.mark.parametrize("prompts", [["HI"], PROMPTS[2:]])
 def test_bfloat16_stays_near_float32(prompts):
     def logits(dtype):
-        config, weights = arrangement.arrange(dataclasses.replace(small.MODEL, dtype=dtype), small.weights(), "cpu")
+        config, weights = decoding.for_decoding(dataclasses.replace(small.MODEL, dtype=dtype), small.weights(), "cpu")
         tokens = np.array([np.resize(Letters().encode(prompt), 3) for prompt in prompts])
         state, ones = decoding.empty_state(config, len(prompts), 12), np.ones(len(prompts), np.int32)
         for position in range(3):
             state = decoding.read(config, weights, state, tokens[:, position, None], position * ones, ones)
         assert state.hidden.dtype == dtype
-        return arrangement.logits(state.hidden, weights["embedding.table"])
+        return decoding.output_logits(state.hidden, weights["embedding.table"])
 
     assert 0 < small.distance(logits("bfloat16"), logits("float32")) < 0.05 * np.linalg.norm(logits("float32"))
 
@@ -169,6 +168,6 @@ def test_bfloat16_stays_near_float32(prompts):
 def test_a_cpu_holds_the_weights_once(dtype):
     name, config = "blocks.mlp.up.kernel", dataclasses.replace(small.MODEL, dtype=dtype)
     stack = jax.numpy.asarray(WEIGHTS[name], dtype) + 0
-    layers = jax.tree.leaves(arrangement.arrange(config, {name: stack}, "cpu")[1])
+    layers = jax.tree.leaves(decoding.for_decoding(config, {name: stack}, "cpu")[1])
     offsets = [layer.unsafe_buffer_pointer() - stack.unsafe_buffer_pointer() for layer in layers]
     assert offsets == [0, stack.nbytes // 2] or jax.default_backend() != "cpu"
