@@ -81,8 +81,8 @@ class _Settings(NamedTuple):
     remat: bool
 
 
-class _Contender(NamedTuple):
-    step: Any
+class _CompiledStep(NamedTuple):
+    run: Any
     settings: _Settings
     shape: tuple[int, int]  # Of its batches.
     is_banded: bool
@@ -96,7 +96,15 @@ def bench(
     pairs: int = 5,
     profile: str | Path | None = None,
 ) -> list[Case]:
-    """A case for each config. With `profile`, one more private step of each is traced into that folder."""
+    """Time the private step of each config against its fastest non-private one.
+
+    Args:
+        names: Config files, or the names of shipped configs. By default short, long and tiny.
+        overrides: Changes to every one of those configs.
+        batch_size: The expected batch size, in place of each config's own.
+        pairs: How many times a private and a non-private step are timed.
+        profile: A folder into which one more private step of each config is traced.
+    """
     check_range("--batch-size", batch_size, at_least=1, at_most=10**7)
     check_range("--pairs", pairs, at_least=1)
     loaded = [(Path(name).stem, load(name, overrides)) for name in names or _DEFAULT_CONFIGS]
@@ -127,7 +135,7 @@ def measure(
     """
     memory.check_state_fits(config.model, config.optimizer, mesh)
     with memory.explaining_exhaustion():
-        return _measure(name, _Track(config, batch_size, mesh), pairs, profile, search_seconds)
+        return _measure(name, _Timer(config, batch_size, mesh), pairs, profile, search_seconds)
 
 
 def load(name: str, overrides: configs.Overrides) -> RunConfig:
@@ -140,8 +148,8 @@ def load(name: str, overrides: configs.Overrides) -> RunConfig:
     return dataclasses.replace(config, model=starting.shaped(config.model, config.train))
 
 
-class _Track:
-    """One train state, on which contenders take their steps in turn."""
+class _Timer:
+    """One train state, on which compiled steps are timed in turn."""
 
     def __init__(self, config: RunConfig, batch_size: int, mesh: Mesh) -> None:
         self.config, self.batch_size, self.mesh = config, batch_size, mesh
@@ -155,23 +163,23 @@ class _Track:
         self._secret, self._draws = Secret.from_debug_seed(0), itertools.count()  # The tokens are random.
         self._room = hosts.on_leader(lambda: memory.available(mesh))
 
-    def enter(self, settings: _Settings, *, private: bool, share_of_memory: float = 1) -> _Contender:
+    def compile(self, settings: _Settings, *, private: bool, share_of_memory: float = 1) -> _CompiledStep:
         model = dataclasses.replace(self.config.model, scan_layers=settings.scan_layers, remat=settings.remat)
         optimizer, mechanism = self.config.optimizer, self._mechanisms[private]
-        step = make_step(model, optimizer, mechanism, self.mesh, method=settings.clipping)
+        jitted = make_step(model, optimizer, mechanism, self.mesh, method=settings.clipping)
         state, history = abstract_state(model, optimizer, self.mesh), abstract_history(model, mechanism, self.mesh)
         room = int(share_of_memory * self._room)
         size, compiled = memory.fit(
-            step, state, self.cap, (model.sequence_length,), settings.microbatch_size, self.mesh, room, history
+            jitted, state, self.cap, (model.sequence_length,), settings.microbatch_size, self.mesh, room, history
         )
         shape = sharding.batch_shape(self.cap, size, self.mesh)
-        contender = _Contender(compiled, settings._replace(microbatch_size=size), shape, is_banded=bool(history))
-        self.seconds(contender, 1, at_least=0)  # The first run of a program also loads it.
-        return contender
+        step = _CompiledStep(compiled, settings._replace(microbatch_size=size), shape, is_banded=bool(history))
+        self.seconds(step, 1, at_least=0)  # The first run of a program also loads it.
+        return step
 
-    def seconds(self, contender: _Contender, rows: int, at_least: float = _LEAST_SECONDS) -> float:
+    def seconds(self, step: _CompiledStep, rows: int, at_least: float = _LEAST_SECONDS) -> float:
         """The time of a step on a batch of so many real rows."""
-        model, shape = self.config.model, contender.shape
+        model, shape = self.config.model, step.shape
         tokens = np.random.default_rng(rows).integers(0, model.vocab_size, (*shape, model.sequence_length), np.int32)
         is_real, placement = np.arange(math.prod(shape)).reshape(shape) < rows, NamedSharding(self.mesh, sharding.BATCH)
         batch = jax.tree.map(lambda part: sharding.placed(part, placement), Batch(example.from_tokens(tokens), is_real))
@@ -179,12 +187,12 @@ class _Track:
         seconds, steps = 0.0, 0
         while not steps or hosts.anyone(seconds < at_least):
             began = time.perf_counter()
-            key = self._secret.noise_key(draw := next(self._draws))
-            history = self._history if contender.is_banded else None
-            self._state, history, *_ = jax.block_until_ready(
-                contender.step(self._state, batch, key, np.int32(draw), history)
-            )
-            self._history = history or self._history
+            draw = next(self._draws)
+            key = self._secret.noise_key(draw)
+            history = self._history if step.is_banded else None
+            self._state, history, *_ = jax.block_until_ready(step.run(self._state, batch, key, np.int32(draw), history))
+            if step.is_banded:
+                self._history = history
             seconds, steps = seconds + time.perf_counter() - began, steps + 1
         return seconds / steps
 
@@ -192,27 +200,30 @@ class _Track:
         return np.clip(np.random.default_rng(0).poisson(self.batch_size, count), 1, self.cap).tolist()
 
 
-def _measure(name: str, track: _Track, pairs: int, profile: Path | None, search_seconds: float) -> Case:
-    model, mesh = track.config.model, track.mesh
+def _measure(name: str, timer: _Timer, pairs: int, profile: Path | None, search_seconds: float) -> Case:
+    model, mesh = timer.config.model, timer.mesh
     _log.info("%s: compiling, and searching for the fastest non-private settings.", name)
     settings = _Settings(
-        track.config.train.microbatch_size, track.config.train.clipping, model.scan_layers, model.remat
+        timer.config.train.microbatch_size, timer.config.train.clipping, model.scan_layers, model.remat
     )
-    private = track.enter(settings, private=True)
-    baseline = _fastest_baseline(track, private.settings._replace(clipping="auto"), search_seconds)
+    private = timer.compile(settings, private=True)
+    baseline = _fastest_baseline(timer, private.settings._replace(clipping="auto"), search_seconds)
 
     speeds: list[float] = []
     baseline_speeds: list[float] = []
     peak = 0.0
-    for index, rows in enumerate(track.realised_sizes(pairs)):
+    for index, rows in enumerate(timer.realised_sizes(pairs)):
         # Each goes first in turn, so that a drift in the machine's speed favours neither.
-        for contender, record in [(private, speeds), (baseline, baseline_speeds)][:: 1 if index % 2 else -1]:
-            record.append(rows * model.sequence_length / track.seconds(contender, rows))
+        turns = [(baseline, baseline_speeds), (private, speeds)]
+        if index % 2:
+            turns.reverse()
+        for step, record in turns:
+            record.append(rows * model.sequence_length / timer.seconds(step, rows))
         peak = max(peak, _matmul_peak(model.dtype, mesh))
         _log.info(f"{name}: {speeds[-1]:,.0f} tokens/s against {baseline_speeds[-1]:,.0f} without privacy.")
     if profile:
         with jax.profiler.trace(profile):
-            track.seconds(private, track.batch_size, at_least=0)
+            timer.seconds(private, timer.batch_size, at_least=0)
 
     ratios = [speed / other for speed, other in zip(speeds, baseline_speeds, strict=True)]
     return Case(
@@ -223,8 +234,8 @@ def _measure(name: str, track: _Track, pairs: int, profile: Path | None, search_
         tokens_per_second_spread=(min(speeds), max(speeds)),
         non_private_tokens_per_second=statistics.median(baseline_speeds),
         matmul_share=statistics.median(speeds) * decoder.operations_per_token(model) / peak,
-        memory_ratio=memory.peak(private.step) / memory.peak(baseline.step),
-        memory_gib=memory.peak(private.step) / 2**30,
+        memory_ratio=memory.peak(private.run) / memory.peak(baseline.run),
+        memory_gib=memory.peak(private.run) / 2**30,
         settings=private.settings._asdict() | {"dtype": model.dtype},
         non_private_settings=baseline.settings._asdict(),
         device=f"{mesh.size} × {mesh.devices.flat[0].device_kind}",
@@ -232,9 +243,9 @@ def _measure(name: str, track: _Track, pairs: int, profile: Path | None, search_
     )
 
 
-def _fastest_baseline(track: _Track, start: _Settings, seconds: float) -> _Contender:
+def _fastest_baseline(timer: _Timer, start: _Settings, seconds: float) -> _CompiledStep:
     """From the private step's settings, keep each change that proves faster."""
-    best = track.enter(start, private=False)
+    best = timer.compile(start, private=False)
     deadline = time.monotonic() + seconds
 
     def improves(**changes: Any) -> bool:
@@ -242,10 +253,13 @@ def _fastest_baseline(track: _Track, start: _Settings, seconds: float) -> _Conte
         if hosts.anyone(time.monotonic() > deadline):
             return False
         with contextlib.suppress(memory.DoesNotFitError):
-            other = track.enter(best.settings._replace(**changes), private=False, share_of_memory=_SHARE_FOR_A_TRY)
+            other = timer.compile(best.settings._replace(**changes), private=False, share_of_memory=_SHARE_FOR_A_TRY)
             rows = max(other.shape[1], best.shape[1])
-            times = [[track.seconds(contender, rows) for contender in (other, best)] for _ in range(2)]
-            if hosts.anyone(bool(np.argmin(np.min(times, axis=0)) == 0)):
+            other_times, best_times = [], []
+            for _ in range(2):
+                other_times.append(timer.seconds(other, rows))
+                best_times.append(timer.seconds(best, rows))
+            if hosts.anyone(min(other_times) <= min(best_times)):
                 best = other
                 return True
         return False
@@ -255,7 +269,7 @@ def _fastest_baseline(track: _Track, start: _Settings, seconds: float) -> _Conte
     if start.scan_layers and math.isinf(seconds):  # Unrolled, a large model compiles for many minutes.
         improves(scan_layers=False)
     size = first = int(start.microbatch_size)
-    while 2 * size * sharding.lanes(track.mesh) <= track.batch_size and improves(microbatch_size=2 * size):
+    while 2 * size * sharding.lanes(timer.mesh) <= timer.batch_size and improves(microbatch_size=2 * size):
         size *= 2
     while 1 < size <= first and improves(microbatch_size=size // 2):
         size //= 2

@@ -9,8 +9,7 @@ import numpy as np
 from vaultgemma import config
 from vaultgemma.model import decoder
 from vaultgemma.scaling import fitting
-from vaultgemma.scaling.family import Family
-from vaultgemma.scaling.law import Observation, Origin
+from vaultgemma.scaling.law import Family, Observation, Origin
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import RunConfig
 

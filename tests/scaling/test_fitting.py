@@ -10,8 +10,8 @@ import pytest
 from tests.scaling import synthetic
 from tests.scaling.synthetic import ORIGIN, SIZES, true_loss, true_rate
 from vaultgemma.errors import InputError
-from vaultgemma.scaling import fitting, plotting, surface
-from vaultgemma.scaling.law import Law
+from vaultgemma.scaling import fitting
+from vaultgemma.scaling.law import Law, power_law
 from vaultgemma.storage import files
 
 # Between the sweep's points, and to twice its size and steps.
@@ -28,7 +28,7 @@ def test_the_best_rate_is_the_vertex_of_a_quadratic_in_its_logarithm():
 
 def test_a_power_law_is_recovered():
     steps = np.array([100, 200, 400, 800])
-    assert surface.power_law(steps, 3.2 + 9 * steps**-0.41) == pytest.approx((3.2, 9, 0.41), rel=0.02)
+    assert power_law(steps, 3.2 + 9 * steps**-0.41) == pytest.approx((3.2, 9, 0.41), rel=0.02)
 
 
 def test_a_known_law_is_recovered_between_and_beyond_its_points():
@@ -72,7 +72,7 @@ def test_a_saved_law_predicts_the_same_and_can_be_plotted(tmp_path):
     assert loaded.origin == law.origin and loaded.observations == law.observations
     for predict in (Law.loss, Law.interval, Law.learning_rate):
         assert predict(loaded, *PLACES[-1]) == predict(law, *PLACES[-1])
-    assert plotting.plot(loaded).startswith(b"\x89PNG")
+    assert fitting.plot(loaded).startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from vaultgemma.cli import main as cli
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
 from vaultgemma.privacy import accounting, calibration
-from vaultgemma.scaling import describing, planning, search
+from vaultgemma.scaling import planning, search
 from vaultgemma.scaling.planning import Budget
 from vaultgemma.train.settings import RunConfig
 
@@ -51,7 +51,7 @@ def test_by_the_true_law_other_runs_of_equal_compute_are_worse(planned, width, b
 def test_more_of_anything_buys_a_lower_loss(planned):
     assert set(planned.more) == {"data", "compute", "epsilon"}
     assert all(true_loss(run) < true_loss(planned) for run in planned.more.values())
-    assert not planned.extrapolates_far and "EXTRAPOLATES" not in describing.in_words(planned)
+    assert not planned.extrapolates_far and "EXTRAPOLATES" not in planning.in_words(planned)
 
 
 def test_the_command_says_loudly_that_a_pod_is_far_from_the_shipped_law():

@@ -57,13 +57,13 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Choose the model size, batch, steps, noise and learning rate for a budget, as a config that `train` accepts."""
-    from vaultgemma.scaling import describing, planning
+    from vaultgemma.scaling import planning
     from vaultgemma.scaling.law import Law
 
     compute = planning.compute(flops=flops, chips=chips, hours=hours, chip_flops=chip_flops, utilization=utilization)
     budget = planning.Budget(epsilon=epsilon, delta=delta, dataset_size=dataset_size, flops=compute)
     planned = planning.plan(Law.load(law), budget, width=width, batch_size=batch_size, steps=steps, out=out)
-    show(as_json, dataclasses.asdict(planned), describing.in_words(planned))
+    show(as_json, dataclasses.asdict(planned), planning.in_words(planned))
 
 
 COMMANDS = (sweep, plan)

@@ -1,1 +1,4 @@
-"""Whole jobs, which only call the layers below. Read check.py first."""
+"""Whole jobs, which only call the layers below.
+
+Read check.py first. It tries the devices that are present, with the help of check_sum.py and check_training.py.
+"""

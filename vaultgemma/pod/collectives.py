@@ -23,50 +23,74 @@ class Collective(NamedTuple):
 
 
 def find(hlo: str, microbatches: int, chips_per_slice: int, slices: int) -> list[Collective]:
-    computations = {
-        match[2]: text for text in re.split(r"\n(?=ENTRY |%)", hlo) if (match := re.match(r"(ENTRY )?%([\w.-]+)", text))
-    }
-    loops, seen = 0, set()
+    """Every collective that the program reaches, for a step whose loop runs over so many microbatches."""
+    computations = {}
+    for text in re.split(r"\n(?=ENTRY |%)", hlo):
+        if header := re.match(r"(?:ENTRY )?%([\w.-]+)", text):
+            computations[header[1]] = text
+    has_the_loop = False
+    seen_chains: set[str] = set()
 
     def walk(name: str, runs: int, in_loop: bool) -> Iterator[Collective]:
-        nonlocal loops
+        nonlocal has_the_loop
         for shape, operation, rest in _INSTRUCTION.findall(computations[name]):
             if operation == "while":
-                is_the_loop = f'{LOOP}/while"' in rest
-                loops += is_the_loop
-                condition = computations[re.findall(r"condition=%([\w.-]+)", rest)[0]]
-                trips = microbatches if is_the_loop else int([*re.findall(r"constant\((\d+)\)", condition), 1][0])
-                yield from walk(re.findall(r"body=%([\w.-]+)", rest)[0], runs * trips, in_loop or is_the_loop)
+                body = _first(r"body=%([\w.-]+)", rest)
+                if f'{LOOP}/while"' in rest:
+                    has_the_loop = True
+                    yield from walk(body, runs * microbatches, True)
+                else:
+                    condition = computations[_first(r"condition=%([\w.-]+)", rest)]
+                    trips = int(_first(r"constant\((\d+)\)", condition, default="1"))
+                    yield from walk(body, runs * trips, in_loop)
             elif operation == "send" and "megascale" in rest:
-                kind = "".join(re.findall(r'transfer_type="(\w+)"', rest)).lower().replace("_", "-")
+                kind = _first(r'transfer_type="(\w+)"', rest).lower().replace("_", "-")
                 yield Collective(kind, True, in_loop, runs, _sent(kind, _sizes(shape)[0], slices))
             elif (found := _KINDS.match(operation)) and not operation.endswith("-done"):
                 # An asynchronous collective is repeated in each of the fusions that it overlaps.
-                if (key := "".join(re.findall(r'chain_id="(\d+)"', rest))) and key in seen:
+                chain = _first(r'chain_id="(\d+)"', rest)
+                if chain and chain in seen_chains:
                     continue
-                seen.add(key)
-                sizes = _sizes(shape)
-                size = max(sizes) if operation.endswith("-start") and found[1] != "all-reduce" else sum(sizes)
-                yield Collective(found[1], False, in_loop, runs, _sent(found[1], size, _group(rest, chips_per_slice)))
+                seen_chains.add(chain)
+                kind, sizes = found[1], _sizes(shape)
+                # The shape of an asynchronous start lists its operand beside its result, except for an all-reduce.
+                size = max(sizes) if operation.endswith("-start") and kind != "all-reduce" else sum(sizes)
+                yield Collective(kind, False, in_loop, runs, _sent(kind, size, _group(rest, chips_per_slice)))
             else:
-                for one, several in _CALLEE.findall(rest):
-                    for callee in [one] if one else re.findall(r"%([\w.-]+)", several):
-                        yield from walk(callee, runs, in_loop)
+                for callee in _callees(rest):
+                    yield from walk(callee, runs, in_loop)
 
-    collectives = list(walk(re.findall(r"^ENTRY %([\w.-]+)", hlo, re.MULTILINE)[0], 1, False))
-    if not loops:  # Or a change in the compiler's text would be reported as a loop without collectives.
+    collectives = list(walk(_first(r"(?m)^ENTRY %([\w.-]+)", hlo), 1, False))
+    if not has_the_loop:  # Or a change in the compiler's text would be reported as a loop without collectives.
         raise RunError("The microbatch loop cannot be found in the compiled step. Use the pinned version of JAX.")
     return collectives
 
 
+def _first(pattern: str, text: str, default: str = "") -> str:
+    """What the pattern's group holds at its first match."""
+    match = re.search(pattern, text)
+    return match[1] if match else default
+
+
+def _callees(attributes: str) -> Iterator[str]:
+    for one, branches in _CALLEE.findall(attributes):
+        if one:
+            yield one
+        else:
+            yield from re.findall(r"%([\w.-]+)", branches)
+
+
 def _sizes(shape: str) -> list[int]:
-    return [
-        int(bits or 8) // 8 * math.prod(int(size) for size in sizes.split(",") if size)
-        for bits, sizes in _ARRAY.findall(shape)
-    ]
+    """The bytes of each array in a shape, which may be a tuple. A predicate takes one byte."""
+    sizes = []
+    for bits, axes in _ARRAY.findall(shape):
+        values = math.prod(int(length) for length in axes.split(",") if length)
+        sizes.append(int(bits or 8) // 8 * values)
+    return sizes
 
 
 def _group(attributes: str, everyone: int) -> int:
+    """How many chips take part in a collective together."""
     if listed := re.search(r"replica_groups=\{\{([\d,]+)\}", attributes):
         return listed[1].count(",") + 1
     reshaped = re.search(r"replica_groups=\[\d+,(\d+)\]", attributes)
@@ -74,5 +98,6 @@ def _group(attributes: str, everyone: int) -> int:
 
 
 def _sent(kind: str, result: int, group: int) -> int:
+    """The bytes that each chip of a ring of `group` sends, for a result of so many bytes."""
     passes = {"all-reduce": 2, "reduce-scatter": group}.get(kind, 1)
     return result if kind == "collective-permute" else passes * result * (group - 1) // group

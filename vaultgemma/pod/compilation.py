@@ -76,7 +76,10 @@ class Compiled:
 
 
 def compile_for(config: RunConfig, topology_name: str, slices: int = 1) -> Compiled:
-    """With `data.train` set, its manifest gives the shapes; no text is read. Otherwise the config's stand-ins do."""
+    """Compile the step for `slices` slices of a topology such as "v6e-256".
+
+    With `data.train` set, its manifest gives the shapes, and no text is read. Otherwise the config gives them.
+    """
     data = texts.open_data(config.data)[0] if config.data.train else None
     model = config.model if data is None else texts.fit_model(config.model, data)
     model = origin.shaped(model, config.train)
@@ -88,7 +91,6 @@ def compile_for(config: RunConfig, topology_name: str, slices: int = 1) -> Compi
 
     _log.info("Compiling for %d × %s. A large model takes minutes.", slices, topology_name)
     cap, config = mechanism.max_batch_size, dataclasses.replace(config, model=model)
-    history = jax.tree.leaves(abstract_history(model, mechanism, mesh))
     compiled, needed = None, None
     try:
         size, compiled = memory.fit_run(config, mechanism, row, mesh, topology.HBM_BYTES)
@@ -104,22 +106,35 @@ def compile_for(config: RunConfig, topology_name: str, slices: int = 1) -> Compi
         max_batch_size=cap,
         microbatch_size=size,
         microbatches=microbatches,
-        hbm_gib_per_chip=needed and needed / 2**30,
+        hbm_gib_per_chip=None if needed is None else needed / 2**30,
         fits=compiled is not None,
-        noise_history_gib_per_chip=sum(4 * math.prod(part.sharding.shard_shape(part.shape)) for part in history)
-        / 2**30,
+        noise_history_gib_per_chip=_history_bytes(model, mechanism, mesh) / 2**30,
     )
     if compiled is None:
         return result
+    return _with_costs(result, compiled.as_text(), config, math.prod(row), mesh, slices)
+
+
+def _with_costs(
+    result: Compiled, hlo: str, config: RunConfig, tokens_per_row: int, mesh: Mesh, slices: int
+) -> Compiled:
+    """The result with the collectives of its program, and the time that the chip's peak rates allow."""
     # Microbatches of only padding are skipped, so a typical step runs those of the expected batch.
     typical = sum(units * steps for units, steps in config.privacy.schedule()) // config.privacy.steps
-    used, _ = sharding.batch_shape(typical, size, mesh)
-    found = collectives.find(compiled.as_text(), used, mesh.size // slices, slices)
+    used, _ = sharding.batch_shape(typical, result.microbatch_size, mesh)
+    found = collectives.find(hlo, used, mesh.size // slices, slices)
     counts: collections.Counter[str] = collections.Counter()
-    for each in found:
-        counts[each.kind + " across slices" * each.across_slices] += each.runs
-    ici, dcn = (sum(each.runs * each.bytes_sent for each in found if each.across_slices == far) for far in (0, 1))
-    matmuls, hbm = (used * seconds for seconds in _microbatch_seconds(model, size, math.prod(row), mesh))
+    ici = dcn = 0
+    for collective in found:
+        if collective.across_slices:
+            counts[f"{collective.kind} across slices"] += collective.runs
+            dcn += collective.runs * collective.bytes_sent
+        else:
+            counts[collective.kind] += collective.runs
+            ici += collective.runs * collective.bytes_sent
+
+    of_microbatch = _microbatch_seconds(config.model, result.microbatch_size, tokens_per_row, mesh)
+    matmuls, hbm = (used * seconds for seconds in of_microbatch)
     network = {"ici": ici / topology.ICI_BYTES_PER_SECOND, "dcn": dcn / topology.DCN_BYTES_PER_SECOND}
     seconds = max(matmuls, hbm) + sum(network.values())
     return dataclasses.replace(
@@ -143,11 +158,19 @@ def _mechanism(config: RunConfig, data: Sequences | None) -> Mechanism:
     return stand_in_for(privacy, units)
 
 
+def _history_bytes(model: ModelConfig, mechanism: Mechanism, mesh: Mesh) -> int:
+    """On each chip."""
+    arrays = jax.tree.leaves(abstract_history(model, mechanism, mesh))
+    return sum(array.dtype.itemsize * math.prod(array.sharding.shard_shape(array.shape)) for array in arrays)
+
+
 def _microbatch_seconds(model: ModelConfig, rows: int, tokens_per_row: int, mesh: Mesh) -> tuple[float, float]:
     """The time of one chip's matmuls, and of moving weights and gradients to and from its memory."""
-    parts, passes, width = mesh.shape[sharding.MODEL], 4 if model.remat else 3, 2 if model.dtype == "bfloat16" else 4
+    parts = mesh.shape[sharding.MODEL]
+    passes = 4 if model.remat else 3  # Of matmuls: one forward, two backward, and with remat the forward one again.
+    value_bytes = 2 if model.dtype == "bfloat16" else 4
     operations = rows * tokens_per_row * decoder.operations_per_token(model) * passes / 3
     # All passes but the one that forms gradients read the weights. Each row's gradient is written, then read for its
     # norm and for the sum, which is read and written in float32.
-    moved = decoder.count_parameters(model) * (width * (passes - 1) + 3 * width * rows + 8)
+    moved = decoder.count_parameters(model) * (value_bytes * (passes - 1) + 3 * value_bytes * rows + 8)
     return operations / parts / topology.OPERATIONS_PER_SECOND, moved / parts / topology.HBM_BYTES_PER_SECOND

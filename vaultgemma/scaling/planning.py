@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,14 +10,15 @@ from vaultgemma import config as configs
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.pod import topology
 from vaultgemma.privacy import accounting, calibration
+from vaultgemma.privacy.statement import format_epsilon
 from vaultgemma.scaling import search
-from vaultgemma.scaling.law import Law
+from vaultgemma.scaling.law import CONFIDENCE, Law
 from vaultgemma.scaling.search import Budget
 from vaultgemma.storage import files
 from vaultgemma.train.settings import DataConfig, OutputConfig, RunConfig, TrainConfig
 
 FAR = 4  # Times the sweep's range, in size, steps or ratio.
-_MORE = 4
+_MORE = 4  # A plan also shows what so many times the data, the compute or the epsilon would buy.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +77,12 @@ def plan(
     steps: int | None = None,
     out: str | Path | None = None,
 ) -> Planned:
-    """The best run within the budget, with whatever is given held fixed. `out` must not exist."""
+    """The run with the lowest predicted loss within the budget.
+
+    Args:
+        width: The model's width, if it is chosen already. So are `batch_size` and `steps`; the search finds the rest.
+        out: A new file to write the run's config to.
+    """
     path = None if out is None else files.stored_path(out)
     if path and path.exists():
         raise InputError(f"{out} exists. Choose another --out, or delete it.")
@@ -97,11 +104,10 @@ def plan(
         optimizer=dataclasses.replace(origin.optimizer, learning_rate=rate),
         train=TrainConfig(loss_on=origin.loss_on, checkpoint_every=max(run.steps // 10, 1)),  # type: ignore[arg-type]
     )
-    text = (
-        f"# Planned for {budget.dataset_size:,} {origin.unit}s and {budget.flops:.3g} FLOPs. Give it data.train.\n"
-        + "# FAR OUTSIDE the sweep behind its law: this is a guess.\n" * run.extrapolates_far
-        + configs.dump(config)
-    )
+    text = f"# Planned for {budget.dataset_size:,} {origin.unit}s and {budget.flops:.3g} FLOPs. Give it data.train.\n"
+    if run.extrapolates_far:
+        text += "# FAR OUTSIDE the sweep behind its law: this is a guess.\n"
+    text += configs.dump(config)
     larger = {
         "data": dataclasses.replace(budget, dataset_size=min(_MORE * budget.dataset_size, 2**50)),
         "compute": dataclasses.replace(budget, flops=min(_MORE * budget.flops, 1e40)),
@@ -127,7 +133,12 @@ def plan(
 
 def _run(law: Law, choice: search.Choice, noise_multiplier: float) -> Run:
     place = {"parameters": choice.parameters, "steps": choice.steps, "ratio": noise_multiplier / choice.batch_size}
-    factors = {name: place[name] / min(max(place[name], low), high) for name, (low, high) in law.ranges.items()}
+    outside = {}
+    for name, (low, high) in law.ranges.items():
+        if place[name] < low:
+            outside[name] = place[name] / low
+        elif place[name] > high:
+            outside[name] = place[name] / high
     return Run(
         predicted_loss=choice.loss_at(place["ratio"]),
         width=choice.model.width,
@@ -137,36 +148,66 @@ def _run(law: Law, choice: search.Choice, noise_multiplier: float) -> Run:
         steps=choice.steps,
         noise_multiplier=noise_multiplier,
         flops=float(choice.flops),
-        outside_sweep={name: factor for name, factor in factors.items() if factor != 1},
-        extrapolates_far=any(abs(math.log(factor)) > math.log(FAR) for factor in factors.values()),
+        outside_sweep=outside,
+        extrapolates_far=any(abs(math.log(factor)) > math.log(FAR) for factor in outside.values()),
     )
 
 
 def _label(law: Law) -> str:
-    origin, model, ranges = law.origin, law.origin.family.base, law.ranges
+    origin, model = law.origin, law.origin.family.base
+    noise = "independent noise" if origin.bands == 1 else f"{origin.bands} bands"
+    sizes, steps, ratios = (law.ranges[name] for name in ("parameters", "steps", "ratio"))
     return (
         f"{origin.data} ({origin.units:,} {origin.unit}s, vocabulary {model.vocab_size:,}, sequences of "
-        f"{model.sequence_length:,}), with {origin.optimizer.name} and "
-        f"{'independent noise' if origin.bands == 1 else f'{origin.bands} bands'} at a batch of {origin.batch_size:,}: "
-        + "{:,} to {:,} parameters, {:,} to {:,} steps, ratios {:g} to {:g}".format(*sum(ranges.values(), ()))
+        f"{model.sequence_length:,}), with {origin.optimizer.name} and {noise} at a batch of {origin.batch_size:,}: "
+        f"{sizes[0]:,} to {sizes[1]:,} parameters, {steps[0]:,} to {steps[1]:,} steps, "
+        f"ratios {ratios[0]:g} to {ratios[1]:g}"
     )
 
 
 def _warnings(law: Law, run: Run, budget: Budget) -> list[str]:
     names = {"parameters": "The model's size", "steps": "The number of steps", "ratio": "The noise-batch ratio"}
-    warnings = [
-        f"{names[name]} is {max(factor, 1 / factor):,.1f} times {'over' if factor > 1 else 'under'} the sweep's "
-        f"{'highest' if factor > 1 else 'lowest'}."
-        for name, factor in run.outside_sweep.items()
-    ]
+    warnings = []
     if run.extrapolates_far:
-        warnings.insert(
-            0,
+        warnings.append(
             "THIS PLAN EXTRAPOLATES FAR FROM THE SWEEP. Its sizes, learning rate and loss are guesses, and the "
-            "interval does not cover that. Run a sweep nearer to it, on public text like yours.",
+            "interval does not cover that. Run a sweep nearer to it, on public text like yours."
         )
+    for name, factor in run.outside_sweep.items():
+        if factor > 1:
+            warnings.append(f"{names[name]} is {factor:,.1f} times over the sweep's highest.")
+        else:
+            warnings.append(f"{names[name]} is {1 / factor:,.1f} times under the sweep's lowest.")
     if run.batch_size < law.origin.batch_size:
         warnings.append("The batch is smaller than the sweep's, so the loss will be higher than predicted.")
     if run.flops < budget.flops / 2:
         warnings.append(f"This plan uses {run.flops / budget.flops:.2%} of the compute.")
     return warnings
+
+
+def in_words(planned: Planned) -> str:
+    """A plan for a terminal. It begins with its config, unless that was written to a file."""
+    budget, (low, high) = planned.budget, planned.interval
+    lines = [] if planned.path else [planned.config]
+    lines += [
+        f"ε = {budget.epsilon:g}, δ = {budget.delta:g}, {budget.dataset_size:,} units and {budget.flops:.3g} FLOPs:",
+        f"  model           {planned.layers} layers of width {planned.width:,}: {planned.parameters:,} parameters",
+        f"  batch           {planned.batch_size:,}, capped at {planned.max_batch_size:,}, for {planned.steps:,} steps",
+        f"  noise           multiplier {planned.noise_multiplier}, which spends ε = {format_epsilon(planned.epsilon)}",
+        f"  learning rate   {planned.learning_rate:g}",
+        f"  predicted loss  {planned.predicted_loss:.3f} ({CONFIDENCE:.0%} interval {low:.3f} to {high:.3f})",
+        "",
+        f"  {'':12}{'loss':>8}{'parameters':>16}{'batch':>16}{'steps':>12}",
+        _row("this plan", planned),
+    ]
+    lines += [_row(f"{_MORE} × {name}", run) for name, run in planned.more.items()]
+    lines += ["", textwrap.fill(f"The law: {planned.law}. Its losses are those of that text.", 100)]
+    lines += [textwrap.fill(f"Warning: {warning}", 100) for warning in planned.warnings]
+    if planned.path:
+        lines += ["", f"Next: vaultgemma train {planned.path} data.train=FOLDER data.heldout=FOLDER"]
+    return "\n".join(lines)
+
+
+def _row(name: str, run: Run) -> str:
+    row = f"  {name:12}{run.predicted_loss:8.3f}{run.parameters:16,}{run.batch_size:16,}{run.steps:12,}"
+    return f"{row}  FAR OUTSIDE THE SWEEP" if run.extrapolates_far else row

@@ -22,6 +22,8 @@ _BATCHES_PER_DOUBLING = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
+    """What a run may spend: its (ε, δ), the units of privacy in its data, and its compute in FLOPs."""
+
     epsilon: float
     delta: float
     dataset_size: int
@@ -58,7 +60,7 @@ def best(law: Law, budget: Budget, fixed: Fixed) -> tuple[Choice, float]:
     in that ranking is calibrated, until it is one that has been.
     """
     choices = list(_choices(law, budget, fixed))
-    exact: dict[tuple[int, int], float] = {}
+    exact: dict[tuple[int, int], float] = {}  # Calibrated noise multipliers, by batch size and steps.
 
     def noise(choice: Choice) -> float:
         place = choice.batch_size, choice.steps
@@ -69,12 +71,14 @@ def best(law: Law, budget: Budget, fixed: Fixed) -> tuple[Choice, float]:
 
     while True:
         first = min(choices, key=lambda choice: (choice.loss_at(noise(choice) / choice.batch_size), choice.flops))
-        if (place := (first.batch_size, first.steps)) in exact:
+        place = first.batch_size, first.steps
+        if place in exact:
             return first, exact[place]
         exact[place] = calibration.noise_without_cap(privacy(law, budget, *place), budget.dataset_size)
 
 
 def privacy(law: Law, budget: Budget, batch_size: int, steps: int) -> PrivacyConfig:
+    """The privacy settings of a run that spends the budget with the law's recipe."""
     return PrivacyConfig(
         epsilon=budget.epsilon,
         delta=budget.delta,
@@ -87,42 +91,72 @@ def privacy(law: Law, budget: Budget, batch_size: int, steps: int) -> PrivacyCon
 
 
 def _choices(law: Law, budget: Budget, fixed: Fixed) -> Iterator[Choice]:
-    origin, (fewest, longest) = law.origin, law.ranges["steps"]
-    for name, value in fixed._asdict().items():
-        check_range(name.replace("_", " "), value, at_least=1, at_most=10**8 if name != "batch_size" else None)
-    # The law is blind to the sampling noise of a batch smaller than the sweep's.
-    most = budget.dataset_size // origin.bands
-    if (fixed.batch_size or 1) > most:
-        raise InputError(f"The data allows a batch of at most {most:,}. Lower the batch size, or use more data.")
-    least = min(origin.batch_size, most)
-    ladder = np.geomspace(least, most, 1 + math.ceil(_BATCHES_PER_DOUBLING * math.log2(most / least)))
-    batch_sizes = [fixed.batch_size] if fixed.batch_size else sorted({round(size) for size in ladder})
-    shortest = fixed.steps or max(
-        origin.bands, origin.optimizer.warmup_steps, 1 if fixed.batch_size else fewest // 4, 1
-    )
+    """A ladder of widths, batch sizes and steps, as far as the compute reaches."""
+    check_range("width", fixed.width, at_least=1, at_most=10**8)
+    check_range("batch size", fixed.batch_size, at_least=1)
+    check_range("steps", fixed.steps, at_least=1, at_most=10**8)
+    largest_batch = budget.dataset_size // law.origin.bands
+    ladder = _batch_sizes(law, fixed, largest_batch)
+    fewest_steps = _fewest_steps(law, fixed)
+    widths = [fixed.width] if fixed.width else _widths(law)
 
-    surface_at = functools.cache(law.surface.at)
-    found, cheapest = False, math.inf
-    for width in [fixed.width] if fixed.width else _widths(law):
-        parameters, per_sequence = _size_and_cost(model := origin.family.at(width))
-        cost = per_sequence * origin.sequences_per_unit
-        cheapest = min(cheapest, cost * batch_sizes[0] * shortest)
-        if cost * batch_sizes[0] * shortest > budget.flops:
-            break
-        filling = min(int(budget.flops / (cost * shortest)), most)
-        for batch_size in {*batch_sizes, filling} if fixed.steps and not fixed.batch_size else batch_sizes:
-            affordable = min(int(budget.flops / (cost * batch_size)), fixed.steps or _MOST_STEPS)
-            # Every step needs more noise, so a long run may be better for leaving compute unused.
-            fewer = [] if fixed.steps else [int(longest * 4**power) for power in range(8)]
-            for steps in (affordable, *(each for each in fewer if each < affordable)) if affordable >= shortest else ():
-                found = True
-                yield Choice(
-                    model, parameters, batch_size, steps, cost * batch_size * steps, surface_at(parameters, steps)
-                )
-    if not found:
+    def cost_of_a_unit(width: int) -> int:
+        return _operations_per_sequence(law.origin.family.at(width)) * law.origin.sequences_per_unit
+
+    cheapest = cost_of_a_unit(widths[0]) * ladder[0] * fewest_steps
+    if cheapest > budget.flops:
         raise InputError(
             f"The compute is {budget.flops:.3g} FLOPs, and the smallest run needs {cheapest:.3g}. Give more."
         )
+
+    surface_at = functools.cache(law.surface.at)
+    for width in widths:
+        model, cost = law.origin.family.at(width), cost_of_a_unit(width)
+        if cost * ladder[0] * fewest_steps > budget.flops:
+            return  # Every wider model costs more still.
+        parameters = _parameters(model)
+        batch_sizes = set(ladder)
+        if fixed.steps and not fixed.batch_size:  # Only the batch can then use up the compute.
+            batch_sizes.add(min(int(budget.flops / (cost * fixed.steps)), largest_batch))
+        for batch_size in sorted(batch_sizes):
+            affordable = int(budget.flops / (cost * batch_size))
+            if affordable < fewest_steps:
+                break
+            for steps in _step_counts(law, fixed, affordable):
+                flops = cost * batch_size * steps
+                yield Choice(model, parameters, batch_size, steps, flops, surface_at(parameters, steps))
+
+
+def _batch_sizes(law: Law, fixed: Fixed, largest: int) -> list[int]:
+    """In ascending order. They begin at the sweep's, since the law is blind to the sampling noise of a smaller one."""
+    if (fixed.batch_size or 1) > largest:
+        raise InputError(f"The data allows a batch of at most {largest:,}. Lower the batch size, or use more data.")
+    if fixed.batch_size:
+        return [fixed.batch_size]
+    least = min(law.origin.batch_size, largest)
+    count = 1 + math.ceil(_BATCHES_PER_DOUBLING * math.log2(largest / least))
+    return sorted({round(size) for size in np.geomspace(least, largest, count)})
+
+
+def _fewest_steps(law: Law, fixed: Fixed) -> int:
+    """A run covers its bands and its warm-up. Unless the batch is fixed, it is also not far shorter than the sweep."""
+    if fixed.steps:
+        return fixed.steps
+    fewest = max(law.origin.bands, law.origin.optimizer.warmup_steps, 1)
+    if fixed.batch_size:
+        return fewest
+    shortest_swept = law.surface.grid.steps[0]
+    return max(fewest, shortest_swept // 4)
+
+
+def _step_counts(law: Law, fixed: Fixed, affordable: int) -> list[int]:
+    """All the steps that the compute affords, and some fewer: each needs more noise, so stopping early may be best."""
+    if fixed.steps:
+        return [fixed.steps]
+    most = min(affordable, _MOST_STEPS)
+    longest_swept = law.surface.grid.steps[-1]
+    ladder = [longest_swept * 4**power for power in range(8)]
+    return [most, *(steps for steps in ladder if steps < most)]
 
 
 def _widths(law: Law) -> list[int]:
@@ -133,8 +167,13 @@ def _widths(law: Law) -> list[int]:
 
 
 @functools.cache
-def _size_and_cost(model: ModelConfig) -> tuple[int, int]:
-    return decoder.count_parameters(model), decoder.operations_per_token(model) * model.sequence_length
+def _parameters(model: ModelConfig) -> int:
+    return decoder.count_parameters(model)
+
+
+@functools.cache
+def _operations_per_sequence(model: ModelConfig) -> int:
+    return decoder.operations_per_token(model) * model.sequence_length
 
 
 def _rough_noise(law: Law, budget: Budget, batch_size: int, steps: int) -> float:

@@ -19,7 +19,8 @@ from vaultgemma.errors import DivergedError, InputError
 from vaultgemma.model import decoder
 from vaultgemma.privacy.settings import PrivacyConfig
 from vaultgemma.runtime import signals
-from vaultgemma.scaling.family import Family
+from vaultgemma.scaling import fitting
+from vaultgemma.scaling.law import Family, Observation, Origin
 from vaultgemma.scaling.settings import SweepConfig
 from vaultgemma.storage import files
 from vaultgemma.train import loop, texts
@@ -64,7 +65,13 @@ def sweep(
     devices: Sequence[Any] | None = None,
     stop: threading.Event | None = None,
 ) -> Swept:
-    """Make the runs that are not done, or with `share` (K, N) every N-th from the K-th. Then fit, if all are done."""
+    """Make the runs that are not done yet. Once all are done, fit the law and plot it.
+
+    Args:
+        share: With (K, N), make only every N-th run from the K-th, so that N machines can divide a sweep.
+        devices: The JAX devices to train on, by default all.
+        stop: An event that, once set, saves the current run and returns.
+    """
     if not 1 <= share[0] <= share[1]:
         raise InputError(f"The share is {share[0]}/{share[1]}; write K/N, with K from 1 to N.")
     out = files.stored_path(config.run.dir or "")
@@ -73,24 +80,24 @@ def sweep(
         family = Family(config.model, config.sweep.widths, _layers(config))
         trials = _trials(config, family)
         for trial in trials[share[0] - 1 :: share[1]]:
-            if not stop.is_set() and _read(out, trial, recipe) is None:
-                _log.info("Run %d of %d: %s.", trials.index(trial) + 1, len(trials), trial.name)
-                if losses := _train(_run_config(config, family, trial, out, data), trial, devices, stop):
-                    record = {"version": _VERSION, "recipe": files.digest(recipe), "losses": losses}
-                    files.write(_result(out, trial), json.dumps(files.seal(record)).encode(), replace=True)
+            if stop.is_set() or _read(out, trial, recipe):
+                continue
+            _log.info("Run %d of %d: %s.", trials.index(trial) + 1, len(trials), trial.name)
+            losses = _train(_run_config(config, family, trial, out, data), trial, devices, stop)
+            if losses:
+                record = {"version": _VERSION, "recipe": files.digest(recipe), "losses": losses}
+                files.write(_result(out, trial), json.dumps(files.seal(record)).encode(), replace=True)
 
     results = {trial: losses for trial in trials if (losses := _read(out, trial, recipe))}
     if len(results) < len(trials):
         return Swept(law=None, plot=None, runs=len(trials), runs_done=len(results), warnings=[])
-    from vaultgemma.scaling import fitting, plotting
-    from vaultgemma.scaling.law import Observation, Origin
 
     sizes = {width: decoder.count_parameters(family.at(width)) for width in family.widths}
-    observations = [
-        Observation(sizes[trial.width], trial.ratio, step, trial.learning_rate, losses[str(step)])
-        for trial, losses in results.items()
-        for step in trial.steps
-    ]
+    observations = []
+    for trial, losses in results.items():
+        for step in trial.steps:
+            loss = losses[str(step)]
+            observations.append(Observation(sizes[trial.width], trial.ratio, step, trial.learning_rate, loss))
     origin = Origin(
         data=config.sweep.label or data.folder.name,
         unit=data.unit,
@@ -103,9 +110,10 @@ def sweep(
         family=family,
         optimizer=config.optimizer,
     )
-    law, path, picture = fitting.fit(observations, origin), out / "law.json", out / "law.png"
+    law = fitting.fit(observations, origin)
+    path, picture = out / "law.json", out / "law.png"
     law.save(path)
-    files.write(picture, plotting.plot(law), replace=True)
+    files.write(picture, fitting.plot(law), replace=True)
     return Swept(law=str(path), plot=str(picture), runs=len(trials), runs_done=len(trials), warnings=law.warnings)
 
 
@@ -122,19 +130,25 @@ def _open(config: SweepConfig, out: Path) -> tuple[SweepConfig, Sequences, dict[
         for key, text in (("data.train", data), ("data.heldout", held)):
             if text is not None:
                 public.check_declared(key, text, "a sweep has no privacy guarantee")
-    config, grid = dataclasses.replace(config, data=folders, model=texts.fit_model(config.model, data)), config.sweep
+    config = dataclasses.replace(config, data=folders, model=texts.fit_model(config.model, data))
+    grid = config.sweep
+    # This refuses widths that do not all hold a whole number of heads.
     Family(config.model, grid.widths, _layers(config)).at(math.gcd(*grid.widths))
     if grid.batch_size * grid.bands > data.units:
         raise InputError(f"data.train has only {data.units:,} {data.unit}s. Lower sweep.batch_size or sweep.bands.")
 
     sections = {
-        "data": {"train": data.fingerprint, "heldout": held and held.fingerprint, "unit": data.unit},
+        "data": {
+            "train": data.fingerprint,
+            "heldout": None if held is None else held.fingerprint,
+            "unit": data.unit,
+            "sequences_per_unit": texts.row_shape(folders, data)[0],
+        },
         "model": config.model.architecture() | {"dtype": config.model.dtype},
         "optimizer": {name: value for name, value in vars(config.optimizer).items() if name != "learning_rate"},
         "sweep": {name: getattr(grid, name) for name in ("batch_size", "clip_norm", "bands")},
         "train": {name: getattr(config.train, name) for name in ("seed", "loss_on", "heldout_sequences")},
     }
-    sections["data"]["sequences_per_unit"] = texts.row_shape(folders, data)[0]
     with contextlib.suppress(FileExistsError):
         files.write_sealed(out / "sweep.json", {"version": _VERSION, "recipe": sections})
     recipe = _read_sealed(out / "sweep.json")["recipe"]
@@ -195,7 +209,8 @@ def _train(
         with loop.opened(config, Options(devices=devices, stop=stop, all_public=True)) as (run, paid, advance):
             # A crash can lose charged steps, and sweep.steps can gain a point that this run has passed.
             passed = {step for step in trial.steps if step <= paid.draws}
-            if usable := int(paid.state.step) == paid.draws and passed <= set(run.metrics.losses):
+            usable = int(paid.state.step) == paid.draws and passed <= set(run.metrics.losses)
+            if usable:
                 for step in sorted(set(trial.steps) - passed):
                     paid = advance(paid, step - paid.draws)
                     if paid.draws < step:
@@ -213,9 +228,12 @@ def _result(out: Path, trial: _Trial) -> Path:
 
 
 def _read(out: Path, trial: _Trial, recipe: dict[str, Any]) -> dict[str, float | None] | None:
-    if not (path := _result(out, trial)).exists():
+    """A trial's losses by step, or None if it has yet to be made."""
+    path = _result(out, trial)
+    if not path.exists():
         return None
-    if (record := _read_sealed(path))["recipe"] != files.digest(recipe):
+    record = _read_sealed(path)
+    if record["recipe"] != files.digest(recipe):
         raise InputError(f"{path} comes from a sweep with other text or settings. Move it out of that folder.")
     return record["losses"] if all(str(step) in record["losses"] for step in trial.steps) else None
 
