@@ -27,8 +27,8 @@ from vaultgemma.privacy.secret import Secret
 from vaultgemma.runtime import sharding
 from vaultgemma.storage import files
 from vaultgemma.train import memory
-from vaultgemma.train import mesh as meshes
 from vaultgemma.train.clipping import Method
+from vaultgemma.train.mesh import fit_mesh
 from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.stand_ins import stand_in_for
 from vaultgemma.train.state import abstract_history, abstract_state, init_state, zeros
@@ -108,7 +108,7 @@ def bench(
     check_range("--batch-size", batch_size, at_least=1, at_most=10**7)
     check_range("--pairs", pairs, at_least=1)
     loaded = [(Path(name).stem, load(name, overrides)) for name in names or _DEFAULT_CONFIGS]
-    meshes = [meshes.fit_mesh(config.mesh, config.model, batch_size) for _, config in loaded]
+    meshes = [fit_mesh(config.mesh, config.model, batch_size) for _, config in loaded]
     for (_, config), mesh in zip(loaded, meshes, strict=True):
         memory.check_state_fits(config.model, config.optimizer, mesh)
     if profile is not None:
@@ -143,9 +143,9 @@ def load(name: str, overrides: configs.Overrides) -> RunConfig:
     config = configs.load(RunConfig, name, overrides)
     if not config.train.init_from:
         return config
-    from vaultgemma.train import starting  # Late: without starting weights, a benchmark needs no data library.
+    from vaultgemma.train import origin  # Late: without starting weights, a benchmark needs no data library.
 
-    return dataclasses.replace(config, model=starting.shaped(config.model, config.train))
+    return dataclasses.replace(config, model=origin.shaped(config.model, config.train))
 
 
 class _Timer:
