@@ -174,7 +174,7 @@ def fastest(name: str, build: Callable[..., Step], options: Iterable[tuple], row
 
 def compare(name: str, batch_size: int, rounds: int) -> None:
     run = config.load(RunConfig, name, ["model.dtype=float32"])
-    model = run.model
+    model = run.model.resolved()
     rows = np.random.default_rng(0).integers(0, model.vocab_size, (batch_size, model.sequence_length), np.int32)
     first = example.from_tokens(rows[0])
     expected = jax.jit(decoder.unit_loss, static_argnums=0)(model, decoder.init_weights(model, 0), first)

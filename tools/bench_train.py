@@ -36,7 +36,8 @@ def main(folder: Path, name: str = "tiny", *overrides: str) -> None:
     (folder / "text.txt").write_bytes(letters.tobytes())
     prepare([folder / "text.txt"], folder / "data", sequence_length=length, tokenizer=ByteTokenizer(), filters=False)
     data, mesh, secret = Sequences(folder / "data"), sharding.make_mesh(), Secret.from_debug_seed(0)
-    model = texts.fit_model(run.model, data)
+    fitted = texts.resolve(run, data)
+    model = fitted.model
 
     def train_to(step: int) -> float:
         settings = dataclasses.replace(run.train, stop_after=step)
@@ -45,7 +46,7 @@ def main(folder: Path, name: str = "tiny", *overrides: str) -> None:
     train_to(0)
     mechanism = RunFolder(folder / "run").open_ledger().plan.mechanism
     state = init_state(model, run.optimizer, mesh, 0)
-    fitted, history = dataclasses.replace(run, model=model), zeros(abstract_history(model, mechanism, mesh))
+    history = zeros(abstract_history(model, mechanism, mesh))
     size, step = memory.fit_run(fitted, mechanism, (1, length), mesh, memory.available(mesh))
     batches = list(loader.batches(data, mechanism, secret, start=0, microbatch_size=size, mesh=mesh))
 

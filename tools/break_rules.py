@@ -509,6 +509,12 @@ FAULTS = [
           "noisy_curves = noisy.pop(curves.NAME, None)",
           "noisy.pop(curves.NAME, None); noisy_curves = total.get(curves.NAME)",
           "privacy/test_curves.py full_noise"),
+    Fault("audit: the curve's sets of guesses are not corrected for", "evals/auditing/tradeoff.py",
+          "share * (1 - CONFIDENCE))", "1 - CONFIDENCE)",
+          "evals/test_audit.py share_the_significance"),
+    Fault("audit: the curve's test allows too little for delta", "evals/auditing/tradeoff.py",
+          "curve.deltas * canaries / 2", "curve.deltas * canaries / 4",
+          "evals/test_audit.py now_and_then"),
 ]
 # fmt: on
 

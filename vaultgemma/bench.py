@@ -29,7 +29,7 @@ from vaultgemma.storage import files
 from vaultgemma.train import memory
 from vaultgemma.train.clipping import Method
 from vaultgemma.train.mesh import fit_mesh
-from vaultgemma.train.settings import RunConfig
+from vaultgemma.train.settings import ResolvedConfig, RunConfig
 from vaultgemma.train.stand_ins import stand_in_for
 from vaultgemma.train.state import abstract_history, abstract_state, init_state, zeros
 from vaultgemma.train.step import make_step
@@ -121,7 +121,7 @@ def bench(
 
 def measure(
     name: str,
-    config: RunConfig,
+    config: ResolvedConfig,
     mesh: Mesh,
     batch_size: int,
     *,
@@ -138,20 +138,20 @@ def measure(
         return _measure(name, _Timer(config, batch_size, mesh), pairs, profile, search_seconds)
 
 
-def load(name: str, overrides: configs.Overrides) -> RunConfig:
+def load(name: str, overrides: configs.Overrides) -> ResolvedConfig:
     """A config whose model has the shape that a run would train."""
     config = configs.load(RunConfig, name, overrides)
     if not config.train.init_from:
-        return config
+        return config.resolved()
     from vaultgemma.train import origin  # Late: without starting weights, a benchmark needs no data library.
 
-    return dataclasses.replace(config, model=origin.shaped(config.model, config.train))
+    return origin.resolve(config)
 
 
 class _Timer:
     """One train state, on which compiled steps are timed in turn."""
 
-    def __init__(self, config: RunConfig, batch_size: int, mesh: Mesh) -> None:
+    def __init__(self, config: ResolvedConfig, batch_size: int, mesh: Mesh) -> None:
         self.config, self.batch_size, self.mesh = config, batch_size, mesh
         privacy = dataclasses.replace(
             config.privacy, batch_size=batch_size, max_batch_size=None, early_batch_sizes=(), early_steps=(), epsilon=1

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from vaultgemma.errors import InputError, check_range
-from vaultgemma.model.settings import ModelConfig
+from vaultgemma.model.settings import ModelSettings
 from vaultgemma.privacy.settings import PrivacyConfig
 from vaultgemma.train.settings import OutputConfig, RunConfig
 
@@ -163,7 +163,7 @@ class StartConfig:
 class _Federation:
     run: OutputConfig
     data: PublicDataConfig
-    model: ModelConfig
+    model: ModelSettings
     federation: FederationConfig
     train: StartConfig = field(default_factory=StartConfig)
     silos: dict[str, Any]
@@ -171,6 +171,8 @@ class _Federation:
     def __post_init__(self) -> None:
         if not self.run.dir:
             raise InputError("run.dir is not set. Pass run.dir=FOLDER.")
+        if not self.train.init_from:
+            self.model.check_shape()
         if not self.silos:
             raise InputError("The config has no silos. Add a section silos.NAME for each.")
         for name in self.silos:
@@ -184,8 +186,6 @@ class _Federation:
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig(_Federation):
     silos: dict[str, Member]
-
-    _implied = staticmethod(RunConfig._implied)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,7 +204,8 @@ class LocalConfig(_Federation):
 
     @staticmethod
     def _implied(values: dict[str, Any]) -> dict[str, Any]:
-        implied, names = RunConfig._implied(values), values["silos"]
+        implied: dict[str, Any] = {}
+        names = values["silos"]
         defaults = {"silo.personal": values.get("federation.personal")}
         rounds, participants = values.get("federation.rounds", 1), values.get("federation.participants")
         defaults["silo.rounds"] = rounds_for_each(rounds, participants, len(names))

@@ -79,7 +79,7 @@ class SharedModel:
         self._tokenizer = tokenizer = _tokenizer(config, start, self._heldout)
         fixed = start.config.inherited() if start else {"vocab_size": tokenizer.vocab_size, "bos_id": tokenizer.bos_id}
         length = config.model.sequence_length if self._heldout is None else self._heldout.sequence_length
-        self._config = model = dataclasses.replace(config.model, sequence_length=length, **fixed)
+        self._config = model = config.model.resolved(sequence_length=length, **fixed)
         origin.check_lora(model, config.train.init_from)
         if model.width % model.heads:
             raise InputError(

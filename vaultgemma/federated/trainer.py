@@ -197,11 +197,12 @@ def step_seconds(config: SiloConfig, folder: RunFolder, devices: Sequence[Any] |
     """Guarantee: timed on random tokens, with every row under the cap in use. A real batch's time tells its size."""
     data, heldout = hosts.together(lambda: texts.open_data(config.data))
     start = hosts.together(lambda: origin.find(config, folder, data, heldout).start)
-    model = texts.fit_model(config.model, data, start)
+    resolved = texts.resolve(config, data, start)
+    model = resolved.model
     privacy, row = config.privacy, texts.row_shape(config.data, data)
     mesh = hosts.together(lambda: fit_mesh(config.mesh, model, privacy.batch_size, devices))
     mechanism, room = stand_in_for(privacy, data.units), hosts.on_leader(lambda: memory.available(mesh))
-    size, step = memory.fit_run(dataclasses.replace(config, model=model), mechanism, row, mesh, room)
+    size, step = memory.fit_run(resolved, mechanism, row, mesh, room)
 
     shape, placement = sharding.batch_shape(mechanism.max_batch_size, size, mesh), NamedSharding(mesh, sharding.BATCH)
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=(*shape, *row), dtype=np.int32)

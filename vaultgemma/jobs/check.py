@@ -24,7 +24,7 @@ from vaultgemma.runtime import sharding, signals
 from vaultgemma.storage import files
 from vaultgemma.train import memory, noise_checks
 from vaultgemma.train import mesh as meshes
-from vaultgemma.train.settings import RunConfig
+from vaultgemma.train.settings import ResolvedConfig
 
 _log = logging.getLogger(__name__)
 _ROWS_IN_A_LANE = 64  # Of a timed step, at most.
@@ -110,7 +110,7 @@ def check(config: str | None = None, overrides: configs.Overrides = (), *, scrat
     return result
 
 
-def _read_arguments(config: str, overrides: configs.Overrides, scratch: str | None) -> tuple[RunConfig, Path]:
+def _read_arguments(config: str, overrides: configs.Overrides, scratch: str | None) -> tuple[ResolvedConfig, Path]:
     settings = bench.load(config, overrides)
     given = configs.described(overrides)
     if unused := [override.partition("=")[0] for override in given if not override.startswith(_USED_KEYS)]:
@@ -167,7 +167,7 @@ def _devices() -> str:
     return f"{len(devices)} × {devices[0].device_kind}; hosts: {jax.process_count()}; runtime: {runtime}"
 
 
-def _training(result: Checked, config: RunConfig, mesh: Mesh, parent: Path, stop: threading.Event) -> str:
+def _training(result: Checked, config: ResolvedConfig, mesh: Mesh, parent: Path, stop: threading.Event) -> str:
     missing = None
     try:
         from vaultgemma.jobs import check_training  # Late: no other check needs the data libraries or the accountant.
@@ -197,7 +197,7 @@ def _shared_folder(parent: Path) -> Iterator[Path]:
             files.remove(folder)
 
 
-def _speed(result: Checked, name: str, config: RunConfig, mesh: Mesh, is_default: bool) -> str:
+def _speed(result: Checked, name: str, config: ResolvedConfig, mesh: Mesh, is_default: bool) -> str:
     if not sharding.is_accelerator(mesh):
         raise SkippedError("there is no accelerator; `vaultgemma bench` times a CPU")
     batch_size = min(config.privacy.largest_batch_size, _ROWS_IN_A_LANE * sharding.lanes(mesh))

@@ -1,7 +1,7 @@
 """The `model` section of a config."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from vaultgemma.errors import InputError, check_range
@@ -11,17 +11,20 @@ Kernel = Literal["auto", "plain", "cudnn", "splash"]
 
 # These change how the model is computed and not what it is, so a run may resume with others.
 _SPEED_SETTINGS = ("dtype", "scan_layers", "remat", "attention", "max_logits")
+_SHAPE = ("layers", "width", "heads", "head_size", "mlp_width")
 _TUNING_SETTINGS = ("sequence_length", "lora_rank", "lora_alpha", "lora_targets")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig:
-    layers: int
-    width: int
-    heads: int
+class ModelSettings:
+    """A model as it is asked for. Starting weights bring their own shape, which may then be left unset."""
+
+    layers: int | None = None
+    width: int | None = None
+    heads: int | None = None
     kv_heads: int = 1
-    head_size: int
-    mlp_width: int  # Of the gate and of the up projection, each.
+    head_size: int | None = None
+    mlp_width: int | None = None  # Of the gate and of the up projection, each.
     rope_theta: float = 10_000.0
     norm_epsilon: float = 1e-6
     family: str = "gemma"  # A key of `families.FAMILIES`.
@@ -62,14 +65,36 @@ class ModelConfig:
         check_range("model.context_length", self.context_length, at_least=1)
         check_range("model.lora_rank", self.lora_rank, at_least=0, at_most=4096)
         check_range("model.bos_id", self.bos_id, at_least=0, below=self.vocab_size)
-        if self.heads % self.kv_heads:
+        if self.heads and self.heads % self.kv_heads:
             raise InputError(f"model.kv_heads is {self.kv_heads}; set it to a divisor of model.heads ({self.heads}).")
-        if self.head_size % 2:
+        if self.head_size and self.head_size % 2:
             raise InputError(f"model.head_size is {self.head_size}; the rotary embedding needs an even number.")
 
     def architecture(self) -> dict[str, Any]:
         """The settings that give the weights their meaning."""
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in _SPEED_SETTINGS}
+
+    def check_shape(self) -> None:
+        for name in _SHAPE:
+            if getattr(self, name) is None:
+                raise InputError(f"model.{name} is not set. Add it to the config, or pass model.{name}=VALUE.")
+
+    def resolved(self, **fixed: Any) -> "ModelConfig":
+        """The model itself, with the settings that its data or its starting weights have `fixed`."""
+        settled = dataclasses.replace(self, **fixed)
+        settled.check_shape()
+        return ModelConfig(**vars(settled))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(ModelSettings):
+    """A model whose every setting is known. `field()` takes away the defaults of the class above."""
+
+    layers: int = field()
+    width: int = field()
+    heads: int = field()
+    head_size: int = field()
+    mlp_width: int = field()
 
     def inherited(self) -> dict[str, Any]:
         """The settings that a run takes over when it starts from these weights."""

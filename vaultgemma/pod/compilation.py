@@ -81,8 +81,8 @@ def compile_for(config: RunConfig, topology_name: str, slices: int = 1) -> Compi
     With `data.train` set, its manifest gives the shapes, and no text is read. Otherwise the config gives them.
     """
     data = texts.open_data(config.data)[0] if config.data.train else None
-    model = config.model if data is None else texts.fit_model(config.model, data)
-    model = origin.shaped(model, config.train)
+    config = origin.resolve(config, **(texts.fixed_by(data) if data is not None else {}))
+    model = config.model
     row = (1, model.sequence_length) if data is None else texts.row_shape(config.data, data)
     mesh = meshes.fit_mesh(
         config.mesh, model, config.privacy.largest_batch_size, topology.devices(topology_name, slices)

@@ -130,7 +130,7 @@ def _open(config: SweepConfig, out: Path) -> tuple[SweepConfig, Sequences, dict[
         for key, text in (("data.train", data), ("data.heldout", held)):
             if text is not None:
                 public.check_declared(key, text, "a sweep has no privacy guarantee")
-    config = dataclasses.replace(config, data=folders, model=texts.fit_model(config.model, data))
+    config = dataclasses.replace(config, data=folders, model=config.model.resolved(**texts.fixed_by(data)))
     grid = config.sweep
     # This refuses widths that do not all hold a whole number of heads.
     Family(config.model, grid.widths, _layers(config)).at(math.gcd(*grid.widths))

@@ -21,7 +21,7 @@ from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.schemes import History
 from vaultgemma.runtime import sharding
 from vaultgemma.train.optimizer import OptimizerConfig
-from vaultgemma.train.settings import RunConfig
+from vaultgemma.train.settings import ResolvedConfig
 from vaultgemma.train.state import State, abstract_history, abstract_state
 from vaultgemma.train.step import Loss, make_step
 
@@ -77,7 +77,7 @@ def largest_microbatch(requested: int | str, tokens_per_row: int, mesh: Mesh) ->
 
 
 def compile_for_run(
-    config: RunConfig, mechanism: Mechanism, row: tuple[int, int], mesh: Mesh, loss: Loss | None, steady: bool
+    config: ResolvedConfig, mechanism: Mechanism, row: tuple[int, int], mesh: Mesh, loss: Loss | None, steady: bool
 ) -> tuple[int, Any]:
     """The microbatch size and the compiled step of a job, on which all its hosts agree."""
     room = hosts.on_leader(lambda: available(mesh))
@@ -88,7 +88,7 @@ def compile_for_run(
 
 
 def fit_run(
-    config: RunConfig,
+    config: ResolvedConfig,
     mechanism: Mechanism,
     row: tuple[int, int],
     mesh: Mesh,
@@ -155,7 +155,7 @@ def abstract_batch(units: int, row: tuple[int, ...], microbatch_size: int, mesh:
     shape, placement = sharding.batch_shape(units, microbatch_size, mesh), NamedSharding(mesh, sharding.BATCH)
     return Batch(
         example.abstract((*shape, *row), placement),
-        jax.ShapeDtypeStruct(shape, jnp.bool, sharding=placement),  # type: ignore[arg-type]
+        jax.ShapeDtypeStruct(shape, jnp.bool, sharding=placement),
     )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
@@ -14,12 +14,12 @@ from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
 from vaultgemma.model.pretrained import Model
-from vaultgemma.model.settings import ModelConfig
+from vaultgemma.model.settings import ModelSettings
 from vaultgemma.privacy.ledger import Start, other_silos_of
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.runtime import sharding
 from vaultgemma.storage import digests
-from vaultgemma.train.settings import RunConfig, TrainConfig, check_unchanged
+from vaultgemma.train.settings import ResolvedConfig, RunConfig, TrainConfig, check_unchanged
 
 _log = logging.getLogger(__name__)
 
@@ -93,14 +93,16 @@ def read(source: str) -> Model:
     return dataclasses.replace(model, weights=wide)
 
 
-def check_lora(model: ModelConfig, init_from: str | None) -> None:
+def check_lora(model: ModelSettings, init_from: str | None) -> None:
     if model.lora_rank and not init_from:
         raise InputError("model.lora_rank would freeze random weights. Set train.init_from, or model.lora_rank=0.")
 
 
-def shaped(model: ModelConfig, settings: TrainConfig) -> ModelConfig:
-    """The model that a run would train, for timing or compiling its step."""
-    return dataclasses.replace(model, **read(settings.init_from).config.inherited()) if settings.init_from else model
+def resolve(config: RunConfig, **fixed: Any) -> ResolvedConfig:
+    """With the shape of the starting weights, if any, for timing or compiling a step without opening a run."""
+    if config.train.init_from:
+        fixed |= read(config.train.init_from).config.inherited()
+    return config.resolved(**fixed)
 
 
 def _check_heldout(start: Start, heldout: Sequences) -> None:

@@ -19,7 +19,7 @@ from vaultgemma.storage import files
 from vaultgemma.train import origin as origins
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.origin import Origin
-from vaultgemma.train.settings import RunConfig, check_unchanged
+from vaultgemma.train.settings import ResolvedConfig, check_unchanged
 from vaultgemma.train.state import State, abstract_state, init_state
 
 _log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ _MAY_BEGIN_LATE = ("average/", "optimizer/noise_variance")  # A resume may turn 
 class Saver:
     """Writes a run's checkpoints in the background, one at a time, and retires old ones. Every host calls it alike."""
 
-    def __init__(self, folder: RunFolder, config: RunConfig, notes: dict[str, Any], *, keeps_best: bool) -> None:
+    def __init__(self, folder: RunFolder, config: ResolvedConfig, notes: dict[str, Any], *, keeps_best: bool) -> None:
         """Every checkpoint's record holds the `notes`."""
         self._folder, self._config, self._keeps_best = folder, config, keeps_best
         self._notes = notes | {"model": dataclasses.asdict(config.model), "optimizer": config.optimizer.name}
@@ -76,7 +76,7 @@ class Saver:
         return checkpoint.Save(path, _by_name(state._replace(frozen={})), record)
 
 
-def first_state(config: RunConfig, folder: RunFolder, ledger: Ledger, origin: Origin, mesh: Mesh) -> State:
+def first_state(config: ResolvedConfig, folder: RunFolder, ledger: Ledger, origin: Origin, mesh: Mesh) -> State:
     """Where this start begins: at the newest whole checkpoint, or with none at the starting weights."""
     model, optimizer = config.model, config.optimizer
     if not folder.saved():

@@ -1,11 +1,11 @@
 """The config of a training run. docs/configuration.md lists every key."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from vaultgemma.errors import InputError, check_range
-from vaultgemma.model.settings import ModelConfig
+from vaultgemma.model.settings import ModelConfig, ModelSettings
 from vaultgemma.privacy.lineage import EarlierData
 from vaultgemma.privacy.settings import PrivacyConfig
 from vaultgemma.runtime.sharding import MeshConfig
@@ -74,12 +74,16 @@ class DebugConfig:
 class RunConfig:
     run: OutputConfig
     data: DataConfig
-    model: ModelConfig
+    model: ModelSettings
     privacy: PrivacyConfig
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     debug: DebugConfig = field(default_factory=DebugConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
+
+    def __post_init__(self) -> None:
+        if not self.train.init_from:
+            self.model.check_shape()
 
     def _check_layers(self, depths: dict[str, int]) -> None:
         """Refuse an ε that is asked for beside a switch that ends the guarantee, or on top of a config that has one.
@@ -100,11 +104,18 @@ class RunConfig:
                 f"ε, set {undo}. For a run with no guarantee, leave privacy.epsilon out."
             )
 
-    @staticmethod
-    def _implied(values: dict[str, Any]) -> dict[str, Any]:
-        """Starting weights bring their own shape, so a config that names them need not state one."""
-        shape = {"layers": 1, "width": 1, "heads": values.get("model.kv_heads", 1), "head_size": 2, "mlp_width": 1}
-        return {f"model.{name}": size for name, size in shape.items()} if values.get("train.init_from") else {}
+    def resolved(self, **fixed: Any) -> "ResolvedConfig":
+        """With the model's settings that the data or the starting weights have `fixed`."""
+        sections = {section.name: getattr(self, section.name) for section in fields(RunConfig)}
+        sections["model"] = self.model.resolved(**fixed)
+        return ResolvedConfig(**sections)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolvedConfig(RunConfig):
+    """The settings that a run uses, as against those that were asked for."""
+
+    model: ModelConfig
 
 
 def check_unchanged(

@@ -28,7 +28,7 @@ from vaultgemma.train import origin as origins
 from vaultgemma.train.mesh import for_mesh
 from vaultgemma.train.metrics import MetricsLog
 from vaultgemma.train.progress import Progress
-from vaultgemma.train.settings import RunConfig, check_unchanged
+from vaultgemma.train.settings import ResolvedConfig, RunConfig, check_unchanged
 from vaultgemma.train.state import State
 from vaultgemma.train.step import Loss
 
@@ -54,7 +54,7 @@ class Options:
 class Run:
     """One start of a run: all that is settled before its first step, and where its results go."""
 
-    config: RunConfig  # Its model has the shape of the starting weights, and the data's vocabulary and length.
+    config: ResolvedConfig
     options: Options
     stop: threading.Event
     folder: RunFolder
@@ -72,17 +72,17 @@ class Run:
         return self.ledger.plan.mechanism
 
 
-def open_run(config: RunConfig, options: Options, held: contextlib.ExitStack) -> tuple[Run, State]:
+def open_run(asked: RunConfig, options: Options, held: contextlib.ExitStack) -> tuple[Run, State]:
     """The run and the state that it goes on from. Its lock and its handlers of signals last as long as `held`."""
-    if not (path := config.run.dir):
+    if not (path := asked.run.dir):
         raise InputError("run.dir is not set. Pass run.dir=FOLDER.")
     stop = held.enter_context(signals.stop_requests(options.stop))
     held.enter_context(hosts.explaining_loss())
     folder = hosts.together(lambda: RunFolder(path))
-    completions_only = config.train.loss_on == "completions"
-    data, heldout = hosts.together(lambda: texts.open_data(config.data, completions_only=completions_only))
-    origin = hosts.together(lambda: origins.find(config, folder, data, heldout))
-    config = dataclasses.replace(config, model=texts.fit_model(config.model, data, origin.start))
+    completions_only = asked.train.loss_on == "completions"
+    data, heldout = hosts.together(lambda: texts.open_data(asked.data, completions_only=completions_only))
+    origin = hosts.together(lambda: origins.find(asked, folder, data, heldout))
+    config = texts.resolve(asked, data, origin.start)
     hosts.check_agreement(_shared_by_hosts(config, data, heldout))
     is_scored = heldout is None or options.all_public or hosts.on_leader(lambda: texts.may_score(heldout, data, folder))
     mesh = hosts.together(lambda: _fit_devices(config, options.devices))
@@ -124,7 +124,7 @@ def open_run(config: RunConfig, options: Options, held: contextlib.ExitStack) ->
     return run, state
 
 
-def _fit_devices(config: RunConfig, devices: Sequence[Any] | None) -> Mesh:
+def _fit_devices(config: ResolvedConfig, devices: Sequence[Any] | None) -> Mesh:
     mesh = meshes.fit_mesh(config.mesh, config.model, config.privacy.largest_batch_size, devices)
     if len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
         raise InputError("`devices` leaves out one of the job's hosts. Give every host's devices, or none.")
@@ -135,7 +135,7 @@ def _fit_devices(config: RunConfig, devices: Sequence[Any] | None) -> Mesh:
 
 def _claim(
     folder: RunFolder,
-    config: RunConfig,
+    config: ResolvedConfig,
     data: Sequences,
     start: Start | None,
     driver: str | None,
@@ -201,7 +201,7 @@ def _check_resume(plan: Plan, config: PrivacyConfig, data: Sequences, start: Sta
             _log.warning("This run is older than privacy.%s, and keeps the mechanism in its ledger.", name)
 
 
-def _shared_by_hosts(config: RunConfig, data: Sequences, heldout: Sequences | None) -> dict[str, Any]:
+def _shared_by_hosts(config: ResolvedConfig, data: Sequences, heldout: Sequences | None) -> dict[str, Any]:
     """What all hosts must agree on. They may mount the same folders at different paths."""
     settings: dict[str, Any] = {}
     for name, section in dataclasses.asdict(config).items():
@@ -209,7 +209,7 @@ def _shared_by_hosts(config: RunConfig, data: Sequences, heldout: Sequences | No
     return settings | {"run.dir": None, "data.train": data.id, "data.heldout": None if heldout is None else heldout.id}
 
 
-def _check_used(config: RunConfig, folder: RunFolder, *, is_finished: bool) -> None:
+def _check_used(config: ResolvedConfig, folder: RunFolder, *, is_finished: bool) -> None:
     """Refuse a change to a setting that this start would pass over, since the steps that read it are made."""
     before, now = folder.last_config(), json.loads(json.dumps(dataclasses.asdict(config)))
     unused = {"train": ["seed"]} if folder.saved() else {}
@@ -229,7 +229,7 @@ def _request(config: PrivacyConfig) -> dict[str, Any]:
     return json.loads(json.dumps({name: value for name, value in vars(config).items() if name != "dataset_size"}))
 
 
-def _announce(config: RunConfig, ledger: Ledger, state: State, mesh: Mesh) -> None:
+def _announce(config: ResolvedConfig, ledger: Ledger, state: State, mesh: Mesh) -> None:
     model, mechanism, step = config.model, ledger.plan.mechanism, int(state.step)
     sizes = ", then ".join(f"{phase.batch_size:,}" for phase in mechanism.phases)
     phase = mechanism.phases[0]

@@ -1,19 +1,18 @@
 """A run's training text and its held-out text, and the checks that keep the second public."""
 
 import contextlib
-import dataclasses
 import logging
 from pathlib import Path
+from typing import Any
 
 from vaultgemma.checkpoints import checkpoint
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import public
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
-from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.ledger import Start
 from vaultgemma.storage import files
-from vaultgemma.train.settings import DataConfig
+from vaultgemma.train.settings import DataConfig, ResolvedConfig, RunConfig
 
 _log = logging.getLogger(__name__)
 
@@ -80,9 +79,14 @@ def _has_scored(folder: RunFolder, heldout: Sequences) -> bool:
     return False
 
 
-def fit_model(config: ModelConfig, data: Sequences, start: Start | None = None) -> ModelConfig:
-    fixed = start.model if start else {"vocab_size": data.tokenizer.vocab_size, "bos_id": data.tokenizer.bos_id}
-    return dataclasses.replace(config, sequence_length=data.sequence_length, **fixed)
+def resolve(config: RunConfig, data: Sequences, start: Start | None = None) -> ResolvedConfig:
+    """The data fixes the model's length. Its vocabulary is that of the starting weights, or with none the data's."""
+    return config.resolved(**(fixed_by(data) | (start.model if start else {})))
+
+
+def fixed_by(data: Sequences) -> dict[str, Any]:
+    tokenizer = data.tokenizer
+    return {"sequence_length": data.sequence_length, "vocab_size": tokenizer.vocab_size, "bos_id": tokenizer.bos_id}
 
 
 def row_shape(config: DataConfig, data: Sequences) -> tuple[int, int]:

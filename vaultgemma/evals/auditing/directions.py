@@ -27,7 +27,7 @@ def loss(norm: float, model: ModelConfig, weights: dict[str, Any], example: Exam
     number, shapes = example.tokens.ravel()[0], _shapes(model)
     layers = [math.prod(shape[:-2]) for shape in shapes.values()]
     sizes = np.repeat([float(math.prod(shape[-2:])) for shape in shapes.values()], layers)
-    matrix_sizes = np.where(np.repeat([_is_scale(name) for name in shapes], layers), 0, sizes)
+    matrix_sizes = np.where(np.repeat([_is_vector(model, name) for name in shapes], layers), 0, sizes)
 
     words = jax.random.bits(_key(number), (2 + _count_signs(shapes) // 32,), jnp.uint32)
     bits = (words[1:, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
@@ -40,7 +40,7 @@ def loss(norm: float, model: ModelConfig, weights: dict[str, Any], example: Exam
 
 def loss_of_version_1(norm: float, model: ModelConfig, weights: dict[str, Any], example: Example) -> jax.Array:
     """The canaries of a folder in that format: each has an equal share in every trained matrix."""
-    shapes = {name: shape for name, shape in _shapes(model).items() if not _is_scale(name)}
+    shapes = {name: shape for name, shape in _shapes(model).items() if not _is_vector(model, name)}
     matrices = sum(math.prod(shape[:-2]) for shape in shapes.values())
     signs = jax.random.rademacher(_key(example.tokens.ravel()[0]), (_count_signs(shapes),), jnp.float32)
     return _along(model, weights, example, shapes, signs, jnp.full(matrices, norm / math.sqrt(matrices)))
@@ -63,7 +63,7 @@ def _along(
         inputs, outputs = shapes[name][-2:]
         left = jnp.broadcast_to(signs[:inputs].astype(model.dtype), (example.tokens.size, inputs))
         # Through `matmul`, once, so that a weight that uses book-keeping gets its factors as it does from the decoder.
-        products = bookkeeping.matmul(left, weight[None] if _is_scale(name) else weight)
+        products = bookkeeping.matmul(left, weight[None] if _is_vector(model, name) else weight)
         return jnp.sum(products * signs[inputs:]) / (example.tokens.size * math.sqrt(inputs * outputs))
 
     parts: list[jax.Array] = []
@@ -82,7 +82,7 @@ def _shapes(model: ModelConfig) -> Shapes:
     """Of the trained weights. A norm scale is a matrix of one row."""
     trained = lora.split(model, decoder.weight_shapes(model))[0]
     return {
-        name: (*weight.shape[:-1], 1, weight.shape[-1]) if _is_scale(name) else weight.shape
+        name: (*weight.shape[:-1], 1, weight.shape[-1]) if _is_vector(model, name) else weight.shape
         for name, weight in trained.items()
     }
 
@@ -91,8 +91,8 @@ def _count_signs(shapes: Shapes) -> int:
     return sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in shapes.values())
 
 
-def _is_scale(name: str) -> bool:
-    return name.endswith(".scale")
+def _is_vector(model: ModelConfig, name: str) -> bool:
+    return decoder.declarations(model)[name].is_vector
 
 
 def _key(number: jax.Array) -> jax.Array:
