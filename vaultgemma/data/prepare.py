@@ -96,6 +96,7 @@ def prepare(
     benchmarks = [decontaminate] if isinstance(decontaminate, str | Path) else decontaminate
     filters = _filter_config(filters)
     filters = filters.settled(unit or "sequence", has_prompts=reading.has_prompts, has_benchmarks=bool(benchmarks))
+    tokenizer = _load_tokenizer(tokenizer)
     found = sources_for(inputs, reading)
     job = Job(
         work=out.resolve().with_name(f".{out.resolve().name}.preparing"),
@@ -105,7 +106,7 @@ def prepare(
         reading=reading,
         filters=filters,
         benchmarks=tuple(files.local_path(path).absolute() for path in benchmarks),
-        tokenizer=_load_tokenizer(tokenizer),
+        tokenizer=tokenizer,
         allow_private_tokenizer=allow_private_tokenizer,
         public=public,
         unit=unit or "sequence",
