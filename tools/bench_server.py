@@ -28,13 +28,11 @@ from vaultgemma import config
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.federated.settings import ServerConfig
 from vaultgemma.federated.shared_model import SharedWeights
-from vaultgemma.federated.status import Status, Stretch
-from vaultgemma.federated.transport import messages as wire
-from vaultgemma.federated.transport import socket as resident
+from vaultgemma.federated.transport import messages
+from vaultgemma.federated.transport import socket as sockets
 from vaultgemma.federated.transport.flower import keys, setup
 from vaultgemma.privacy.lineage import Spending
 from vaultgemma.privacy.mechanism import Mechanism, Phase
-from vaultgemma.storage import files
 from vaultgemma.train.optimizer import OptimizerConfig
 
 MODEL = {"layers": 8, "width": 1024, "heads": 8, "head_size": 128, "mlp_width": 3328, "sequence_length": 1024}
@@ -52,26 +50,34 @@ class StandIn:
         self.name, self.identity, self.length, self.rounds = name, identity, length, 0
 
     def handle(self, content: bytes) -> bytes:
-        request = wire.unpack(content)
-        if request.kind == "hello":
-            return wire.pack("hello", status=self.status(), identity=self.identity)
-        offset, limit = request.get("offset", int), request.get("limit", int)
-        if request.kind == "fetch":
-            return wire.pack("piece", self.piece(offset, limit), offset=offset)
-        if (offset := offset + len(request.payload)) < self.length:
-            return wire.pack("more", offset=offset)
-        task = wire.Task.of(request)
-        self.rounds, stretch = task.round + 1, Stretch(task.round, task.round, 1)
-        header = {"status": self.status(), "task": files.digest(vars(task)), "stretch": stretch}
-        return wire.pack("update", self.piece(0, limit), **header)
+        return messages.pack(self.answer(messages.unpack(content, messages.Request)))
+
+    def answer(self, request: messages.Request) -> messages.Reply:
+        if isinstance(request, messages.Greet):
+            return messages.Hello(profile=self.profile(), identity=self.identity)
+        task = request.task
+        if isinstance(request, messages.Fetch):
+            return messages.Piece(task=task.digest, payload=self.piece(request.offset, request.limit))
+        received = request.offset + len(request.payload)
+        if received < self.length:
+            return messages.More(offset=received)
+        self.rounds = task.round + 1
+        return messages.Update(
+            profile=self.profile(),
+            task=task.digest,
+            stretch=messages.Stretch(task.round, task.round, 1),
+            earlier_plan=False,
+            key="",
+            payload=self.piece(0, request.limit),
+        )
 
     def piece(self, offset: int, limit: int) -> bytes:
         return np.full(min(limit, self.length - offset) // 4, 1e-5, "<f4").tobytes()
 
-    def status(self) -> dict:
+    def profile(self) -> messages.Profile:
         spending = Spending(run_id=self.name, mechanism=MECHANISM, draws=self.rounds, data_id=self.name, silo=self.name)
         optimizer = OptimizerConfig(name="sgd", learning_rate=0.1)
-        return Status(size=1, local_steps=1, optimizer=optimizer, spending=spending, turn=self.rounds).as_dict()
+        return messages.Profile(size=1, local_steps=1, optimizer=optimizer, spending=spending, turn=self.rounds)
 
 
 @contextlib.contextmanager
@@ -79,11 +85,11 @@ def silos(stand_ins: list[StandIn], folder: Path, address: setup.Address) -> Ite
     from vaultgemma.federated.transport.flower.relay import relay
 
     stop = threading.Event()
-    with contextlib.ExitStack() as sockets, ThreadPoolExecutor(2 * len(stand_ins)) as pool:
+    with contextlib.ExitStack() as held, ThreadPoolExecutor(2 * len(stand_ins)) as pool:
         try:
             for silo in stand_ins:
                 path = folder / f"{silo.name}.sock"
-                pool.submit(resident.serve, sockets.enter_context(resident.listening(path)), silo.handle, stop)
+                pool.submit(sockets.serve, held.enter_context(sockets.listening(path)), silo.handle, stop)
                 pool.submit(relay, address, folder / "server.crt", path.with_suffix(".key"), path, stop)
             yield
         finally:
@@ -112,8 +118,8 @@ def describe(server: ServerConfig) -> tuple[dict, int]:
     """What a silo must say of its model, and how many weights it shares."""
     tokenizer = ByteTokenizer()
     model = dataclasses.replace(server.model, vocab_size=tokenizer.vocab_size, bos_id=tokenizer.bos_id)
-    layout = SharedWeights(model, None, "")
-    return layout.identity(model, tokenizer.identity, None), layout.size
+    shared = SharedWeights(model, None, "")
+    return shared.identity(model, tokenizer.identity, None), shared.size
 
 
 def peak_memory(command: list) -> tuple[dict, int]:

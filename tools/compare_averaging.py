@@ -85,13 +85,18 @@ def excess_losses(setting: Setting, algorithm: str, seed: int) -> np.ndarray:
 def rounds_to_target(curves: np.ndarray) -> str:
     reached = [int(np.argmax(curve <= TARGET)) + 1 for curve in curves if curve.min() <= TARGET]
     spread = f"{np.median(reached):.0f} ({min(reached)} to {max(reached)})" if reached else "never"
-    return spread + f", in {len(reached)} of {SEEDS} seeds" * (0 < len(reached) < SEEDS)
+    if 0 < len(reached) < SEEDS:
+        spread += f", in {len(reached)} of {SEEDS} seeds"
+    return spread
 
 
 def main(plot: str) -> None:
     figure = Figure(figsize=(9, 6), layout="constrained")
     for setting, axes in zip(SETTINGS, figure.subplots(2, 2, sharex=True, sharey=True).flat, strict=True):
-        for algorithm in ("fednova", "fedavg", "fednova_noise")[: 2 + (setting.noise is not None)]:
+        algorithms = ["fednova", "fedavg"]
+        if setting.noise is not None:
+            algorithms.append("fednova_noise")
+        for algorithm in algorithms:
             curves = np.array([excess_losses(setting, algorithm, seed) for seed in range(SEEDS)])
             last = curves[:, -20:].mean(1)
             final = f"{last.mean():.3f} ({last.min():.3f} to {last.max():.3f})"

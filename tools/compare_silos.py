@@ -51,13 +51,15 @@ def prepare_silos(source: Path, out: Path) -> list[str]:
     with gzip.open(source, "rt", encoding="utf-8") as file:
         for record in map(json.loads, file):
             page = pages[record["silo"]].setdefault(record["user"], len(pages[record["silo"]]))
-            for name in (record["silo"], "pooled") if page % 10 == 0 else ("heldout",) * (page % 40 == 5):
-                texts[name].append(record["text"])
+            if page % 10 == 0:
+                texts[record["silo"]].append(record["text"])
+                texts["pooled"].append(record["text"])
+            elif page % 40 == 5:
+                texts["heldout"].append(record["text"])
     for name, documents in texts.items():
         if not (out / name).exists():
-            (lines := out / f"{name}.jsonl").write_text(
-                "".join(json.dumps({"text": text}) + "\n" for text in documents)
-            )
+            lines = out / f"{name}.jsonl"
+            lines.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
             prepare([lines], out / name, sequence_length=32, tokenizer=ByteTokenizer(), filters=False, public=True)
     return sorted(pages, key=lambda name: -Sequences(out / name).units)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from vaultgemma.checkpoints import checkpoint
+from vaultgemma.checkpoints import checkpoint, federation
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.errors import InputError
@@ -20,7 +20,6 @@ from vaultgemma.huggingface.source import Source, locate
 from vaultgemma.model import lora
 from vaultgemma.model.pretrained import Model
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.privacy import federation
 from vaultgemma.privacy import ledger as ledgers
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.storage import files

@@ -10,14 +10,14 @@ import threading
 import jax
 import numpy as np
 
+from tests.federated import wire
 from tests.federated.tiny import NAMES
 from vaultgemma import runs
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.federated import server, silo
 from vaultgemma.federated.compression import Codec
-from vaultgemma.federated.local import LocalLink
+from vaultgemma.federated.local import LocalTransport
 from vaultgemma.federated.shared_model import SharedWeights
-from vaultgemma.federated.transport import messages as wire
 from vaultgemma.storage import files
 
 
@@ -50,15 +50,24 @@ class Silos(contextlib.ExitStack):
         return RunFolder(self.tiny.folder / name).open_ledger().draws_spent
 
 
+NO_OTHERS = {"runs": [], "together": []}
+USUAL_FIELDS = {
+    "greet": {"other_runs": NO_OTHERS},
+    "train": {"other_runs": NO_OTHERS, "limit": 2**20, "charged": 0, "most_steps": 1000},
+    "mask": {"limit": 2**20, "length_unit": 1.0},
+    "fetch": {"limit": 2**20},
+}
+
+
 class Asker:
     def __init__(self, silos, name="c"):
         self.silos, self.name = silos, name
-        shapes = self.send("hello").header["identity"]["the shared weights"]
+        shapes = self.send("greet").header["identity"]["the shared weights"]
         self.layout, size = files.digest(shapes), sum(map(np.prod, shapes.values()))
         self.weights = np.random.default_rng(0).normal(0, 0.1, size).astype(np.float32)
 
     def send(self, kind, payload=b"", **header):
-        return wire.unpack(self.silos.handle(self.name, wire.pack(kind, payload, **{"limit": 2**20} | header)))
+        return wire.unpack(self.silos.handle(self.name, wire.pack(kind, payload, **USUAL_FIELDS[kind] | header)))
 
     def task(self, round, weights=None, **changes):
         digest = hashlib.sha256(self.weights if weights is None else weights).hexdigest()
@@ -77,9 +86,9 @@ class Asker:
 IMPATIENT = ("data.heldout=null", "data.tokenizer=bytes", "federation.patience_seconds=0", "federation.rounds=2")
 
 
-def serve(silos, *overrides, link=None, stop=None, **handlers):
-    link = link or LocalLink(silos.handlers | handlers)
-    return server.serve(silos.tiny.server(*IMPATIENT, *overrides), link, stop=stop)
+def serve(silos, *overrides, transport=None, stop=None, **handlers):
+    transport = transport or LocalTransport(silos.handlers | handlers)
+    return server.serve(silos.tiny.server(*IMPATIENT, *overrides), transport, stop=stop)
 
 
 def taking_part(result):

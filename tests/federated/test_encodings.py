@@ -5,7 +5,7 @@ import pytest
 
 from vaultgemma.federated import masking
 from vaultgemma.federated.compression import BLOCK, Codec
-from vaultgemma.federated.transport import messages as wire
+from vaultgemma.federated.transport.messages import ProtocolError
 
 VALUES = np.random.default_rng(0).normal(size=2 * BLOCK + 777).astype(np.float32)
 
@@ -34,7 +34,7 @@ def test_top_k_keeps_the_largest_of_each_block_exactly():
 
 
 def test_an_index_beyond_the_weights_is_refused():
-    with pytest.raises(wire.ProtocolError, match="index"):
+    with pytest.raises(ProtocolError, match="index"):
         decoded(Codec("topk", 0.1, 10), bytes(4) + (10).to_bytes(2, "little"))
 
 
@@ -65,16 +65,5 @@ def test_no_word_of_a_mask_comes_twice():
 @pytest.mark.parametrize("others", [{}, {"b": "00" * 32}, {"b": "xyz"}])
 def test_a_cohort_that_would_hide_nothing_is_refused(others):
     masker = masking.Masker()
-    with pytest.raises(wire.ProtocolError, match="cohort"):
+    with pytest.raises(ProtocolError, match="cohort"):
         masker.mask(np.zeros(3), 0.5, "a", {"a": masker.public} | others, "task")
-
-
-def test_a_message_shows_damage_and_another_version(monkeypatch):
-    content = wire.pack("piece", b"abc", offset=3)
-    assert (wire.unpack(content).get("offset", int), wire.unpack(content).payload) == (3, b"abc")
-    for damaged in (content[:-1], content[:-1] + b"d", b""):
-        with pytest.raises(wire.ProtocolError, match="damaged"):
-            wire.unpack(damaged)
-    monkeypatch.setattr(wire, "VERSION", 0)
-    with pytest.raises(wire.VersionError, match="version 1"):
-        wire.unpack(content)

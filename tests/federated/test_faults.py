@@ -5,12 +5,12 @@ import shutil
 import numpy as np
 import pytest
 
+from tests.federated import wire
 from tests.federated.silos import Silos, serve, taking_part, vector
 from tests.federated.tiny import NAMES, STEPS, Tiny
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.errors import RunError
-from vaultgemma.federated.status import Status
-from vaultgemma.federated.transport import messages as wire
+from vaultgemma.federated import fednova
 from vaultgemma.privacy import accounting
 
 SECURE = "federation.secure_aggregation=true"
@@ -38,8 +38,8 @@ def edited(content, edit):
 
 
 def claiming(silos, name, edit):
-    """A handler whose every status is edited."""
-    return lambda request: edited(silos.handle(name, request), lambda header: edit(header["status"]))
+    """A handler whose every profile is edited."""
+    return lambda request: edited(silos.handle(name, request), lambda header: edit(header["profile"]))
 
 
 def rounds_paid(silos):
@@ -60,7 +60,7 @@ def restoring(silos, saved, restored, *, heeds):
                 shutil.rmtree(folder / "c")
                 shutil.copytree(folder / "backup", folder / "c")
             asked.append(request)
-        request = request if heeds else edited(request, lambda header: header.pop("charged", None))
+            request = request if heeds else edited(request, lambda header: header.update(charged=0))
         reply = silos.handle("c", request)
         sent.extend(wire.unpack(reply).header.get("stretch", [])[2:])
         return reply
@@ -128,7 +128,8 @@ def test_a_silo_that_the_quorum_needs_gets_one_more_try_at_masking(shared, tmp_p
 @pytest.mark.parametrize("key", ["zz", "00" * 32, "01" + "00" * 31, "09" * 31])
 def test_a_bad_key_costs_the_others_nothing(shared, tmp_path, key):
     def bad(request):
-        return edited(shared.handle("c", request), lambda header: header.update(key=key))
+        reply = shared.handle("c", request)
+        return reply if round_of(request) is None else edited(reply, lambda header: header.update(key=key))
 
     before = rounds_paid(shared)
     assert taking_part(serve(shared, f"run.dir={tmp_path}", SECURE, "federation.rounds=1", c=bad)) == ["ab"]
@@ -136,7 +137,7 @@ def test_a_bad_key_costs_the_others_nothing(shared, tmp_path, key):
 
 
 def test_a_rate_is_checked_after_a_restart_and_a_mended_silo_returns(shared, tmp_path):
-    wild = claiming(shared, "c", lambda status: status["optimizer"].update(learning_rate=100.0))
+    wild = claiming(shared, "c", lambda profile: profile["optimizer"].update(learning_rate=100.0))
 
     def restarted(request):
         return wild(request) if round_of(request) in (1, 2) else shared.handle("c", request)
@@ -149,8 +150,8 @@ def test_a_rate_is_checked_after_a_restart_and_a_mended_silo_returns(shared, tmp
     ("adams", "rate", "expected"), [("c", 100.0, "ab"), ("c", 1e-3, "abc"), ("ab", 1e-4, "abc"), ("ab", 1e-2, "abc")]
 )
 def test_rates_are_compared_across_optimizers(shared, tmp_path, adams, rate, expected):
-    def adam(status):
-        status["optimizer"].update(name="adamw", learning_rate=rate)
+    def adam(profile):
+        profile["optimizer"].update(name="adamw", learning_rate=rate)
 
     handlers = {name: claiming(shared, name, adam) for name in adams}
     assert taking_part(serve(shared, f"run.dir={tmp_path}", "federation.rounds=1", **handlers)) == [expected]
@@ -177,8 +178,9 @@ def test_a_change_of_local_steps_does_not_wedge_the_round(shared, tmp_path, step
 
 def test_an_earlier_plan_cannot_exceed_the_servers(shared, tmp_path, caplog):
     def inflate(header):
-        header["status"]["local_steps"] = 1
-        header["earlier_plan"] = True
+        header["profile"]["local_steps"] = 1
+        if header["kind"] == "update":
+            header["earlier_plan"] = True
 
     overrides = f"run.dir={tmp_path}", "federation.rounds=1", "silos.c.local_steps=1"
     result = serve(shared, *overrides, c=lambda request: edited(shared.handle("c", request), inflate))
@@ -196,13 +198,13 @@ def test_nobody_pays_for_a_round_that_cannot_reach_its_quorum(silos, tmp_path):
 
 def test_a_large_length_fits_under_the_masks(tiny, monkeypatch):
     """Adam with C = 0.1, B = 4096 and σ = 1 has this noise, so rates that sum to 7 give a length of 2.9e5."""
-    terms, noise = Status.terms, 0.1 / 4096
+    terms, noise = fednova.silo_terms, 0.1 / 4096
 
     def like_adam(*arguments):
         plain = terms(*arguments)
         return plain._replace(length=plain.length * 12 / noise, weight=noise / 12)
 
-    monkeypatch.setattr(Status, "terms", like_adam)
+    monkeypatch.setattr(fednova, "silo_terms", like_adam)
     results = []
     for secure in ("false", "true"):
         with Silos(Tiny(tiny.folder / secure, tiny.data)) as silos:

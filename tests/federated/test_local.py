@@ -13,7 +13,7 @@ from vaultgemma import runs
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.errors import InputError
 from vaultgemma.federated import server
-from vaultgemma.federated.local import LocalLink
+from vaultgemma.federated.local import LocalTransport
 from vaultgemma.privacy import accounting, federation
 from vaultgemma.privacy.lineage import Lineage, Spending
 
@@ -23,7 +23,9 @@ SHORT = ("privacy.steps=120", "federation.rounds=1")
 def test_one_machine_gives_the_weights_of_a_server_with_silos_of_their_own(tiny):
     together = tiny.federate(*SHORT)
     with Silos(tiny) as silos:
-        apart = server.serve(tiny.server("federation.rounds=1", "train.microbatch_size=8"), LocalLink(silos.handlers))
+        apart = server.serve(
+            tiny.server("federation.rounds=1", "train.microbatch_size=8"), LocalTransport(silos.handlers)
+        )
     assert (together.weights_digest, together.heldout_loss) == (apart.weights_digest, apart.heldout_loss)
     assert not together.private and not runs.read_report(together.run_dir)["private"]
 

@@ -1,4 +1,4 @@
-"""The server with real silos, over links that misbehave."""
+"""The server with real silos, over transports that misbehave."""
 
 import collections
 import functools
@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import pytest
 
+from tests.federated import wire
 from tests.federated.silos import Silos, serve, taking_part, vector
 from tests.federated.tiny import NAMES, STEPS, Tiny
 from tests.running import flip_bit
@@ -15,9 +16,8 @@ from vaultgemma import runs
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.federated.local import LocalLink
-from vaultgemma.federated.transport import messages as wire
-from vaultgemma.federated.transport.messages import Reply
+from vaultgemma.federated.local import LocalTransport
+from vaultgemma.federated.transport.messages import Delivery
 from vaultgemma.privacy import accounting, report
 
 
@@ -62,7 +62,7 @@ def test_a_round_is_the_formula(shared, tmp_path, algorithm):
     np.testing.assert_allclose(vector(result), expected, atol=1e-6)
 
 
-class RoughLink(LocalLink):
+class RoughTransport(LocalTransport):
     """It shuffles, repeats and loses requests and replies, and sometimes says that one is lost."""
 
     def __init__(self, handlers):
@@ -78,15 +78,15 @@ class RoughLink(LocalLink):
             self._queue.append(self._queue[0])
         (reply,) = super().receive(timeout)
         self.largest = max(self.largest, len(request), len(reply.content))
-        return [] if luck > 0.9 else [Reply(ticket, None)] if luck > 0.8 else [reply, reply]
+        return [] if luck > 0.9 else [Delivery(ticket, None)] if luck > 0.8 else [reply, reply]
 
 
-def test_the_weights_do_not_depend_on_the_link(silos, plain):
-    link = RoughLink(silos.handlers)
+def test_the_weights_do_not_depend_on_the_transport(silos, plain):
+    transport = RoughTransport(silos.handlers)
     overrides = "federation.piece_bytes=8000", "federation.resend_seconds=0.05", "federation.patience_seconds=300"
-    result = serve(silos, "federation.momentum=0.5", *overrides, link=link)
+    result = serve(silos, "federation.momentum=0.5", *overrides, transport=transport)
     assert (result.weights_digest, result.silos) == (plain.weights_digest, plain.silos)
-    assert link.largest < 8000 + 2000
+    assert transport.largest < 8000 + 2000
 
 
 @pytest.mark.usefixtures("unrounded")
@@ -119,7 +119,8 @@ def test_a_server_that_crashes_in_a_round_resumes_to_the_same_weights_and_charge
 
 def test_a_damaged_round_is_done_again_and_paid_for_again(shared, tmp_path):
     before = serve(shared, f"run.dir={tmp_path}")
-    flip_bit(max((tmp_path / "server").glob("0*")) / "weights")
+    newest = max((tmp_path / "server").glob("0*"))
+    flip_bit(max(newest.glob("**/d/*"), key=lambda path: path.stat().st_size))
     after = serve(shared, f"run.dir={tmp_path}", "federation.compression=int8")
     assert (after.rounds, after.silos["c"]["steps"]) == (2, before.silos["c"]["steps"] + 4)
 
@@ -139,7 +140,7 @@ def test_each_epsilon_covers_all_of_a_silos_steps_and_a_spent_silo_stops(tiny):
         silos.start("b", "silo.local_steps=24")
         silos.start("c", "silo.local_steps=50")
         handlers = {name: functools.partial(handle, name) for name in NAMES}
-        result = serve(silos, "federation.rounds=5", link=LocalLink(handlers))
+        result = serve(silos, "federation.rounds=5", transport=LocalTransport(handlers))
     assert taking_part(result) == ["abc", "bc", "abc", "ab", "ab"]
     assert requests["c"] == 4 and [silo["retired"] for silo in result.silos.values()] == [False, True, True]
     spent = []
@@ -179,9 +180,9 @@ def changing(key, change):
         (changing("stretch", lambda old: [*old[:2], 40]), "not its plan"),
         (changing("stretch", lambda old: [old[0], old[1] + 1, 1]), "has not paid"),
         (changing("stretch", lambda old: [old[0] - 1, old[1] - 1, 1]), "in the model already"),
-        (changing("status", lambda old: old | {"spending": old["spending"] | {"draws": 0}}), "has gone back"),
-        (changing("status", lambda old: old | {"optimizer": {"decay": 3}}), "malformed"),
-        (changing("status", lambda old: old | {"local_steps": 2}), "the server's plan has 1"),
+        (changing("profile", lambda old: old | {"spending": old["spending"] | {"draws": 0}}), "has gone back"),
+        (changing("profile", lambda old: old | {"optimizer": {"decay": 3}}), "malformed"),
+        (changing("profile", lambda old: old | {"local_steps": 2}), "the server's plan has 1"),
     ],
 )
 def test_a_bad_update_is_left_out(shared, tmp_path, caplog, edit, words):
@@ -192,8 +193,8 @@ def test_a_bad_update_is_left_out(shared, tmp_path, caplog, edit, words):
         payload = edit(header, payload)
         return wire.pack(payload=payload, **header)
 
-    link = LocalLink({"a": bad, "b": shared.handlers["b"]})
-    result = serve(shared, f"run.dir={tmp_path}", "silos.a.local_steps=1", "federation.quorum=1", link=link)
+    transport = LocalTransport({"a": bad, "b": shared.handlers["b"]})
+    result = serve(shared, f"run.dir={tmp_path}", "silos.a.local_steps=1", "federation.quorum=1", transport=transport)
     assert taking_part(result) == ["ab", "b"] and words in caplog.text
 
 
@@ -208,7 +209,7 @@ def test_a_silo_with_another_model_or_a_wild_rate_is_never_asked_to_train(shared
         return handle
 
     misshapen = hello("a", lambda header: header["identity"]["the shared weights"]["embedding.table"].reverse())
-    wild = hello("c", lambda header: header["status"]["optimizer"].update(learning_rate=5.0))
+    wild = hello("c", lambda header: header["profile"]["optimizer"].update(learning_rate=5.0))
     with pytest.raises(RunError, match=r"Round 1 has failed 4 times.*about the shared weights.*learning rate"):
         serve(shared, f"run.dir={tmp_path}", a=misshapen, c=wild)
 
@@ -224,8 +225,8 @@ def test_silos_take_turns_and_a_stop_keeps_the_rounds_so_far(shared, tmp_path):
             stop.set()
         return shared.handle(name, request)
 
-    link = LocalLink({name: functools.partial(handle, name) for name in NAMES})
-    assert serve(shared, *overrides, link=link, stop=stop).rounds == 1
+    transport = LocalTransport({name: functools.partial(handle, name) for name in NAMES})
+    assert serve(shared, *overrides, transport=transport, stop=stop).rounds == 1
     result = serve(shared, *overrides)
     assert result.finished and sorted(taking_part(result)) == ["ab", "ac", "bc"]
 

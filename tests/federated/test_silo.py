@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests.federated import wire
 from tests.federated.silos import Asker, Silos
 from tests.federated.tiny import Tiny
 from tests.running import flip_bit, prepare_text
@@ -16,8 +17,6 @@ from vaultgemma import runs
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.federated import journal, masking, silo, trainer
-from vaultgemma.federated.status import Status
-from vaultgemma.federated.transport import messages as wire
 from vaultgemma.privacy import report
 from vaultgemma.train import loop, memory, saving
 from vaultgemma.train.start import Options
@@ -81,17 +80,19 @@ def test_bad_requests_get_an_error_and_cost_nothing(silos):
     assert silos.charged("c") == 0
 
     wishes = {"local_steps": 50, "noise_multiplier": 0, "debug": {"seed": 3}}
-    reply = asker.send("train", asker.weights.tobytes(), task=asker.task(1) | wishes, turn=1, offset=0, **wishes)
-    assert (silos.charged("c"), Status.of(reply).spending.mechanism.phases[0].noise_multiplier) == (4, 2)
+    assert asker.train(1, **wishes).kind == "error"
+    assert asker.send("train", asker.weights.tobytes(), task=asker.task(1), turn=1, offset=0, **wishes).kind == "error"
+    (phase,) = asker.train(1).header["profile"]["spending"]["mechanism"]["phases"]
+    assert (silos.charged("c"), phase["noise_multiplier"]) == (4, 2)
 
 
 def test_a_header_is_the_same_whatever_the_text_the_samples_and_the_time(silos):
     def headers(*overrides):
         silos.start("c", "debug.seed=null", "silo.size=9", *overrides)
         asker = Asker(silos)
-        text = json.dumps([asker.send("hello").header, asker.train(1).header])
-        spending = Status.of(asker.send("hello")).spending
-        return text.replace(spending.run_id, "").replace(spending.data_id, "")
+        text = json.dumps([asker.send("greet").header, asker.train(1).header])
+        spending = asker.send("greet").header["profile"]["spending"]
+        return text.replace(spending["run_id"], "").replace(spending["data_id"], "")
 
     folder = silos.tiny.folder
     prepare_text(silos.tiny.data.joinpath("c.txt").read_text().upper(), folder / "upper")
@@ -100,7 +101,7 @@ def test_a_header_is_the_same_whatever_the_text_the_samples_and_the_time(silos):
 
 def test_a_reply_waits_for_the_end_of_its_period(silos, monkeypatch):
     opened, waits = silos.start("c", "silo.round_seconds=1000"), []
-    monkeypatch.setattr(silo, "time", types.SimpleNamestrainer(monotonic=iter([50.0, 1350.0]).__next__))
+    monkeypatch.setattr(silo, "time", types.SimpleNamespace(monotonic=iter([50.0, 1350.0]).__next__))
     monkeypatch.setattr(opened.stop, "wait", waits.append)
     assert (Asker(silos).train(1).kind, waits) == ("update", [700])
 
@@ -148,7 +149,7 @@ def test_personal_weights_stay_in_the_silo_and_survive_a_restart(tiny):
     def after_two_rounds(name, restart):
         with Silos(tiny, "silo.personal=final_norm.*, *.mlp.*", f"run.dir={tiny.folder / name}") as silos:
             asker = Asker(silos)
-            assert not any("mlp." in name for name in asker.send("hello").header["identity"]["the shared weights"])
+            assert not any("mlp." in name for name in asker.send("greet").header["identity"]["the shared weights"])
             asker.train(1)
             if restart:
                 silos.start("c")
@@ -206,7 +207,7 @@ def test_steps_are_fitted_on_full_synthetic_batches_and_kept_on_a_resume(tiny, m
     with monkeypatch.context() as patch:
         patch.setattr(memory, "fit_run", watched)
         patch.setattr(Sequences, "read", crash)
-        patch.setattr(trainer, "time", types.SimpleNamestrainer(perf_counter=itertools.count(0, 0.5).__next__))
+        patch.setattr(trainer, "time", types.SimpleNamespace(perf_counter=itertools.count(0, 0.5).__next__))
         run, steps = trainer.planned(config, jax.devices()[:1])
     assert (steps, run.privacy.steps) == (40, 120)
     assert [int(batch.is_real.sum()) for batch in batches] == [48] * 4

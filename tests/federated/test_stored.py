@@ -8,9 +8,11 @@ import jax
 import pytest
 
 from vaultgemma import config, runs
+from vaultgemma.checkpoints import federation
+from vaultgemma.data.sequences import Sequences
 from vaultgemma.federated import local
 from vaultgemma.federated.settings import LocalConfig
-from vaultgemma.storage import digests
+from vaultgemma.storage import digests, files
 
 
 @pytest.fixture
@@ -44,3 +46,16 @@ def test_stored_silos_repeat_their_replies_to_a_server_that_lost_its_round(then)
     result = federate("federation.stop_after=1")
     assert (result.rounds, steps(result)) == (1, [2, 2])
     assert result.heldout_loss == pytest.approx(then["heldout_loss"], rel=1e-5)
+
+
+def test_a_round_of_version_2_opens_beside_a_save_that_a_kill_left_unfinished(then):
+    path = Path("run/server/00000002/round.json")
+    added = {"version": 2, "start": {"foreign": [], "runs": []}, "heldout_id": Sequences("heldout").id}
+    record = files.read_sealed(path, 1) | added
+    path.unlink()
+    files.write_sealed(path, record)
+    Path("run/server/00000003/arrays").mkdir(parents=True)
+    Path("run/server/.partial-00000003").touch()
+    assert federation.last_round(Path("run/server")) == record
+    assert federate("federation.stop_after=2").rounds == 2
+    assert files.all_entries(Path("run/server")) == ["00000002", "00000003"]

@@ -80,10 +80,11 @@ def test_the_report_after_a_kill_counts_all_that_was_spent_and_more_rounds_resum
 
 def test_a_server_can_tell_a_silo_of_more_runs_and_never_of_fewer(silos):
     asker = Asker(silos)
-    own = asker.send("hello").header["status"]["spending"]
+    own = asker.send("greet").header["profile"]["spending"]
     for told in (own | {"run_id": "old", "draws": 9}, own | {"run_id": "old", "draws": 2}, own | {"draws": 50}):
-        assert asker.send("hello", beside={"runs": [told]}).kind == "hello"
-    assert asker.send("hello", beside={"runs": [own | {"run_id": "new", "draws": 1.5}]}).kind == "error"
+        assert asker.send("greet", other_runs={"runs": [told], "together": []}).kind == "hello"
+    for wrong in ([own | {"run_id": "new", "draws": 1.5}], [own] * 257):
+        assert asker.send("greet", other_runs={"runs": wrong, "together": []}).kind == "error"
     found = runs.read_report(silos.tiny.folder / "c")
     assert [run["steps"] for run in found["earlier_runs"]] == [9] and found["steps_charged"] == 0
 

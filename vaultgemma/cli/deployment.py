@@ -65,8 +65,8 @@ def serve(
 
         settings = configs.load(ServerConfig, config, overrides or [])
         names, piece_bytes = list(settings.silos), settings.federation.piece_bytes
-        with superlink.listening(address, files.local_path(keys), names, piece_bytes) as link:
-            result = server.serve(settings, link, stop=stop)
+        with superlink.listening(address, files.local_path(keys), names, piece_bytes) as transport:
+            result = server.serve(settings, transport, stop=stop)
     show(as_json, dataclasses.asdict(result), wrap(str(result)))
 
 
@@ -89,13 +89,13 @@ def silo(
         from vaultgemma import config as configs
         from vaultgemma import hosts as job
         from vaultgemma.federated.settings import SiloConfig
-        from vaultgemma.federated.transport import socket as resident
+        from vaultgemma.federated.transport import socket as sockets
 
         with with_peers, contextlib.ExitStack() as stack:
             settings = job.together(lambda: configs.load(SiloConfig, config, overrides or []))
             private = [files.stored_path(folder) for folder in (settings.data.train, settings.run.dir) if folder]
             listener = job.together(
-                lambda: stack.enter_context(resident.listening(path, group, private)) if job.is_leader() else None
+                lambda: stack.enter_context(sockets.listening(path, group, private)) if job.is_leader() else None
             )
             from vaultgemma.federated.silo import opened
 
@@ -104,7 +104,7 @@ def silo(
                     own.trainer.follow()
                 else:
                     _log.info("Silo %s is ready for its relay at %s.", own.name, path)
-                    resident.serve(listener, own.handle, stop)
+                    sockets.serve(listener, own.handle, stop)
 
 
 def relay(

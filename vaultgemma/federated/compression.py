@@ -18,7 +18,7 @@ def blocks(size: int) -> Iterator[slice]:
 
 
 class Codec:
-    """The length of the bytes depends on the size alone."""
+    """Encodes vectors of `size` values, always in `length` bytes. `fraction` is the share that top-k keeps."""
 
     def __init__(self, method: Compression, fraction: float, size: int) -> None:
         self._method, self._fraction, self._size = method, fraction, size
@@ -34,16 +34,22 @@ class Codec:
             count = block.stop - block.start
             yield block, self._decode(file.read(self._length(count)), count)
 
+    def _kept(self, count: int) -> int:
+        return math.ceil(self._fraction * count)
+
     def _length(self, count: int) -> int:
         if self._method == "topk":
-            return 6 * math.ceil(self._fraction * count)
-        return 4 * math.ceil(count / _GROUP) + count if self._method == "int8" else 4 * count
+            return 6 * self._kept(count)  # Four bytes for a value, and two for its index.
+        if self._method == "int8":
+            return 4 * math.ceil(count / _GROUP) + count
+        return 4 * count
 
     def _encode(self, values: np.ndarray) -> bytes:
         if self._method == "none":
             return values.astype("<f4").tobytes()
         if self._method == "topk":
-            places = np.sort(np.argpartition(np.abs(values), -(kept := self._length(len(values)) // 6))[-kept:])
+            kept = self._kept(len(values))
+            places = np.sort(np.argpartition(np.abs(values), -kept)[-kept:])
             return values[places].astype("<f4").tobytes() + places.astype("<u2").tobytes()
         scales = (np.maximum.reduceat(np.abs(values), range(0, len(values), _GROUP)) / 127).astype("<f4")
         levels = values / np.repeat(np.maximum(scales, np.finfo(np.float32).tiny), _GROUP)[: len(values)]
@@ -53,8 +59,9 @@ class Codec:
         if self._method == "none":
             return np.frombuffer(content, "<f4")
         if self._method == "topk":
-            kept, values = len(content) // 6, np.zeros(count, np.float32)
-            if (places := np.frombuffer(content, "<u2", offset=4 * kept)).max() >= count:
+            kept, values = self._kept(count), np.zeros(count, np.float32)
+            places = np.frombuffer(content, "<u2", offset=4 * kept)
+            if places.max() >= count:
                 raise ProtocolError("its update has an index beyond the weights")
             values[places] = np.frombuffer(content, "<f4", kept)
             return values

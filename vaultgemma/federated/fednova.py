@@ -4,12 +4,16 @@ A silo that went from x to x_k sends its direction d_k = (x − x_k) / a_k. The 
 τ_eff = Σ p_k a_k. Here a_k includes the learning rate, so that silos may have different ones.
 """
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vaultgemma.federated.settings import Algorithm, FederationConfig
+from vaultgemma.federated.transport.messages import Profile, Stretch
+from vaultgemma.privacy.options import bands
+from vaultgemma.train.optimizer import learning_rate
 
 
 class Work(NamedTuple):
@@ -43,7 +47,9 @@ def terms(algorithm: Algorithm, done: Work, noise: float = 1.0) -> Terms:
     """`noise` is what the optimizer divides its gradients by: for Adam, about the deviation of the noise."""
     if algorithm == "fedavg":
         return Terms(1.0, done.total)
-    return Terms(done.effective / noise, noise) if algorithm == "fednova_noise" else Terms(done.effective, 1.0)
+    if algorithm == "fednova_noise":
+        return Terms(done.effective / noise, noise)
+    return Terms(done.effective, 1.0)
 
 
 def shares(sizes: dict[str, int]) -> dict[str, float]:
@@ -69,3 +75,54 @@ def server_step(
             gradient[:] = velocity
     gradient *= config.learning_rate * min(1, (done + 1) / max(config.warmup_rounds, 1))
     weights -= gradient
+
+
+# The same formulas for a silo's round, from the settings that it declares.
+
+
+def silo_work(profile: Profile, stretch: Stretch) -> Work:
+    """Exact for SGD. For Adam and Muon it is the sum of the learning rates, which is a heuristic."""
+    return work(*_recipe(profile, stretch))
+
+
+def silo_terms(algorithm: Algorithm, profile: Profile, stretch: Stretch) -> Terms:
+    noise = _step_noise(profile)
+    divides_by_noise = profile.optimizer.name != "sgd" and noise > 0
+    return terms(algorithm, silo_work(profile, stretch), noise if divides_by_noise else 1.0)
+
+
+def noise_variance(profile: Profile, stretch: Stretch) -> float:
+    """Of one coordinate of the silo's direction."""
+    parts = np.array(coefficients(*_recipe(profile, stretch)))
+    deviation = _step_noise(profile)
+    if profile.optimizer.name != "sgd" and deviation > 0:
+        deviation = 1.0  # Adam and Muon scale the noise to about this.
+    return float(deviation**2 * (parts @ parts) / parts.sum() ** 2)
+
+
+def usual_norm(profile: Profile, size: int, weights_norm: float) -> float:
+    """About the most that its direction can measure, for `size` weights. SGD without clipping has no such limit."""
+    if profile.optimizer.name == "sgd":
+        step = (profile.spending.mechanism.clip_norm or math.inf) + _step_noise(profile) * math.sqrt(size)
+    else:
+        step = math.sqrt(size)
+    return step + profile.optimizer.weight_decay * weights_norm
+
+
+def _recipe(profile: Profile, stretch: Stretch) -> tuple[list[float], float, float]:
+    """The arguments of `coefficients`: each step's learning rate, the momentum and the proximal term."""
+    optimizer, budget = profile.optimizer, profile.spending.mechanism.steps
+    offsets: Any = np.arange(stretch.steps)
+    rates = learning_rate(optimizer, stretch.first_step + offsets, stretch.first_draw + offsets, budget)
+    # In float32 the end of a long decay can be zero, and a_k is a divisor.
+    positive = np.maximum(rates, 1e-7 * optimizer.learning_rate)
+    momentum = optimizer.momentum if optimizer.name == "sgd" else 0.0
+    return positive.tolist(), momentum, optimizer.proximal
+
+
+def _step_noise(profile: Profile) -> float:
+    """The deviation of one step's noise: σC/B, or with several bands more."""
+    mechanism = profile.spending.mechanism
+    (phase,) = mechanism.phases
+    gain = math.sqrt(bands.variances(mechanism.strategy)[-1])
+    return gain * phase.noise_multiplier * (mechanism.clip_norm or 0) / phase.batch_size

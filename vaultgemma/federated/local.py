@@ -1,4 +1,4 @@
-"""A whole federation in one process: the same server and silos as across machines, over a link that is a queue."""
+"""A whole federation in one process: the same server and silos as across machines, over a transport that is a queue."""
 
 import collections
 import contextlib
@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from vaultgemma.checkpoints.federation import SERVER, last_round
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import public, speeches
 from vaultgemma.data import tokenizer as tokenizers
@@ -25,8 +26,7 @@ from vaultgemma.federated.settings import (
     rounds_for_each,
 )
 from vaultgemma.federated.shared_model import SharedModel
-from vaultgemma.federated.transport.messages import Reply
-from vaultgemma.privacy.federation import SERVER, last_round
+from vaultgemma.federated.transport.messages import Delivery
 from vaultgemma.runtime import logs, signals
 from vaultgemma.storage import files
 from vaultgemma.train import texts
@@ -34,7 +34,7 @@ from vaultgemma.train import texts
 _log = logging.getLogger(__name__)
 
 
-class LocalLink:
+class LocalTransport:
     """Each call of `receive` answers the oldest request."""
 
     def __init__(self, handlers: Mapping[str, Callable[[bytes], bytes | None]]) -> None:
@@ -45,14 +45,15 @@ class LocalLink:
         return set(self._handlers)
 
     def send(self, silo: str, request: bytes) -> str:
-        self._queue.append((ticket := next(self._tickets), silo, request))
+        ticket = next(self._tickets)
+        self._queue.append((ticket, silo, request))
         return ticket
 
-    def receive(self, timeout: float) -> list[Reply]:
+    def receive(self, timeout: float) -> list[Delivery]:
         if not self._queue:
             return []
         ticket, name, request = self._queue.popleft()
-        return [Reply(ticket, self._handlers[name](request))]
+        return [Delivery(ticket, self._handlers[name](request))]
 
 
 def federate(
@@ -73,7 +74,7 @@ def federate(
                 own_config = _with_begun_budget(config, _silo_config(config, settings))
                 opened = held.enter_context(silo.opened(own_config, devices=devices, stop=stop))
             handlers[name] = opened.handle
-        return server.serve(own, LocalLink(handlers), stop=stop, model=model)
+        return server.serve(own, LocalTransport(handlers), stop=stop, model=model)
 
 
 def _with_demo_text(config: LocalConfig, out: Path) -> LocalConfig:
@@ -94,7 +95,8 @@ def _with_demo_text(config: LocalConfig, out: Path) -> LocalConfig:
 
 def _server_config(config: LocalConfig) -> ServerConfig:
     """Checks every silo's data, before any silo has a folder."""
-    data, has_begun = config.data, last_round(files.local_path(config.run.dir or "") / SERVER) is not None
+    data = config.data
+    has_begun = last_round(files.local_path(config.run.dir or "") / SERVER) is not None
     for name, settings in config.silos.items():
         with _about(name):
             if settings.silo.name != name:

@@ -41,7 +41,10 @@ class Masker:
             for number, block in enumerate(blocks(len(words))):
                 nonce = bytes(4) + number.to_bytes(12, "little")  # The first four bytes are ChaCha20's counter.
                 stream = Cipher(algorithms.ChaCha20(key, nonce), None).encryptor().update(bytes(words[block].nbytes))
-                (np.add if name < other else np.subtract)(words[block], np.frombuffer(stream, WORD), out=words[block])
+                if name < other:
+                    words[block] += np.frombuffer(stream, WORD)
+                else:
+                    words[block] -= np.frombuffer(stream, WORD)
         return words.tobytes()
 
 

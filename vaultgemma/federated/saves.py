@@ -1,90 +1,127 @@
-"""The server's state in its folder: the shared weights and their velocity, the round, and the roster."""
+"""The server's state, and its saves: numbered checkpoints of the shared weights, their velocity and the round."""
 
+import dataclasses
 import hashlib
 import logging
 import secrets
+import tempfile
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import jax
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 
+from vaultgemma.checkpoints import checkpoint, federation
 from vaultgemma.errors import InputError
-from vaultgemma.federated.shared_model import SharedWeights
-from vaultgemma.privacy.federation import ROUND, ROUND_VERSION
+from vaultgemma.federated.shared_model import SharedModel
 from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)
 _KEPT = 2
-_ARRAYS = ("weights", "velocity")
 
 
-class Store:
-    """Each save is a numbered folder, which appears whole or not at all."""
+class ServerState:
+    """All that a server needs in order to resume."""
 
-    def __init__(
-        self, folder: Path, layout: SharedWeights, identity: dict[str, Any], first: np.ndarray, **notes: Any
-    ) -> None:
-        """Resume, or begin at the weights `first`. A resume reads into that array. Each save records the `notes`."""
-        self._notes = notes
-        self.folder, self.layout, self._identity = folder, layout, identity
-        self.weights, self.velocity = first, np.zeros(first.shape, first.dtype)  # Takes no memory until used.
-        self.id, self.round, self.digest = secrets.token_hex(16), 0, ""
-        self.roster: dict[str, Any] = {}
-        self.history: list[dict[str, Any]] = []
-        self.norm = 0.0  # Of the weights as saved.
+    def __init__(self, folder: Path, model: SharedModel, seed: int) -> None:
+        """Resume from the newest whole save in `folder`, whose weights then replace the model's, or make the first."""
+        self.folder, self.shared, self._model = folder, model.shared, model
+        self._identity = model.identity | {"train.seed": seed}
+        self.id = secrets.token_hex(16)
+        self.round = 0  # How many are done.
         self.attempt = 0  # At this round's masked sum.
         self.dropouts: list[str] = []  # A name for each failure to mask in this round.
-        saves = [name for name in files.entries(folder) if name.isdecimal()]
+        self.history: list[dict[str, Any]] = []  # The lines of metrics.jsonl.
+        self.roster: dict[str, Any] = {}  # As last saved.
+        self.weights = model.weights
+        self.velocity = np.zeros(self.weights.shape, self.weights.dtype)  # Unlike zeros_like, no memory until used.
+        self.digest, self.norm = "", 0.0  # Of the weights as last saved.
+        self._weights_file: BinaryIO | None = None
+
+        saves = checkpoint.finished(folder)
         self._number = int(saves[-1]) if saves else 0
-        if not any(self._load(folder / name) for name in reversed(saves)):
-            if saves:
-                raise InputError(
-                    f"{folder} holds no usable round. Restore it from a backup, or choose another run.dir."
-                )
+        if not saves:
             self.save({})
+        elif not any(self._load(folder / name) for name in reversed(saves)):
+            raise InputError(f"{folder} holds no usable round. Restore it from a backup, or choose another run.dir.")
 
     def save(self, roster: dict[str, Any]) -> None:
-        partial = files.partial_name(self.folder / "round")
-        for name in _ARRAYS:
-            if name == "weights" or self.velocity.any():
-                files.write(partial / name, getattr(self, name).data, replace=False)
-        sums = {name: _sha256(getattr(self, name)) for name in files.entries(partial)}
-        record = {"id": self.id, "round": self.round, "identity": self._identity, "history": self.history}
-        record |= {"attempt": self.attempt, "dropouts": self.dropouts, **self._notes}
-        files.write_sealed(partial / ROUND, {"version": ROUND_VERSION, **record, "roster": roster, "arrays": sums})
-        self._number, self.roster, self.norm = self._number + 1, roster, float(np.linalg.norm(self.weights))
-        self._path, self.digest = partial.rename(self.folder / f"{self._number:08d}"), sums["weights"]
-        files.sync(self.folder)
+        record = {
+            "version": federation.ROUND_VERSION,
+            "id": self.id,
+            "identity": self._identity,
+            "start": dataclasses.asdict(self._model.start),
+            "heldout_id": self._model.heldout_id,
+            "round": self.round,
+            "attempt": self.attempt,
+            "dropouts": self.dropouts,
+            "history": self.history,
+            "roster": roster,
+        }
+        arrays = self._views("weights")
+        if self.velocity.any():
+            arrays |= self._views("velocity")
+        checkpoint.Save(self.folder / f"{self._number + 1:08d}", arrays, {federation.ROUND: record}).wait()
+        self._number += 1
+        self.roster = roster
+        self._note_weights()
         for name in files.all_entries(self.folder):
-            if name.startswith(files.PARTIAL) or (name.isdecimal() and int(name) <= self._number - _KEPT):
+            is_old = name.isdecimal() and int(name) <= self._number - _KEPT
+            if is_old or name.startswith(files.PARTIAL):
                 files.remove(self.folder / name)
 
-    def open_weights(self) -> BinaryIO:
-        """The file stays readable after later rounds have removed it, which a slow silo needs."""
-        return (self._path / "weights").open("rb")
+    def weights_file(self) -> BinaryIO:
+        """This round's weights as raw bytes. A slow silo still reads them after later rounds have changed the array."""
+        if self._weights_file is None:
+            self._weights_file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115 (It lasts while it is used.)
+            self._weights_file.write(self.weights.data)
+            self._weights_file.flush()
+        return self._weights_file
 
-    def _load(self, path: Path) -> bool:
+    def _note_weights(self) -> None:
+        self.digest, self.norm = hashlib.sha256(self.weights.data).hexdigest(), float(np.linalg.norm(self.weights))
+        self._weights_file = None
+
+    def _views(self, vector: str) -> dict[str, Any]:
+        """The parts of "weights" or "velocity", under their names in a checkpoint."""
+        return {f"{vector}/{name}": part for name, part in self.shared.named(getattr(self, vector)).items()}
+
+    def _load(self, save: Path) -> bool:
         try:
-            record = files.read_sealed(path / ROUND, ROUND_VERSION)
-            if changed := [name for name, value in record["identity"].items() if self._identity.get(name) != value]:
+            record = federation.read_round(save)
+            changed = [name for name, value in record["identity"].items() if self._identity.get(name) != value]
+            if changed:
                 raise InputError(
                     f"{', '.join(changed)} changed since this federation began. Restore the settings, or choose "
                     "another run.dir."
                 )
-            self.velocity = np.zeros(self.weights.shape, self.weights.dtype)
-            for name, digest in record["arrays"].items():
-                with (path / name).open("rb") as file:
-                    file.readinto(getattr(self, name).data)
-                if _sha256(getattr(self, name)) != digest:
-                    raise files.DamagedError(f"{name} does not match its digest")
+            self.velocity = np.zeros(self.weights.shape, self.weights.dtype)  # A damaged save may have filled it.
+            if record["version"] < 3:
+                self._read_raw_files(save, record["arrays"])
+            else:
+                self._read_checkpoint(save)
         except (files.DamagedError, FileNotFoundError) as error:
-            _log.warning("The round in %s is damaged: %s. Trying the one before it.", path, error)
+            _log.warning("The round in %s is damaged: %s. Trying the one before it.", save, error)
             return False
-        self.id, self.round, self.history, self.roster = (record[key] for key in ("id", "round", "history", "roster"))
-        self.attempt, self.dropouts = record.get("attempt", 0), record.get("dropouts", [])
-        self._path, self.digest, self.norm = path, record["arrays"]["weights"], float(np.linalg.norm(self.weights))
+        self.id, self.round = record["id"], record["round"]
+        self.history, self.roster = record["history"], record["roster"]
+        self.attempt, self.dropouts = record.get("attempt", 0), record.get("dropouts", [])  # Version 1 may lack them.
+        self._note_weights()
         return True
 
+    def _read_checkpoint(self, save: Path) -> None:
+        """One array at a time, so that memory never holds a second copy of them all."""
+        views = self._views("weights") | self._views("velocity")
+        placement = SingleDeviceSharding(jax.local_devices()[0])
+        for name in checkpoint.read_record(save)["arrays"]:
+            views[name][...] = checkpoint.restore(save, {name: placement})[name]
 
-def _sha256(array: np.ndarray) -> str:
-    return hashlib.sha256(array.data).hexdigest()
+    def _read_raw_files(self, save: Path, digests: dict[str, str]) -> None:
+        """Versions 1 and 2 have a file of float32 for each vector."""
+        for name, digest in digests.items():
+            vector = getattr(self, name)
+            with (save / name).open("rb") as file:
+                file.readinto(vector.data)
+            if hashlib.sha256(vector.data).hexdigest() != digest:
+                raise files.DamagedError(f"{name} does not match its digest")

@@ -81,6 +81,8 @@ class FederationConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class OwnConfig:
+    """The section `silo`: what a silo has beyond the settings of a run."""
+
     name: str
     rounds: int | None = None  # That the budget is to last for.
     local_steps: int | Literal["auto"]
@@ -218,7 +220,9 @@ class LocalConfig(_Federation):
 
 def rounds_for_each(rounds: int, participants: int | None, silos: int) -> int:
     """The server asks the silos in turn. A wrong number here is refused elsewhere, under its own name."""
-    return max(-(-rounds * (participants or silos) // max(silos, 1)), 1)
+    requests = rounds * (participants or silos)
+    rounded_up = -(-requests // max(silos, 1))
+    return max(rounded_up, 1)
 
 
 def _check_name(name: str) -> None:

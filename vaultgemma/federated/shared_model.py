@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from vaultgemma.checkpoints import federation
 from vaultgemma.data import public
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.sequences import Sequences
@@ -18,7 +19,6 @@ from vaultgemma.federated.settings import ServerConfig
 from vaultgemma.model import decoder, lora
 from vaultgemma.model.pretrained import Model
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.privacy import federation
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.runtime import sharding
 from vaultgemma.storage import digests, files
@@ -151,7 +151,8 @@ def _open_heldout(config: ServerConfig) -> Sequences | None:
 
 def _tokenizer(config: ServerConfig, start: Model | None, heldout: Sequences | None) -> tokenizers.Tokenizer:
     found = [source.tokenizer for source in (start, heldout) if source is not None]
-    found += [tokenizers.load(config.data.tokenizer)] if config.data.tokenizer else []
+    if config.data.tokenizer:
+        found.append(tokenizers.load(config.data.tokenizer))
     if not found:
         raise InputError("The server has no tokenizer. Set data.heldout or data.tokenizer.")
     if len({tokenizer.identity for tokenizer in found}) > 1:

@@ -1,7 +1,7 @@
 """A silo: the trainer that stays with its data, its secret and its ledger, and answers a server that it need not trust.
 
-The requests are `hello`; `train`, with a piece of the weights; `mask`, with a cohort; and `fetch`, for a further piece
-of the update. A request chooses the weights that a round starts from and the encoding of its result, and nothing else.
+transport/messages.py lists the requests. A request chooses the weights that a round starts from and the encoding of
+its result, and nothing else.
 """
 
 import contextlib
@@ -11,20 +11,21 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from vaultgemma import hosts
 from vaultgemma.errors import InputError
+from vaultgemma.federated import fednova
 from vaultgemma.federated import trainer as trainers
 from vaultgemma.federated.compression import Codec
-from vaultgemma.federated.journal import Begun, Journal, Stored
+from vaultgemma.federated.journal import Begun, Cohort, Journal, Stored
 from vaultgemma.federated.masking import Masker
-from vaultgemma.federated.settings import MOST_LOCAL_STEPS, OwnConfig, SiloConfig
-from vaultgemma.federated.status import Status, Stretch, told_beside
-from vaultgemma.federated.transport import messages as wire
-from vaultgemma.federated.transport.messages import Message, ProtocolError, Task
+from vaultgemma.federated.settings import OwnConfig, SiloConfig
+from vaultgemma.federated.transport import messages
+from vaultgemma.federated.transport.messages import Profile, ProtocolError, Stretch, Task
+from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.runtime import signals
 from vaultgemma.storage import files
 from vaultgemma.train import health
@@ -52,24 +53,31 @@ class Silo:
     def __init__(self, own: OwnConfig, trainer: trainers.Trainer, journal: Journal, stop: threading.Event) -> None:
         self.name, self.stop, self.trainer = own.name, stop, trainer
         self._own, self._journal = own, journal
-        self._arriving, self._weights = "", bytearray()
+        self._arriving_digest, self._arrived = "", bytearray()  # The weights whose pieces are coming in.
         self._masker = Masker()
 
     def handle(self, request: bytes) -> bytes:
         """The reply to any bytes. It raises only for the silo's own failure, whose text is not for the server."""
-        handlers = {"hello": self._hello, "train": self._train, "mask": self._mask, "fetch": self._fetch}
         try:
-            message = wire.unpack(request)
-            if message.kind not in handlers:
-                raise ProtocolError("the request is of an unknown kind")
-            self.trainer.note_other_runs(told_beside(message))
-            return handlers[message.kind](message)
+            reply = self._answer(messages.unpack(request, messages.Request))
         except ProtocolError as error:
             _log.warning("The silo %s refused a request: %s.", self.name, error)
-            return wire.pack("error", reason=str(error))
+            reply = messages.Error(reason=str(error))
+        return messages.pack(reply)
 
-    def _status(self) -> Status:
-        return Status(
+    def _answer(self, request: messages.Request) -> messages.Reply:
+        if isinstance(request, messages.Mask):
+            return self._mask(request)
+        if isinstance(request, messages.Fetch):
+            return self._fetch(request)
+        others = request.other_runs
+        self.trainer.note_other_runs(Lineage(runs=others.runs, together=others.together))
+        if isinstance(request, messages.Train):
+            return self._train(request)
+        return messages.Hello(profile=self._profile(), identity=self.trainer.identity)
+
+    def _profile(self) -> Profile:
+        return Profile(
             size=self._own.size or self.trainer.units,
             local_steps=self.trainer.local_steps,
             optimizer=self.trainer.optimizer,
@@ -77,112 +85,122 @@ class Silo:
             turn=self._journal.begun.turn,
         )
 
-    def _reply(self, kind: str, payload: bytes = b"", **header: Any) -> bytes:
-        return wire.pack(kind, payload, status=self._status().as_dict(), **header)
+    def _decline(self, reason: Literal["stale", "retired", "stopping"]) -> messages.Declined:
+        return messages.Declined(kind=reason, profile=self._profile())
 
-    def _hello(self, _request: Message) -> bytes:
-        return self._reply("hello", identity=self.trainer.identity)
-
-    def _train(self, request: Message) -> bytes:
+    def _train(self, request: messages.Train) -> messages.Reply:
         """Guarantee: a task gets the stored update, or one from draws that no other update has."""
-        task, turn, limit = Task.of(request), request.get("turn", int), request.get("limit", int)
-        digest, begun, stored = files.digest(vars(task)), self._journal.begun, self._journal.stored
-        if request.get_or("charged", 0) > self._status().spending.draws:
-            return self._reply("stale")  # Restored from a backup, it would spend draws that its ledger has lost.
-        # Steps from before a change of plan serve, unless the server would refuse them for ever.
-        most = max(request.get_or("most_steps", MOST_LOCAL_STEPS), self.trainer.local_steps)
-        if not (stored and stored.task == digest and stored.stretch.steps <= most):
-            if task.layout != self.trainer.shared.digest:
-                raise ProtocolError("the weights have other names or shapes than this silo's")
-            if digest != begun.task and turn <= begun.turn:
-                return self._reply("stale")
-            goes_on = self._can_go_on(digest) and begun.stretch.steps <= most
-            if self._status().retired and not goes_on:
-                return self._reply("retired")
-            if (start := self._receive(task, request)) is None:
-                return wire.pack("more", offset=len(self._weights))
-            if (stored := self._round(task, digest, turn, start, goes_on)) is None:
-                return self._reply("stopping")
-        earlier_plan = stored.stretch.steps != self._status().steps_from(stored.stretch.first_draw)
-        header = {"task": digest, "stretch": stored.stretch, "earlier_plan": earlier_plan}
-        if not task.secure:
-            return self._reply("update", stored.update[:limit], **header)
-        key = stored.cohort["key"] if stored.cohort else self._masker.public
-        return self._reply("trained", b"", key=key, **header)
+        task, begun, stored = request.task, self._journal.begun, self._journal.stored
+        if request.charged > self.trainer.spending().draws:
+            return self._decline("stale")  # Restored from a backup, it would spend draws that its ledger has lost.
 
-    def _receive(self, task: Task, request: Message) -> np.ndarray | None:
+        # Steps from before a change of silo.local_steps still serve, unless the server would refuse them for ever.
+        most_steps = max(request.most_steps, self.trainer.local_steps)
+        if stored and stored.task == task.digest and stored.stretch.steps <= most_steps:
+            return self._update(request, stored)
+
+        if task.layout != self.trainer.shared.digest:
+            raise ProtocolError("the weights have other names or shapes than this silo's")
+        if task.digest != begun.task and request.turn <= begun.turn:
+            return self._decline("stale")  # A late copy of an old request must not spend the budget.
+        is_resuming = self._is_under_way(task) and begun.stretch.steps <= most_steps
+        if self._profile().retired and not is_resuming:
+            return self._decline("retired")
+
+        start = self._receive(request)
+        if start is None:
+            return messages.More(offset=len(self._arrived))
+        return self._run_round(request, start, is_resuming)
+
+    def _is_under_way(self, task: Task) -> bool:
+        """Whether the weights are part or all of the way through this task, with none of its draws lost."""
+        begun = self._journal.begun
+        steps_made = self.trainer.step - begun.stretch.first_step
+        draws_spent = self.trainer.draws - begun.stretch.first_draw
+        return begun.task == task.digest and 0 < steps_made == draws_spent
+
+    def _receive(self, request: messages.Train) -> np.ndarray | None:
         """The weights, once their last piece is here."""
-        if task.weights != self._arriving:
-            self._arriving, self._weights = task.weights, bytearray()
-        if request.get("offset", int) == len(self._weights):
-            self._weights += request.payload
-        if len(self._weights) < 4 * self.trainer.shared.size:
+        digest, length = request.task.weights, 4 * self.trainer.shared.size
+        if digest != self._arriving_digest:
+            self._arriving_digest, self._arrived = digest, bytearray()
+        if request.offset == len(self._arrived):
+            self._arrived += request.payload
+        if len(self._arrived) < length:
             return None
-        content, self._weights = self._weights, bytearray()
-        if len(content) > 4 * self.trainer.shared.size or hashlib.sha256(content).hexdigest() != task.weights:
+        content, self._arrived = self._arrived, bytearray()
+        if len(content) > length or hashlib.sha256(content).hexdigest() != digest:
             raise ProtocolError("the weights do not match their size or their digest")
         weights = np.frombuffer(content, "<f4")
         if not np.abs(weights).max() < health.LARGEST_WEIGHT / 2:  # Or the silo would end as diverged.
             raise ProtocolError("the weights are not finite, or far too large")
         return weights
 
-    def _can_go_on(self, digest: str) -> bool:
-        """Whether the weights are part or all of the way through this task, with none of its draws lost."""
-        task, _, stretch = self._journal.begun
-        made = self.trainer.step - stretch.first_step
-        return task == digest and 0 < made == self.trainer.draws - stretch.first_draw
-
-    def _round(self, task: Task, digest: str, turn: int, start: np.ndarray, goes_on: bool) -> Stored | None:
-        """None if the silo was stopped part of the way. The same task then goes on from there."""
+    def _run_round(self, request: messages.Train, start: np.ndarray, is_resuming: bool) -> messages.Reply:
+        """Make the round's steps from the weights `start`. After a stop, the same task resumes where this left off."""
         trainer, journal, began = self.trainer, self._journal, time.monotonic()
-        if not goes_on:
-            stretch = Stretch(trainer.step, trainer.draws, self._status().steps_from(trainer.draws))
-            journal.begin(Begun(digest, max(turn, journal.begun.turn), stretch))
+        if not is_resuming:
+            stretch = Stretch(trainer.step, trainer.draws, self._profile().steps_from(trainer.draws))
+            journal.begin(Begun(task=request.task.digest, turn=max(request.turn, journal.begun.turn), stretch=stretch))
         stretch = journal.begun.stretch
-        last = stretch.first_draw + stretch.steps
-        end = trainer.train(None if goes_on else start, last - trainer.draws)
-        if trainer.draws < last:
-            return None
-        direction = (start - end) / np.float32(self._status().work(stretch).total)
-        if journal.stored and journal.stored.residual.size == direction.size:
-            direction += journal.stored.residual
+        end = trainer.train(None if is_resuming else start, stretch.end_draw - trainer.draws)
+        if trainer.draws < stretch.end_draw:
+            return self._decline("stopping")
+
+        direction = (start - end) / np.float32(fednova.silo_work(self._profile(), stretch).total)
+        stored = self._store(request.task, stretch, direction)
+        if period := self._own.round_seconds:
+            self.stop.wait(period - (time.monotonic() - began) % period)
+        return self._update(request, stored)
+
+    def _store(self, task: Task, stretch: Stretch, direction: np.ndarray) -> Stored:
+        """Compress the direction, with what earlier rounds left out of theirs. It consumes the array."""
+        earlier = self._journal.stored
+        if earlier and earlier.residual.size == direction.size:
+            direction += earlier.residual
         codec = Codec(task.compression, task.topk_fraction, direction.size)
         update = codec.encode(direction)
         for block, sent in codec.decode(io.BytesIO(update)):
             direction[block] -= sent
-        self._masker = Masker()
-        journal.store(stored := Stored(digest, stretch, update, direction if direction.any() else direction[:0]))
-        if period := self._own.round_seconds:
-            self.stop.wait(period - (time.monotonic() - began) % period)
-        return stored
+        residual = direction if direction.any() else direction[:0]
+        self._masker = Masker()  # Each update has a key of its own.
+        return self._journal.store(task.digest, stretch, update, residual)
 
-    def _mask(self, request: Message) -> bytes:
-        """Guarantee: an update is masked for one cohort only. Two sums that differed by a silo would reveal it."""
-        task, stored = self._stored(request)
-        cohort, share = request.get("cohort", dict), request.get("share", float)
-        cohort = {name: wire.checked(key, "cohort", str) for name, key in cohort.items()}
-        if (unit := request.get_or("length_unit", 1.0)) < 1:
-            raise ProtocolError("the unit of length is below 1")
-        asked = files.digest({"cohort": cohort, "share": share, "unit": unit})
-        if not task.secure or (stored.cohort and stored.cohort["asked"] != asked):
+    def _update(self, request: messages.Train, stored: Stored) -> messages.Update:
+        profile, stretch = self._profile(), stored.stretch
+        if request.task.secure:
+            payload, key = b"", stored.cohort.key if stored.cohort else self._masker.public
+        else:
+            payload, key = bytes(stored.update[: request.limit]), ""
+        earlier_plan = stretch.steps != profile.steps_from(stretch.first_draw)
+        return messages.Update(
+            profile=profile, task=stored.task, stretch=stretch, earlier_plan=earlier_plan, key=key, payload=payload
+        )
+
+    def _mask(self, request: messages.Mask) -> messages.Piece:
+        """An update is masked for one cohort only. Two sums that differed by a silo would reveal it."""
+        task, stored = request.task, self._stored_for(request.task)
+        asked = files.digest({"cohort": request.cohort, "share": request.share, "unit": request.length_unit})
+        if not task.secure or (stored.cohort and stored.cohort.asked != asked):
             raise ProtocolError("its update cannot be masked for this cohort")
         if not stored.cohort:
-            terms = self._status().terms(task.algorithm, stored.stretch)
-            values = np.append(np.frombuffer(stored.update, "<f4") * np.float64(terms.weight), terms.length / unit)
-            masked = self._masker.mask(values, share, self.name, cohort, stored.task)
-            stored = stored._replace(update=masked, cohort={"key": self._masker.public, "asked": asked})
-            self._journal.store(stored)
+            terms = fednova.silo_terms(task.algorithm, self._profile(), stored.stretch)
+            weighted = np.frombuffer(stored.update, "<f4") * np.float64(terms.weight)
+            weighted = np.append(weighted, terms.length / request.length_unit)
+            masked = self._masker.mask(weighted, request.share, self.name, request.cohort, stored.task)
+            cohort = Cohort(key=self._masker.public, asked=asked)
+            stored = self._journal.store(stored.task, stored.stretch, masked, stored.residual, cohort)
             self._masker = Masker()  # The key that could undo the masks is dropped.
-        return self._reply("update", stored.update[: request.get("limit", int)], task=stored.task)
+        return messages.Piece(task=stored.task, payload=stored.update[: request.limit])
 
-    def _fetch(self, request: Message) -> bytes:
-        (task, stored), offset = self._stored(request), request.get("offset", int)
-        if task.secure and not stored.cohort:
+    def _fetch(self, request: messages.Fetch) -> messages.Piece:
+        stored = self._stored_for(request.task)
+        if request.task.secure and not stored.cohort:
             raise ProtocolError("its update is not masked yet")
-        return wire.pack("piece", stored.update[offset : offset + request.get("limit", int)], offset=offset)
+        return messages.Piece(task=stored.task, payload=stored.update[request.offset : request.offset + request.limit])
 
-    def _stored(self, request: Message) -> tuple[Task, Stored]:
-        task, stored = Task.of(request), self._journal.stored
-        if not stored or stored.task != files.digest(vars(task)):
+    def _stored_for(self, task: Task) -> Stored:
+        stored = self._journal.stored
+        if not stored or stored.task != task.digest:
             raise ProtocolError("it has no update for this task")
-        return task, stored
+        return stored

@@ -139,16 +139,20 @@ class Trainer:
             raise
 
     def _train(self, start: np.ndarray | None, steps: int) -> np.ndarray:
-        state = self._paid.state
         if start is not None:
-            weights = dict(state.weights)
-            for name, values in self.shared.named(start).items():
-                weights[name] = _placed_like(weights[name], values)
-            restarted = self._for_new_round(state.optimizer, weights)
-            state = state._replace(weights=weights, optimizer=restarted)
-        self._paid = self._advance(self._paid._replace(state=state), steps)
+            self._restart_from(start)
+        self._paid = self._advance(self._paid, steps)
         self._run.saver.wait()
         return self.shared.flat({name: _gathered(self._paid.state.weights[name]) for name in self.shared.shapes})
+
+    def _restart_from(self, start: np.ndarray) -> None:
+        """Put in the server's weights. No reference to those that they replace may last, or the devices hold both."""
+        state = self._paid.state
+        weights = dict(state.weights)
+        for name, values in self.shared.named(start).items():
+            weights[name] = _placed_like(weights[name], values)
+        restarted = self._for_new_round(state.optimizer, weights)
+        self._paid = self._paid._replace(state=state._replace(weights=weights, optimizer=restarted))
 
 
 def _placed_like(array: jax.Array, values: np.ndarray) -> jax.Array:

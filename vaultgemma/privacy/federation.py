@@ -4,22 +4,14 @@ Its silos are the last runs of its lineage, side by side. A run that starts from
 """
 
 import collections
-import contextlib
 import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
 from vaultgemma.privacy import report, schemes, statement
-from vaultgemma.privacy.ledger import Ledger
-from vaultgemma.privacy.lineage import Lineage, Spending, furthest, total
+from vaultgemma.privacy.lineage import Lineage, Spending, total
 from vaultgemma.privacy.report import Report, RunSummary
-from vaultgemma.storage import files
-
-SERVER, SERVERS_MODEL, SILOS = "server", "model", "silos"  # In a federation's folder.
-ROUND, ROUND_VERSION = "round.json", 2  # In each of the server's saves.
-MODELS_ROUND = "federation.json"  # In the model's folder.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,35 +141,3 @@ def _about_rounds(rounds: int | None, model_round: int | None, has_model: bool) 
     stored = "from a round that it does not record" if model_round is None else f"from round {model_round:,}"
     model = f"The stored model is {stored}." if has_model else "No model is stored yet."
     return f"These figures count all that the silos are known to have spent, in {rounds or 0:,} rounds. {model}"
-
-
-def is_folder(path: Path) -> bool:
-    return (path / SERVER).is_dir() and not (path / "ledger").exists()
-
-
-def last_round(server: Path) -> dict[str, Any] | None:
-    """The newest whole record among the server's saves."""
-    for name in reversed([name for name in files.entries(server) if name.isdecimal()]):
-        with contextlib.suppress(files.DamagedError):
-            return files.read_sealed(server / name / ROUND, ROUND_VERSION)
-    return None
-
-
-def spent(folder: Path, stored: Lineage | None) -> tuple[Lineage, dict[str, Any]]:
-    """The lineage with every charge, and the rounds behind the server and behind the `stored` model.
-
-    Guarantee: no count of draws is under the model's, the server's, or that of a silo's ledger in this folder.
-    """
-    record = last_round(folder / SERVER) or {}
-    heard = Lineage.from_dict({"foreign": [], "runs": []} | record.get("roster", {}))
-    ledgers = [folder / SILOS / name / "ledger" for name in files.entries(folder / SILOS)]
-    opened = [Ledger.open(path) for path in ledgers if path.is_dir() and files.entries(path)]
-    start, written = parts(stored or Lineage())
-    if stored is None:
-        own = next((ledger.plan.start.lineage for ledger in opened if ledger.plan.start), Lineage())
-        start = Lineage.from_dict(record["start"]) if "start" in record else own
-    runs = furthest(heard.runs, written, (ledger.own() for ledger in opened))
-    rounds = {"rounds": record.get("round"), "model_round": None, "has_model": stored is not None}
-    with contextlib.suppress(files.DamagedError):
-        rounds["model_round"] = files.read_sealed(folder / SERVERS_MODEL / MODELS_ROUND, 1)["round"]
-    return joined(start, sorted(runs, key=lambda run: run.silo or ""), heard.together), rounds

@@ -1,15 +1,18 @@
 """A silo's trainer behind a Unix socket, so that the process that faces the network holds nothing private.
 
-The trainer greets each connection, then answers one request at a time. A frame is a 4-byte length and so many bytes.
+The trainer greets each connection, then answers one request at a time. `multiprocessing.connection` frames the
+messages. Only its methods for bytes may be used: `recv` would unpickle, and so run, whatever the relay sends.
 """
 
 import contextlib
 import grp
 import logging
+import multiprocessing.connection
 import os
 import select
 import socket
 import stat
+import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -18,9 +21,10 @@ from vaultgemma.errors import InputError
 from vaultgemma.storage import files
 
 MAX_FRAME = 2**28
-_GREETING = b"vaultgemma silo, version 1"
+_GREETING = b"vaultgemma silo, version 2"
 _MAX_PATH = 103  # Bytes, on macOS. Linux allows four more.
 _TICK = 0.2  # Seconds between looks at the stop event.
+_STALL_SECONDS = 10
 _log = logging.getLogger(__name__)
 
 
@@ -32,18 +36,31 @@ class Connection:
     """Either end of the socket."""
 
     def __init__(self, peer: socket.socket, stop: threading.Event) -> None:
-        peer.settimeout(_TICK)
-        self._peer, self._stop = peer, stop
+        """Takes over the socket `peer`. Waiting for a message ends when `stop` is set."""
+        # Or a peer that stalls in the middle of a message would keep this process from ever stopping.
+        for direction in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            peer.setsockopt(socket.SOL_SOCKET, direction, struct.pack("ll", _STALL_SECONDS, 0))
+        self._frames, self._stop = multiprocessing.connection.Connection(peer.detach()), stop
+
+    def close(self) -> None:
+        self._frames.close()
 
     def read(self) -> bytes:
-        size = int.from_bytes(self._read(4), "big")
-        if size > MAX_FRAME:
-            raise ClosedError(f"a frame of {size:,} bytes is over the limit of {MAX_FRAME:,}")
-        return self._read(size)
+        while not self._frames.poll(_TICK):
+            if self._stop.is_set():
+                raise ClosedError("this process is stopping")
+        try:
+            return self._frames.recv_bytes(MAX_FRAME)
+        except (EOFError, OSError):
+            if not self._frames.readable:  # That is how `recv_bytes` leaves it after a frame that is too long.
+                raise ClosedError(f"a frame is over the limit of {MAX_FRAME:,} bytes") from None
+            raise ClosedError("the connection was closed") from None
 
     def write(self, content: bytes) -> None:
-        self._move(self._peer.send, memoryview(len(content).to_bytes(4, "big")))
-        self._move(self._peer.send, memoryview(content))
+        try:
+            self._frames.send_bytes(content)
+        except OSError:
+            raise ClosedError("the connection was closed") from None
 
     def ask(self, request: bytes) -> bytes:
         self.write(request)
@@ -51,27 +68,8 @@ class Connection:
 
     def idle(self, seconds: float) -> None:
         """Wait between requests, when the trainer has nothing to say unless it is leaving."""
-        if select.select([self._peer], [], [], seconds)[0] or self._stop.is_set():
+        if self._frames.poll(seconds) or self._stop.is_set():
             raise ClosedError("the connection was closed")
-
-    def _read(self, size: int) -> bytes:
-        buffer = bytearray(size)
-        self._move(self._peer.recv_into, memoryview(buffer))
-        return bytes(buffer)
-
-    def _move(self, transfer: Callable[[memoryview], int], left: memoryview) -> None:
-        while left:
-            try:
-                count = transfer(left)
-            except TimeoutError:
-                if self._stop.is_set():
-                    raise ClosedError("this process is stopping") from None
-                continue
-            except ConnectionError:
-                count = 0
-            if not count:
-                raise ClosedError("the connection was closed")
-            left = left[count:]
 
 
 @contextlib.contextmanager
@@ -101,8 +99,7 @@ def serve(listener: socket.socket, handle: Callable[[bytes], bytes], stop: threa
     while not stop.is_set():
         if not select.select([listener], [], [], _TICK)[0]:
             continue
-        with listener.accept()[0] as peer:
-            relay = Connection(peer, stop)
+        with contextlib.closing(Connection(listener.accept()[0], stop)) as relay:
             try:
                 relay.write(_GREETING)
                 while not stop.is_set():
@@ -126,6 +123,7 @@ def connected(path: Path, stop: threading.Event) -> Iterator[Connection]:
                 f"This user may not open {path}. Give `silo` its group as --group, and let it enter the folder."
             ) from None
         trainer = Connection(peer, stop)
+    with contextlib.closing(trainer):
         if trainer.read() != _GREETING:
             raise InputError(f"{path} is not a silo of this release. Run `silo` and `relay` from one installation.")
         yield trainer
@@ -136,9 +134,12 @@ def _check_closed(folder: Path, group: str) -> None:
     if files.is_remote(folder) or not folder.exists():
         return
     number, real = _group_number(group), folder.resolve()
-    statuses = [path.stat() for path in (real, *real.parents)]
-    if all(status.st_mode & (stat.S_IXGRP if status.st_gid == number else stat.S_IXOTH) for status in statuses):
-        raise InputError(f"{folder} is open to the group {group}, and so to the relay. Run: chmod go= {folder}")
+    for path in (real, *real.parents):
+        status = path.stat()
+        may_enter = stat.S_IXGRP if status.st_gid == number else stat.S_IXOTH
+        if not status.st_mode & may_enter:
+            return
+    raise InputError(f"{folder} is open to the group {group}, and so to the relay. Run: chmod go= {folder}")
 
 
 def _check_length(path: Path) -> None:

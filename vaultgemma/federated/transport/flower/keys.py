@@ -73,7 +73,7 @@ def server_pair(folder: Path) -> tuple[Path, Path]:
 
 
 def registered(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
-    """Each silo's public key. Guarantee: no two names share one, so a key stands for one silo."""
+    """Each silo's public key. No two names may share one, so a key stands for one silo."""
     owners: dict[bytes, str] = {}
     for name in names:
         path, fix = folder / f"{name}.pub", f"Have the silo run `vaultgemma silo-key {name}`, and put its file there."

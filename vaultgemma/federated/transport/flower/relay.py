@@ -24,7 +24,7 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from vaultgemma.errors import InputError
-from vaultgemma.federated.transport import socket as resident
+from vaultgemma.federated.transport import socket as sockets
 from vaultgemma.federated.transport.flower import keys, objects
 from vaultgemma.federated.transport.flower.setup import Address
 
@@ -41,7 +41,7 @@ def relay(server: Address, certificate: Path, key: Path, socket: Path, stop: thr
     public_key = keys.public_bytes(keys.silo_key(key).public_key())
     say = functools.lru_cache(maxsize=1)(_log.info)  # Not the same line twice in a row.
 
-    def carry(fleet: FleetHttpClient, trainer: resident.Connection) -> None:
+    def carry(fleet: FleetHttpClient, trainer: sockets.Connection) -> None:
         while True:
             try:
                 with joined(fleet, public_key) as node:
@@ -54,9 +54,9 @@ def relay(server: Address, certificate: Path, key: Path, socket: Path, stop: thr
     with client(server, certificate, key) as fleet:
         while not stop.is_set():
             try:
-                with resident.connected(socket, stop) as trainer:
+                with sockets.connected(socket, stop) as trainer:
                     carry(fleet, trainer)
-            except resident.ClosedError as error:
+            except sockets.ClosedError as error:
                 if not stop.wait(_PAUSE):
                     say(f"Waiting for the trainer at {socket}: {error}.")
 
@@ -116,7 +116,7 @@ def push(fleet: FleetHttpClient, node: Node, reply: Message) -> None:
         fleet.PushObject(message_pb2.PushObjectRequest(**place, object_id=name, object_content=contents[name]))
 
 
-def _answer(fleet: FleetHttpClient, node: Node, trainer: resident.Connection) -> None:
+def _answer(fleet: FleetHttpClient, node: Node, trainer: sockets.Connection) -> None:
     app, sweeper = ClientApp(), objects.Sweeper()
 
     @app.query()

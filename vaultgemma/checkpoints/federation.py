@@ -1,0 +1,59 @@
+"""A federation's folder: its parts, the server's records, and what they show to have been spent."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from vaultgemma.checkpoints import checkpoint
+from vaultgemma.errors import InputError
+from vaultgemma.privacy.federation import joined, parts
+from vaultgemma.privacy.ledger import Ledger
+from vaultgemma.privacy.lineage import Lineage, furthest
+from vaultgemma.storage import files
+
+SERVER, SERVERS_MODEL, SILOS = "server", "model", "silos"  # In a federation's folder.
+ROUND, ROUND_VERSION = "round", 3  # The server's own part of the record of each of its checkpoints.
+_ROUND_FILE = "round.json"  # Versions 1 and 2 are no checkpoints, and have this file for a record.
+MODELS_ROUND = "federation.json"  # In the model's folder.
+
+
+def is_folder(path: Path) -> bool:
+    return (path / SERVER).is_dir() and not (path / "ledger").exists()
+
+
+def read_round(save: Path) -> dict[str, Any]:
+    """The record of one of the server's saves. Raises DamagedError unless it is whole."""
+    if (save / _ROUND_FILE).exists():
+        return files.read_sealed(save / _ROUND_FILE, 2)
+    record = checkpoint.read_record(save)[ROUND]
+    if record["version"] > ROUND_VERSION:
+        raise InputError(f"{save} was written by a newer release. Upgrade vaultgemma.")
+    return record
+
+
+def last_round(server: Path) -> dict[str, Any] | None:
+    """The newest whole record among the server's saves."""
+    for name in reversed(checkpoint.finished(server)):
+        with contextlib.suppress(files.DamagedError):
+            return read_round(server / name)
+    return None
+
+
+def spent(folder: Path, stored: Lineage | None) -> tuple[Lineage, dict[str, Any]]:
+    """The lineage with every charge, and the rounds behind the server and behind the `stored` model.
+
+    Guarantee: no count of draws is under the model's, the server's, or that of a silo's ledger in this folder.
+    """
+    record = last_round(folder / SERVER) or {}
+    heard = Lineage.from_dict({"foreign": [], "runs": []} | record.get("roster", {}))
+    ledgers = [folder / SILOS / name / "ledger" for name in files.entries(folder / SILOS)]
+    opened = [Ledger.open(path) for path in ledgers if path.is_dir() and files.entries(path)]
+    start, written = parts(stored or Lineage())
+    if stored is None:
+        own = next((ledger.plan.start.lineage for ledger in opened if ledger.plan.start), Lineage())
+        start = Lineage.from_dict(record["start"]) if "start" in record else own
+    runs = furthest(heard.runs, written, (ledger.own() for ledger in opened))
+    rounds = {"rounds": record.get("round"), "model_round": None, "has_model": stored is not None}
+    with contextlib.suppress(files.DamagedError):
+        rounds["model_round"] = files.read_sealed(folder / SERVERS_MODEL / MODELS_ROUND, 1)["round"]
+    return joined(start, sorted(runs, key=lambda run: run.silo or ""), heard.together), rounds
