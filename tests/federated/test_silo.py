@@ -128,7 +128,7 @@ def test_a_crash_between_the_charge_and_the_checkpoint_is_paid_for_twice(silos, 
 
 def test_a_stop_in_the_middle_of_a_round_releases_nothing_and_loses_nothing(silos, unbroken, monkeypatch):
     asker = Asker(silos)
-    monkeypatch.setattr(silos["c"].trainer._job._progress, "stepped", lambda *_: silos["c"].stop.set())
+    monkeypatch.setattr(silos["c"].trainer._run.progress, "stepped", lambda *_: silos["c"].stop.set())
     stopped = asker.train(1)
     assert (stopped.kind, stopped.payload, silos.charged("c")) == ("stopping", b"", 1)
     silos.start("c")
@@ -153,7 +153,7 @@ def test_personal_weights_stay_in_the_silo_and_survive_a_restart(tiny):
             asker.train(1)
             if restart:
                 silos.start("c")
-            return asker.direction(2), np.array(silos["c"].trainer._job.state.weights["final_norm.scale"])
+            return asker.direction(2), np.array(silos["c"].trainer._paid.state.weights["final_norm.scale"])
 
     straight, resumed = after_two_rounds("straight", False), after_two_rounds("resumed", True)
     assert straight[1].all()  # They began at zero.
