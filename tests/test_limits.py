@@ -50,6 +50,12 @@ def test_control_characters_are_escaped_on_a_terminal_alone(capsys, monkeypatch,
     assert capsys.readouterr() == (shown, f"error: {shown}")
 
 
+def test_a_usage_error_escapes_the_arguments_that_it_quotes(call, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    status, _, errors = call("report a", "b\x1b]0;c")
+    assert status == 2 and "\x1b]" not in errors and r"b\x1b]0;c" in errors
+
+
 def test_a_name_is_text_in_the_model_card(tmp_path):
     exporting.export(dataclasses.replace(model_of(), lineage=Lineage(foreign=(HOSTILE,))), tmp_path / "out")
     (line,) = [line for line in (tmp_path / "out/README.md").read_text().splitlines() if "descends" in line]

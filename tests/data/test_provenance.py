@@ -18,7 +18,7 @@ def recorded(*sources):
     recorder = Recorder()
     for documents in sources:
         recorder.add_source(documents)
-    return recorder.note()
+    return recorder.notes()[0]
 
 
 def test_the_model_file_remembers_its_documents(tmp_path):

@@ -103,6 +103,16 @@ def test_a_tokenizer_is_known_by_its_lines(tmp_path, documents, learnt, prepared
     assert stored(tmp_path / "b", documents, prepared, tokenizer=pieces, public=True).not_private
 
 
+@pytest.mark.parametrize("lines", [1, 3])
+def test_a_tokenizer_is_known_by_many_short_lines_among_long_ones(tmp_path, lines):
+    private = ["\n".join(f"Ann Lee, bed {n}, day {day}." for day in range(lines)) for n in range(20)]
+    (tmp_path / "a.txt").write_text("\n".join([*notes(0, 99), *private]))
+    pieces = tokenizers.train([tmp_path / "a.txt"], tmp_path / "t.model", 310, public=True)
+    with pytest.raises(InputError, match="was trained on text in"):
+        stored(tmp_path / "b", private, tokenizer=pieces)
+    assert not stored(tmp_path / "b", [*private[:2], *notes(99, 120)], tokenizer=pieces).not_private
+
+
 def test_a_tokenizer_needs_a_declaration(tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(notes(0, 99)))
     with pytest.raises(InputError, match="add `public=True`"):

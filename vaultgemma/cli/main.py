@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 import vaultgemma
 from vaultgemma.cli import compilation_cache, data, deployment, federation, models, output, privacy, scaling, training
 from vaultgemma.errors import InputError, RunError, naming_flags
-from vaultgemma.runtime import signals
+from vaultgemma.runtime import markup, signals
 
 
 class _OneValueEach(TyperCommand):
@@ -34,8 +34,21 @@ class _OneValueEach(TyperCommand):
         return super().parse_args(ctx, args)
 
 
+class _Commands(TyperGroup):
+    """Typer prints a usage error itself, with the arguments that it quotes as they were given."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(message := getattr(error, "message", None), str) and sys.stderr.isatty():
+                error.message = markup.in_terminal(message)  # type: ignore[attr-defined]
+            raise
+
+
 # Typer's own tracebacks can print local variables, which hold private text and noise keys.
 app = typer.Typer(
+    cls=_Commands,
     help="Train language models with differential privacy.",
     no_args_is_help=True,
     add_completion=False,

@@ -14,7 +14,8 @@ from typing import Any
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
-from vaultgemma.data import provenance, tokenizer_json
+from vaultgemma.data import tokenizer_json
+from vaultgemma.data.provenance import Provenance, Recorder
 from vaultgemma.data.sources.inputs import Inputs
 from vaultgemma.data.sources.reading import documents, sources_for
 from vaultgemma.data.sources.record import ReadConfig
@@ -83,7 +84,7 @@ class PieceTokenizer:
 
     def was_trained_on(self, text: str) -> bool:
         """Whether `train` noted this document, or its lines. Of a large corpus it notes a sample."""
-        return text in self._provenance
+        return text in self.provenance
 
     def names(self, path: Path) -> bool:
         """Whether SentencePiece's own trainer recorded this file as an input, by a full or a relative path."""
@@ -107,8 +108,8 @@ class PieceTokenizer:
         return {tuple(part for part in Path(name).parts if part != "..") for name in names}
 
     @functools.cached_property
-    def _provenance(self) -> provenance.Provenance:
-        return provenance.Provenance(self.parsed().trainer_spec.input)
+    def provenance(self) -> Provenance:
+        return Provenance(self.parsed().trainer_spec.input)
 
     @functools.cached_property
     def _without_prefix(self) -> sentencepiece.SentencePieceProcessor:
@@ -189,25 +190,25 @@ def train(
     if not exists:
         files.check_can_create(out, "--out")
     # Read here: an error raised inside the trainer's own iteration would lose its type.
-    lines, note = _training_text(public_inputs, ReadConfig.of(reading).with_fields(text_field=text_field))
+    lines, notes = _training_text(public_inputs, ReadConfig.of(reading).with_fields(text_field=text_field))
     if not any(line.strip() for line in lines):
         raise InputError("The inputs hold no text. Give the tokenizer some public text to learn from.")
     if not exists:
-        files.write(out, _trained(lines, vocab_size, note), replace=False)
-    elif _holds(out, lines, vocab_size, note):
+        files.write(out, _trained(lines, vocab_size, notes), replace=False)
+    elif _holds(out, lines, vocab_size, notes):
         _log.info("%s already holds this tokenizer. It is left as it is.", out)
     else:
         raise InputError(f"{out} already exists, and is not this tokenizer. Choose another --out, or remove it.")
     return load(out)
 
 
-def _holds(path: Path, lines: list[str], vocab_size: int, note: str) -> bool:
+def _holds(path: Path, lines: list[str], vocab_size: int, notes: list[str]) -> bool:
     """The note has only a sample of the text. It rules most files out, and training again settles the rest."""
     content = path.read_bytes() if path.is_file() else b""
-    return note.encode() in content and content == _trained(lines, vocab_size, note)
+    return note.encode() in content and content == _trained(lines, vocab_size, notes)
 
 
-def _trained(lines: list[str], vocab_size: int, note: str) -> bytes:
+def _trained(lines: list[str], vocab_size: int, notes: list[str]) -> bytes:
     """The file's content, which is the same whenever the arguments are."""
     model = io.BytesIO()
     try:
@@ -238,20 +239,20 @@ def _trained(lines: list[str], vocab_size: int, note: str) -> bytes:
             raise InputError(f"This text's alphabet needs {least[1]} pieces. Raise --vocab-size.") from None
         raise
     noted = _parsed(model.getvalue())
-    noted.trainer_spec.input.append(note)
+    noted.trainer_spec.input.extend(notes)
     return noted.SerializeToString()
 
 
-def _training_text(inputs: Inputs, reading: ReadConfig) -> tuple[list[str], str]:
-    """The trainer's lines, and the note of the documents that they came from."""
+def _training_text(inputs: Inputs, reading: ReadConfig) -> tuple[list[str], list[str]]:
+    """The trainer's lines, and the notes of the documents that they came from."""
     lines: list[str] = []
-    recorder = provenance.Recorder()
+    recorder = Recorder()
     for source in itertools.chain(*sources_for(inputs, reading)):
         texts = list(documents([source], config=reading))
         recorder.add_source(texts)
         for text in texts:
             lines += _TRAINING_LINE.findall(text)
-    return lines, recorder.note()
+    return lines, recorder.notes()
 
 
 def of_content(content: bytes) -> Tokenizer:

@@ -19,7 +19,7 @@ from vaultgemma.runtime import sharding
 from vaultgemma.train import memory, origin, texts
 from vaultgemma.train import mesh as meshes
 from vaultgemma.train.mesh import for_mesh
-from vaultgemma.train.settings import RunConfig
+from vaultgemma.train.settings import ResolvedConfig, RunConfig
 from vaultgemma.train.stand_ins import stand_in_for
 from vaultgemma.train.state import abstract_history
 
@@ -116,7 +116,7 @@ def compile_for(config: RunConfig, topology_name: str, slices: int = 1) -> Compi
 
 
 def _with_costs(
-    result: Compiled, hlo: str, config: RunConfig, tokens_per_row: int, mesh: Mesh, slices: int
+    result: Compiled, hlo: str, config: ResolvedConfig, tokens_per_row: int, mesh: Mesh, slices: int
 ) -> Compiled:
     """The result with the collectives of its program, and the time that the chip's peak rates allow."""
     # Microbatches of only padding are skipped, so a typical step runs those of the expected batch.

@@ -53,7 +53,7 @@ class Scheme:
 
 def of(mechanism: Mechanism, data_key: bytes = b"") -> Scheme:
     if mechanism.bands > 1:
-        from vaultgemma.privacy.options.bands import Banded  # Late: it imports JAX, which the accountant does not need.
+        from vaultgemma.privacy.options.bands import Banded  # Late: it builds on this module.
 
         return Banded(mechanism, data_key)
     return Scheme(mechanism, data_key)

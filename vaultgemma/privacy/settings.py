@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.privacy.mechanism import Curves, Mechanism, Phase
+from vaultgemma.privacy.options import bands
 
 MOST_BANDS = 256
 _USUAL_DELTA = 1e-5
@@ -95,6 +96,4 @@ def banded(draft: Mechanism, most: int) -> Mechanism:
     batches = draft.dataset_size // max(phase.batch_size for phase in draft.phases)
     if min(most, batches) == 1:
         return draft
-    from vaultgemma.privacy.options import bands  # Late: it imports JAX.
-
     return dataclasses.replace(draft, strategy=bands.strategy(min(most, batches)))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vaultgemma.data.provenance import Provenance, ShortLines
 from vaultgemma.data.sources.reading import records
 from vaultgemma.data.sources.record import Broken
 from vaultgemma.data.stages.workers import Job, Workers, partitions
@@ -76,11 +77,14 @@ def read_sources(job: Job, number: int, first: int, stop: int, limit: int) -> li
         unprompted = _digest(fields(job, each)[-1] for each in held)
         pieces.append(Piece(name, job.input_of[first], len(held), characters, in_tokenizer, digest, unprompted, exact))
 
+    known = job.tokenizer.provenance if isinstance(job.tokenizer, PieceTokenizer) else Provenance([])
     for index in range(first, stop):
         if isinstance(job.tokenizer, PieceTokenizer) and job.tokenizer.names(job.sources[index].path):
             _check_tokenizer_allowed(job, f"names {job.sources[index]} as its input")
             in_tokenizer = True
+        short_lines = ShortLines(known)
         for place, document in enumerate(_documents(job, index)):
+            short_lines.add(document.text)
             if any(map(job.tokenizer.was_trained_on, {document.text, *fields(job, document)})):
                 _check_tokenizer_allowed(job, f"was trained on text in {job.sources[index]}")
                 in_tokenizer = True
@@ -90,9 +94,12 @@ def read_sources(job: Job, number: int, first: int, stop: int, limit: int) -> li
             if characters + _PER_DOCUMENT * len(held) >= limit:
                 store()
                 held, characters, exact = [], 0, 0
+        if short_lines.are_known():
+            _check_tokenizer_allowed(job, f"was trained on text in {job.sources[index]}")
+            in_tokenizer = True
     if held:
         store()
-    return pieces
+    return [piece._replace(in_tokenizer=in_tokenizer) for piece in pieces]
 
 
 def exact_digest(job: Job) -> int:

@@ -13,8 +13,6 @@ import functools
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from vaultgemma.privacy import sampling
@@ -45,6 +43,9 @@ class Banded(Scheme):
 
     def noise(self, fresh: Any, history: History | None) -> tuple[Any, History, Any]:
         """Guarantee: C times the noise so far is exactly the fresh noise so far, up to float32 rounding."""
+        import jax  # Late: the accountant reads this class too, and needs no JAX.
+        import jax.numpy as jnp
+
         if history is None:
             raise ValueError("Noise in several bands needs its history.")
         first, *rest = self.mechanism.strategy
