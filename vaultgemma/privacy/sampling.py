@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 
 from vaultgemma.privacy.mechanism import Phase
 from vaultgemma.privacy.secret import Secret
@@ -15,6 +14,9 @@ class KeyStream:
     """ChaCha20's output, 64 bits at a time. Each key is used once, so the nonce can be zero."""
 
     def __init__(self, key: bytes) -> None:
+        # Late, because `bench` and `check` import this module through the step, and run without this library.
+        from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+
         self._cipher = Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor()
 
     def words(self, count: int) -> np.ndarray:
