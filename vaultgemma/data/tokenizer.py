@@ -203,9 +203,9 @@ def train(
 
 
 def _holds(path: Path, lines: list[str], vocab_size: int, notes: list[str]) -> bool:
-    """The note has only a sample of the text. It rules most files out, and training again settles the rest."""
+    """The notes have only a sample of the text. That rules most files out, and training again settles the rest."""
     content = path.read_bytes() if path.is_file() else b""
-    return note.encode() in content and content == _trained(lines, vocab_size, notes)
+    return notes[0].encode() in content and content == _trained(lines, vocab_size, notes)
 
 
 def _trained(lines: list[str], vocab_size: int, notes: list[str]) -> bytes:
