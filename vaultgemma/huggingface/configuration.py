@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Any
+from typing import Any, get_type_hints
 
 from vaultgemma.errors import InputError
 from vaultgemma.huggingface.source import ADAPTER_CONFIG, CONFIG, Source
@@ -101,7 +101,7 @@ def _family_of(record: dict[str, Any]) -> str:
 
 def _checked(ours: str, theirs: str, value: Any) -> Any:
     """The value of the key `theirs`, if it suits the type of the setting `ours`."""
-    kind = ModelConfig.__annotations__[ours]
+    kind = get_type_hints(ModelConfig)[ours]
     if kind is bool:
         is_valid = type(value) is bool
         wanted = "true or false"
