@@ -71,6 +71,7 @@ def serve(
     refusal = f"Another server is running in {folder}. Stop it, or change run.dir."
     with signals.stop_requests(stop) as stop, files.claimed(folder / SERVER, refusal):
         state = ServerState(folder / SERVER, model, config.train.seed)
+        model.check_heldout_is_known()
         roster = Roster(config.silos, model.identity, state.roster)
         dispatcher = Dispatcher(transport, config.federation, stop)
         rounds = Rounds(config.federation, state, roster, dispatcher)

@@ -73,7 +73,9 @@ class SharedModel:
     """The server's model: its shape and tokenizer, all its weights, and their loss on public text."""
 
     def __init__(self, config: ServerConfig) -> None:
-        self._settings, self._heldout = config.train, _open_heldout(config)
+        last = federation.last_round(files.local_path(config.run.dir or "") / federation.SERVER)
+        self._settings, self._heldout = config.train, _open_heldout(config, last)
+        self._unnamed_history = last["history"] if last and "heldout_id" not in last else []
         self.heldout_id = None if self._heldout is None else self._heldout.id
         start = origin.read(config.train.init_from) if config.train.init_from else None
         self._tokenizer = tokenizer = _tokenizer(config, start, self._heldout)
@@ -91,7 +93,8 @@ class SharedModel:
         )
         self.start, self._stop_ids = (start.lineage, start.stop_ids) if start else (Lineage(), ())
 
-        if any(run.data_id == self.heldout_id for run in self.start.protected()):
+        private = [run for run in self.start.protected() if run.mechanism.clip_norm is not None]
+        if last is None and any(run.data_id == self.heldout_id for run in private):
             raise InputError("data.heldout is the private data of a run behind train.init_from. Name public text.")
 
         self._mesh = sharding.make_mesh(jax.local_devices()[:1])
@@ -110,6 +113,14 @@ class SharedModel:
             self._config, self._named, self._heldout, mesh, microbatch_size=size, limit=settings.heldout_sequences
         )
         return metrics.finite_or_none(loss)
+
+    def check_heldout_is_known(self) -> None:
+        """A round of version 1 names no held-out text, so undeclared text must give that round's loss again."""
+        if self._heldout is None or not self._unnamed_history:
+            return
+        stored = self._unnamed_history[-1]["heldout_loss"]
+        if stored is None or not math.isclose(self.evaluate() or 0, stored, rel_tol=1e-3):
+            public.check_heldout(self._heldout)
 
     def note_first_loss(self) -> None:
         self._first_loss = self._judged_loss(self.evaluate())
@@ -135,15 +146,14 @@ def _random_weights(model: ModelConfig, seed: int, given: frozenset[str]) -> dec
     return {name: weight for name, weight in decoder.init_weights(model, seed).items() if name not in given}
 
 
-def _open_heldout(config: ServerConfig) -> Sequences | None:
-    """Text that this federation has scored before needs no declaration. Version 1 of a round does not say which."""
+def _open_heldout(config: ServerConfig, last: dict[str, Any] | None) -> Sequences | None:
+    """Text that this federation has scored before needs no declaration. `last` is its newest round, if it has begun."""
     if not config.data.heldout:
         return None
     try:
         heldout = Sequences(config.data.heldout)
     except InputError as error:
         raise InputError(f"data.heldout: {error}") from None
-    last = federation.last_round(files.local_path(config.run.dir or "") / federation.SERVER)
     if last is None or last.get("heldout_id", heldout.id) != heldout.id:
         public.check_heldout(heldout)
     return heldout
