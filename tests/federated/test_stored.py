@@ -7,9 +7,11 @@ from pathlib import Path
 import jax
 import pytest
 
+from tests.running import prepare_text
 from vaultgemma import config, runs
 from vaultgemma.checkpoints import federation
 from vaultgemma.data.sequences import Sequences
+from vaultgemma.errors import InputError
 from vaultgemma.federated import local
 from vaultgemma.federated.settings import LocalConfig
 from vaultgemma.storage import digests, files
@@ -59,3 +61,9 @@ def test_a_round_of_version_2_opens_beside_a_save_that_a_kill_left_unfinished(th
     assert federation.last_round(Path("run/server")) == record
     assert federate("federation.stop_after=2").rounds == 2
     assert files.all_entries(Path("run/server")) == ["00000002", "00000003"]
+
+
+def test_a_stored_federation_scores_no_other_text_that_is_not_declared_public(then):
+    prepare_text("Text that it never scored.", Path("other"), sequence_length=Sequences("heldout").sequence_length)
+    with pytest.raises(InputError, match="not declared public"):
+        federate("data.heldout=other")

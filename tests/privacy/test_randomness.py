@@ -91,7 +91,7 @@ def test_every_start_stream_and_draw_has_its_own_key():
 
 
 def test_secret_is_256_bits_from_the_operating_system(monkeypatch):
-    monkeypatch.setattr(randomness.secrets, "token_bytes", lambda count: b"k" * count)
+    monkeypatch.setattr("secrets.token_bytes", lambda count: b"k" * count)
     assert Secret()._bits == b"k" * 32
 
 

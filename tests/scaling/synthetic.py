@@ -13,7 +13,7 @@ from vaultgemma.scaling.law import Family, Observation, Origin
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import RunConfig
 
-FAMILY = Family(config.load(RunConfig, "tiny").model, (16, 32, 64, 128), (2, 2, 2, 2))
+FAMILY = Family(config.load(RunConfig, "tiny").model.resolved(), (16, 32, 64, 128), (2, 2, 2, 2))
 SIZES = [decoder.count_parameters(FAMILY.at(width)) for width in FAMILY.widths]
 RATIOS, STEPS, RATES = (1e-4, 4e-4, 1.6e-3, 6.4e-3), (100, 200, 400, 800, 1600), (0.001, 0.004, 0.016, 0.064)
 ORIGIN = Origin(
