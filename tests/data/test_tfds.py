@@ -75,7 +75,12 @@ def test_a_data_set_is_built_once_and_read_by_name_or_folder(tmp_path, capsys):
 @pytest.mark.slow
 def test_a_built_data_set_trains_with_the_sequence_as_the_unit(tmp_path, run):
     prepared = prepare(
-        ["tfds:clinic_notes"], tmp_path / "o", sequence_length=2, tokenizer=ByteTokenizer(), text_field="body"
+        ["tfds:clinic_notes"],
+        tmp_path / "o",
+        sequence_length=2,
+        tokenizer=ByteTokenizer(),
+        text_field="body",
+        unit="sequence",
     )
     result = run.train(f"data.train={tmp_path}/o", "data.heldout=null", "privacy.batch_size=2", "train.stop_after=1")
     assert (prepared.sequences, result.step, result.private, run.report()["unit"]) == (4, 1, True, "sequence")

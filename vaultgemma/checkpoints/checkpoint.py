@@ -195,7 +195,7 @@ def _may_pass(error: BaseException | None) -> bool:
 
 
 def _erase_times(arrays: Path, began: int) -> None:
-    """Guarantee: no file says when it was saved. The time between two checkpoints hints at their batches' sizes."""
+    """Leave no word of when this was saved. The time between two checkpoints hints at their batches' sizes."""
     metadata = json.loads((path := arrays / "_CHECKPOINT_METADATA").read_bytes())
     timeless = {key: 0 if "timestamp" in key else value for key, value in metadata.items()}
     files.write(path, json.dumps(timeless).encode(), replace=True)

@@ -79,7 +79,7 @@ class RunFolder:
                 yield from map(int, re.findall(rb'"steps_charged": (\d+)', path.read_bytes()))
 
     def write_report(self, ledger: ledgers.Ledger) -> report.Report:
-        """Guarantee: raises, and leaves the newer report, if another job has charged since `ledger` was read."""
+        """Raises, and leaves the newer report, if another job has charged since `ledger` was read."""
         content = report.of_lineage(ledger.lineage())
         files.write(
             self.report, (json.dumps(content.as_dict(), indent=2, ensure_ascii=False) + "\n").encode(), replace=True

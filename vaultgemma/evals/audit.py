@@ -93,7 +93,7 @@ class Audit:
 def audit(config: AuditConfig, *, devices: Sequence[Any] | None = None, stop: threading.Event | None = None) -> Audit:
     """Train as the config says, in a folder of the audit's own, and test the epsilon that its ledger claims.
 
-    Guarantee: `run.dir` is never opened, and no text of `data.train` is read unless `audit.mix` asks for it.
+    `run.dir` is never opened, and no text of `data.train` is read unless `audit.mix` asks for it.
     """
     settings = config.audit
     with signals.stop_requests(stop) as stop, contextlib.ExitStack() as held:

@@ -198,7 +198,7 @@ def _steps_that_fit(config: SiloConfig, devices: Sequence[Any] | None) -> int:
 
 
 def step_seconds(config: SiloConfig, folder: RunFolder, devices: Sequence[Any] | None) -> float:
-    """Guarantee: timed on random tokens, with every row under the cap in use. A real batch's time tells its size."""
+    """Timed on random tokens, with every row under the cap in use. A real batch's time tells its size."""
     data, heldout = hosts.together(lambda: texts.open_data(config.data))
     start = hosts.together(lambda: origin.find(config, folder, data, heldout).start)
     resolved = texts.resolve(config, data, start)

@@ -32,7 +32,7 @@ def read_model(source: Source) -> Model:
 
 
 def read_lineage(source: Source) -> Lineage:
-    """Guarantee: the lineage is that of the weights as they are now, and is never taken from privacy.json."""
+    """The lineage is that of the weights as they are now, and is never taken from privacy.json."""
     record = configuration.read_file(source)
     if (stamp := guarantee.read_stamp(source)) is None:
         return Lineage(foreign=(source.public_name,))

@@ -77,7 +77,7 @@ class Mechanism:
             raise InputError("Private curves take a part of the clip norm. Set clip_norm.")
         for phase in self.phases:
             if phase.batch_size > self.group_size:
-                each = f" for each of {self.bands} bands" * (self.bands > 1)
+                each = f" for each of {self.bands} bands" if self.bands > 1 else ""
                 raise InputError(
                     f"batch_size is {phase.batch_size}, but the data set has only {self.group_size} {self.unit}s{each}"
                     ". Lower the batch size, or use more data."

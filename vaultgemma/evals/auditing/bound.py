@@ -20,7 +20,7 @@ class Bound(NamedTuple):
 def lower_bound(scores: np.ndarray, included: np.ndarray, delta: float) -> Bound:
     """The best bound from guessing that the highest scores are those of canaries that were included.
 
-    Guarantee: if each canary was included by a fair coin of its own, and the scores come from a mechanism that is
+    If each canary was included by a fair coin of its own, and the scores come from a mechanism that is
     (epsilon, delta)-private in each coin, the bound exceeds epsilon with probability at most 1 - CONFIDENCE. The
     scores need not be independent.
     """

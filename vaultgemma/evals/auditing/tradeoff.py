@@ -40,7 +40,7 @@ class Guesses(NamedTuple):
 def lower_bound(scores: Scores, included: np.ndarray, mechanism: Mechanism, draws: int) -> Bound:
     """The mechanism's epsilon at the least noise that these scores rule out, and the guesses that rule it out.
 
-    Guarantee: if each canary was included by a fair coin of its own, and the scores come from `draws` draws of this
+    If each canary was included by a fair coin of its own, and the scores come from `draws` draws of this
     mechanism at any noise, or from anything at least as private at every delta, the bound exceeds the epsilon of that
     noise with probability at most 1 - CONFIDENCE. The scores need not be independent.
     """
@@ -60,7 +60,7 @@ def lower_bound(scores: Scores, included: np.ndarray, mechanism: Mechanism, draw
 
 
 def guesses(scores: Scores, included: np.ndarray) -> list[Guesses]:
-    """Guarantee: the sizes follow from the number of canaries alone, and the significances add to 1 - CONFIDENCE."""
+    """The sizes follow from the number of canaries alone, and the significances add to 1 - CONFIDENCE."""
     count = len(included)
     plan = (
         (scores.ratios, count ** (2 / 3), 0.7),  # Near the best size for a weak signal in every canary.
@@ -77,7 +77,7 @@ def guesses(scores: Scores, included: np.ndarray) -> list[Guesses]:
 
 
 def refutes(guesses: Guesses, curve: Curve) -> bool:
-    """Guarantee: under a mechanism with this curve in each coin, true with probability at most the significance.
+    """Under a mechanism with this curve in each coin, true with probability at most the significance.
 
     Suppose that so many guesses or more were correct that often. Turning one correct guess's coin gives an outcome
     with one fewer, and the curve says how likely those must be; from them follow the outcomes with two fewer, and so
