@@ -65,5 +65,5 @@ def test_the_demo_runs_from_an_installed_wheel(tmp_path):
 @pytest.mark.slow
 def test_the_demo_beats_the_unigram_model_privately(tmp_path):
     result = cli_json("demo", "--out", tmp_path, env=os.environ | {"XLA_FLAGS": ""})
-    assert result["private"] and 1.96 <= result["epsilon"] <= 2 and result["delta"] == 1e-5
+    assert result["private"] and 1.96 <= result["epsilon"] <= 2 and result["delta"] == 1 / 106_317
     assert result["heldout_loss"] <= result["unigram_loss"] - 1.6

@@ -20,7 +20,10 @@ needs_tpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="n
 
 def peak_gib(name, device, rows):
     """The weights and a full cache, and the most that a prefill, a decoding step or a draw needs beside them."""
-    model, placement = configs.load(RunConfig, name).model, NamedSharding(Mesh([device], "one"), PartitionSpec())
+    model, placement = (
+        configs.load(RunConfig, name).model.resolved(),
+        NamedSharding(Mesh([device], "one"), PartitionSpec()),
+    )
     assert (model.dtype, model.window) == ("bfloat16", 1024)
 
     def shapes(function, *arguments):

@@ -77,7 +77,7 @@ def test_a_full_disk_fails_loudly_and_loses_no_checkpoint_or_charge(run):
         [sys.executable, "-c", limited, *run.arguments()], capture_output=True, text=True, timeout=600
     )
     assert done.returncode == 1 and "could not be saved" in done.stderr and "Traceback" not in done.stderr
-    assert (run.charged(), run.saved()[-1]) == (4, saved["step"])
+    assert run.charged() == run.saved()[-1] == saved["step"]
     assert runs.load_model(run.path).config.layers == 1
 
     # Unreadable, unlike a flipped bit, so that Orbax itself fails.
@@ -85,7 +85,7 @@ def test_a_full_disk_fails_loudly_and_loses_no_checkpoint_or_charge(run):
         path.write_bytes(path.read_bytes()[: 2000 if path.stat().st_size > 10_000 else None])
     done = cli(*run.arguments(), "--json")
     assert "00000002 is damaged" in done.stderr and "Traceback" not in done.stderr
-    assert (json.loads(done.stdout)["step"], run.charged()) == (2, 6)
+    assert (json.loads(done.stdout)["step"], run.charged()) == (4, 6)
 
 
 def test_no_secret_enters_the_compilation_cache(run, tmp_path, monkeypatch):

@@ -43,6 +43,7 @@ _ROWS_PER_PARTITION = 2**18
 _MOST_ROWS_PER_PARTITION = 2**24
 _MANY_PARTITIONS = 256  # Each reads a slice of every piece's table, so past this they grow larger rather than more.
 _SECONDS_BETWEEN_LINES = 30
+_CANCEL_SECONDS = 30  # For cancelled tasks to stop writing into the work folder.
 _RESUME = "Run the same command to resume."
 
 Task = Callable[..., Any]  # The job, the task's number and its arguments in; a JSON value out.
@@ -233,8 +234,9 @@ class Workers:
         pending = [remote.remote([job], task, *call) for call in calls]
         try:
             while pending:
-                yield ray.get(pending[0])
+                outcome = ray.get(pending[0])
                 del pending[0]
+                yield outcome
         except ray.exceptions.RayError as error:
             raise RunError(
                 f"A Ray task failed ({type(error).__name__}). Check that every node has this release of vaultgemma "
@@ -242,7 +244,9 @@ class Workers:
             ) from None
         finally:
             for reference in pending:
-                ray.cancel(reference, force=True)
+                ray.cancel(reference)  # Not by force: Ray can then abort this process, if the task is just ending.
+            if pending:
+                ray.wait(pending, num_returns=len(pending), timeout=_CANCEL_SECONDS)
 
 
 def _connect(address: str, held: contextlib.ExitStack) -> Any:
