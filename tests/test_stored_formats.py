@@ -24,6 +24,7 @@ from vaultgemma.train.settings import RunConfig
         (2, "adamw"),
         (3, "lora"),
         (4, "banded"),
+        (5, "plain"),
     ],
 )
 def test_a_stored_run_opens_and_resumes(version, optimizer, tmp_path, monkeypatch):

@@ -39,6 +39,8 @@ def be_a_host(path, address, index):
     jax.config.update("jax_num_cpu_devices", 1)
     hosts.join(address, 2, index)
     trainer._TICK_SECONDS = 0.05
+    journal = silo.Journal
+    silo.Journal = lambda folder: time.sleep(0.3) or journal(folder)  # As a large one is slow to read.
     with silo.opened(config.load(SiloConfig, path, ["privacy.steps=120", f"run.dir={path.parent}/hosts"])) as opened:
         if index:
             opened.trainer.follow()

@@ -215,3 +215,9 @@ def test_steps_are_fitted_on_full_synthetic_batches_and_kept_on_a_resume(tiny, m
     with loop.opened(run, Options(devices=jax.devices()[:1], driver="c")):
         monkeypatch.setattr(trainer, "step_seconds", crash)
     assert trainer.planned(config, None) == (run, 40)
+
+
+def test_the_first_weights_do_not_stay_on_the_devices_beside_the_servers(silos):
+    first = silos["c"].trainer._paid.state.weights
+    Asker(silos).train(1)
+    assert all(weight.is_deleted() for weight in first.values())

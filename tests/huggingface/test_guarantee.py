@@ -70,7 +70,7 @@ def test_weights_that_changed_keep_their_runs_and_lose_their_guarantee(exported,
         assert "changed after their export" in report.in_words(content)
 
     later = dataclasses.replace(RUN, run_id="c" * 32, earlier_data="disjoint")
-    content = guarantee.of_lineage(dataclasses.replace(tuned.lineage, runs=(RUN, later)))
+    content = guarantee.of_lineage(dataclasses.replace(tuned.lineage, runs=(RUN, later))).as_dict()
     assert content["private"] and "gemma (changed after run" in content["starting_weights"][0]
 
 

@@ -44,7 +44,8 @@ def opened(
         hosts.check_agreement({"the section silo": vars(config.silo)})
         with trainers.opened(config, devices, stop) as trainer:
             journal = hosts.together(lambda: Journal(trainer.folder / "rounds"))
-            yield Silo(config.silo, trainer, journal, stop)
+            with trainer:  # Only now: its ticker makes collective calls, which must not meet the one above.
+                yield Silo(config.silo, trainer, journal, stop)
 
 
 class Silo:

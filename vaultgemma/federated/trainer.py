@@ -46,14 +46,13 @@ _SHARE_FOR_STEPS = 0.8  # The rest of a round is for saving and encoding.
 
 @contextlib.contextmanager
 def opened(config: SiloConfig, devices: Sequence[Any] | None, stop: threading.Event) -> Iterator["Trainer"]:
-    """Start or resume the silo's run. Every host of the silo calls this."""
+    """Start or resume the silo's run. Every host of the silo calls this, and then enters the trainer."""
     settings, local_steps = planned(config, devices)
     options = Options(devices=devices, stop=stop, driver=config.silo.name)
     with loop.opened(settings, options) as (run, paid, advance):
         run.saver.wait()
         shared = hosts.together(lambda: SharedWeights(run.config.model, config.silo.personal, "silo.personal"))
-        with Trainer(run, paid, advance, shared, local_steps) as trainer:
-            yield trainer
+        yield Trainer(run, paid, advance, shared, local_steps)
 
 
 class Trainer:
@@ -146,11 +145,12 @@ class Trainer:
         return self.shared.flat({name: _gathered(self._paid.state.weights[name]) for name in self.shared.shapes})
 
     def _restart_from(self, start: np.ndarray) -> None:
-        """Put in the server's weights. No reference to those that they replace may last, or the devices hold both."""
+        """Put in the server's weights. The old ones are deleted, since the opening of the run still refers to them."""
         state = self._paid.state
         weights = dict(state.weights)
         for name, values in self.shared.named(start).items():
-            weights[name] = _placed_like(weights[name], values)
+            weights[name] = _placed_like(state.weights[name], values)
+            state.weights[name].delete()
         restarted = self._for_new_round(state.optimizer, weights)
         self._paid = self._paid._replace(state=state._replace(weights=weights, optimizer=restarted))
 

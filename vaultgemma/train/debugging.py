@@ -1,4 +1,4 @@
-"""What the `debug` switches do. Each of them has ended the run's guarantee, in its ledger, before it is used here."""
+"""What the `debug` switches do. Each has ended the run's guarantee, in its ledger, before it meets any data."""
 
 import contextlib
 import logging
