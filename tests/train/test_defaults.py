@@ -25,7 +25,7 @@ def test_delta_follows_the_size_of_the_data(units, delta):
 
 
 def test_a_large_delta_is_refused_for_a_new_run_and_a_begun_one_keeps_its_own(run, ask):
-    with pytest.raises(InputError, match=r"privacy.delta is 0.1, .* privacy.delta=null for 1e-05"):
+    with pytest.raises(InputError, match=r"privacy.delta is 0.1, which is over 10/N.* privacy.delta=null for 1e-05"):
         run.train("privacy.delta=0.1")
     with pytest.raises(InputError, match="any noise would give ε = 0"):
         run.train("privacy.delta=0.009", "privacy.batch_size=4", "privacy.steps=2")
