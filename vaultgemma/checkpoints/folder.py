@@ -60,7 +60,7 @@ class RunFolder:
         """The ledger, unless the folder holds a release that it did not pay for."""
         # Releases are read first: a running job charges before it releases, so the ledger cannot seem behind.
         released = max(self._steps_released(), default=0)
-        charges = {path: record["ledger_entry"] for path, record in self._records().items()}
+        charges = {path: record["ledger_entry"] for path, record in self.records().items()}
         ledger = ledgers.Ledger.open(self.ledger)
         if released > ledger.draws_spent:
             raise ledgers.damaged(self.ledger, f"it ends at step {ledger.draws_spent}, but {released} were released")
@@ -116,7 +116,7 @@ class RunFolder:
 
     def best(self) -> Path | None:
         """The trained checkpoint with the lowest held-out loss, among those scored as the newest one was."""
-        records = self._records()
+        records = self.records()
         ways = [(record.get("heldout_id"), record.get("heldout_sequences")) for record in records.values()]
         losses = {
             path: record["heldout_loss"]
@@ -127,13 +127,13 @@ class RunFolder:
 
     def at(self, step: str) -> Path:
         """The checkpoint that RUN@STEP or RUN@best names."""
-        steps = {str(record["step"]): path for path, record in reversed(self._records().items())}
+        steps = {str(record["step"]): path for path, record in reversed(self.records().items())}
         if found := self.best() if step == "best" else steps.get(str(int(step))):
             return found
         lacks = "no checkpoint with a held-out loss" if step == "best" else f"no checkpoint of step {step}"
         raise InputError(f"{self.path} has {lacks}. After the @, put one of its steps: {', '.join(steps)}.")
 
-    def _records(self) -> dict[Path, dict[str, Any]]:
+    def records(self) -> dict[Path, dict[str, Any]]:
         """Of the checkpoints whose records are whole, newest first."""
         records = {}
         for path in self.saved():

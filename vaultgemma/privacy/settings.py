@@ -94,6 +94,4 @@ def uncalibrated(config: PrivacyConfig, dataset_size: int, unit: str = "sequence
 def banded(draft: Mechanism, most: int) -> Mechanism:
     """With so many bands, or fewer if a group would otherwise be smaller than a batch."""
     batches = draft.dataset_size // max(phase.batch_size for phase in draft.phases)
-    if min(most, batches) == 1:
-        return draft
     return dataclasses.replace(draft, strategy=bands.strategy(min(most, batches)))

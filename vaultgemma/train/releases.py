@@ -31,10 +31,13 @@ class Paid(NamedTuple):
     """Where a run stands. The ledger has charged for all of it."""
 
     state: State
-    draws: int
     report: Report
     heldout_loss: float | None  # None also if this start has released nothing yet.
     first_loss: float | None  # What `health` judged when this start began.
+
+    @property
+    def draws(self) -> int:
+        return self.report.steps_charged
 
 
 class Unpaid(NamedTuple):
@@ -64,7 +67,7 @@ def begin(run: Run, state: State) -> Paid:
     if run.draws:
         run.saver.try_saving(run.ledger, state)
         first_loss = results.judged_loss(run, state, results.evaluate(run, state))
-    return Paid(state, run.draws.start, report, None, first_loss)
+    return Paid(state, report, None, first_loss)
 
 
 def release(run: Run, state: State, draws: int, unpaid: Unpaid, first_loss: float | None) -> Paid:
@@ -94,7 +97,7 @@ def release(run: Run, state: State, draws: int, unpaid: Unpaid, first_loss: floa
     row |= {"epsilon": report.epsilon, "private": report.private}
     hosts.on_leader(lambda: run.metrics.write([*unpaid.rows, row], report))
     run.progress.released(report, heldout_loss, time.perf_counter() - began)
-    return Paid(state, draws, report, heldout_loss, first_loss)
+    return Paid(state, report, heldout_loss, first_loss)
 
 
 def _charge(run: Run, draws: int) -> tuple[dict[str, Any], str]:

@@ -1,11 +1,9 @@
 """A run's training text and its held-out text, and the checks that keep the second public."""
 
-import contextlib
 import logging
 from pathlib import Path
 from typing import Any
 
-from vaultgemma.checkpoints import checkpoint
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import public
 from vaultgemma.data.sequences import Sequences
@@ -70,13 +68,13 @@ def refuse_shared_text(heldout: Sequences, folder: Path, *, is_known: bool) -> N
 
 
 def _has_scored(folder: RunFolder, heldout: Sequences) -> bool:
-    for path in folder.saved():
-        with contextlib.suppress(files.DamagedError):
-            if "heldout_id" in (record := checkpoint.read_record(path)):
-                return bool(record["heldout_id"] == heldout.id)
-            named = folder.named_heldout()  # Checkpoints before version 5 do not say.
-            return named is not None and files.stored_path(named) == heldout.folder
-    return False
+    newest = next(iter(folder.records().values()), None)
+    if newest is None:
+        return False
+    if "heldout_id" in newest:
+        return bool(newest["heldout_id"] == heldout.id)
+    named = folder.named_heldout()  # Checkpoints before version 5 do not say.
+    return named is not None and files.stored_path(named) == heldout.folder
 
 
 def resolve(config: RunConfig, data: Sequences, start: Start | None = None) -> ResolvedConfig:
