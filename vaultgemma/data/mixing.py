@@ -287,7 +287,7 @@ def _manifest(
     if not stretches["sequences"]["count"].any():
         raise InputError(f"The filters emptied every {inputs[0].unit} that this mix would take. Make it larger.")
     manifest = {
-        "version": sequences.MIX_VERSION,
+        "version": sequences.VERSION,
         "id": secrets.token_hex(16),
         "group_key": secrets.token_hex(32),
         "unit": inputs[0].unit,

@@ -18,11 +18,12 @@ from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.example import Example
 from vaultgemma.data.shards import ChangedError, Readers, Shards
 from vaultgemma.errors import InputError, RunError
+from vaultgemma.privacy.mechanism import Padding
 from vaultgemma.runtime import signals
 from vaultgemma.storage import files
 
 NO_SEQUENCE = -1  # In place of a sequence's index, it reads as a row of padding.
-VERSION, MIX_VERSION = 4, 5
+VERSION = 6
 MANIFEST = "manifest.json"
 SPAN = np.dtype([("first", "<i8"), ("count", "<i8")])  # A unit's sequences.
 STRETCH = np.dtype([("units", SPAN), ("sequences", SPAN)])  # In its source's own numbering.
@@ -65,7 +66,7 @@ class Source:
         if self._is_copied:  # No change to the folder can reach the copies.
             return
         try:
-            is_same = files.read_sealed(self.folder / MANIFEST, MIX_VERSION)["id"] == self.id
+            is_same = files.read_sealed(self.folder / MANIFEST, VERSION)["id"] == self.id
         except files.DamagedError:
             is_same = False
         if not is_same:
@@ -104,7 +105,8 @@ class Sequences:
         self.assumptions: tuple[str, ...] = tuple(manifest.get("assumptions", ()))  # That a mix adds to the guarantee.
         self.group_key = bytes.fromhex(manifest.get("group_key", ""))  # Secret. Empty before version 4.
         self.unit: str = manifest["unit"]
-        self.units: int = manifest["units"]
+        self.units: int = manifest["units"]  # With the blanks.
+        self.paddings = tuple(Padding(**padding) for padding in manifest.get("paddings", ()))  # As in a `Mechanism`.
         self.sequence_length: int = manifest["sequence_length"]
         self.fingerprint: str = manifest["fingerprint"]
         self.text_digests: dict[str, str] = {name: manifest[name] for name in _DIGESTS}
@@ -222,7 +224,7 @@ class Sequences:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """With the keys that older versions lack."""
-    manifest = files.read_sealed(folder / MANIFEST, MIX_VERSION)
+    manifest = files.read_sealed(folder / MANIFEST, VERSION)
     if manifest["version"] == 1:
         per_shard = manifest["shards"][0]["sequences"]
         manifest |= {"units": manifest["sequences"], "records_per_shard": per_shard, "not_private": []}

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from scipy import fft, optimize
@@ -31,9 +31,18 @@ def epsilon(mechanism: Mechanism, draws: int | None = None) -> float:
 def composed(runs: Sequence[tuple[Mechanism, int]], delta: float) -> float:
     """Epsilon for a unit that is in the data of several mechanisms, after so many draws of each.
 
-    Guarantee: as `epsilon`.
+    Guarantee: as `epsilon`. The padded counts are included, even before the first draw.
     """
-    return _composed(tuple(runs), delta)
+    count_epsilon, count_delta = of_paddings(run for run, _ in runs)
+    if delta <= count_delta:
+        return math.inf
+    return round_up(count_epsilon + _composed(tuple(runs), delta - count_delta), _DECIMALS)
+
+
+def of_paddings(mechanisms: Iterable[Mechanism]) -> tuple[float, float]:
+    """The epsilon and the delta of their padded counts. Guarantee: each distinct padding is counted, once."""
+    paddings = {padding for mechanism in mechanisms for padding in mechanism.paddings}
+    return math.fsum(each.epsilon for each in paddings), math.fsum(each.delta for each in paddings)
 
 
 @functools.lru_cache(maxsize=256)  # Calibration, every report and every checkpoint ask for the planned epsilon.

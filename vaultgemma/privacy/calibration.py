@@ -8,7 +8,7 @@ from scipy import optimize, stats
 
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.privacy import accounting
-from vaultgemma.privacy.mechanism import Mechanism, Phase
+from vaultgemma.privacy.mechanism import Mechanism, Padding, Phase
 from vaultgemma.privacy.settings import MOST_BANDS, PrivacyConfig, banded, uncalibrated
 
 _SHARE_WITHOUT_CAP = 0.99  # The rest of the target pays for truncation.
@@ -16,13 +16,15 @@ _NOISE_RANGE = (0.1, 1e5)
 _MOST_INTERPOLATIONS = 8  # Then the search for a cap bisects, which cannot be slow.
 
 
-def plan(config: PrivacyConfig, dataset_size: int, unit: str = "sequence") -> Mechanism:
+def plan(
+    config: PrivacyConfig, dataset_size: int, unit: str = "sequence", paddings: tuple[Padding, ...] = ()
+) -> Mechanism:
     """The mechanism for a run, with the noise and the cap that the config leaves open.
 
     Guarantee: if the config is enabled and has an epsilon, the result spends no more than that, by the same accountant
     that writes the report. Otherwise this raises.
     """
-    draft = uncalibrated(config, dataset_size, unit)
+    draft = uncalibrated(config, dataset_size, unit, paddings)
     target = config.epsilon if config.enabled else math.inf
 
     if target is None:

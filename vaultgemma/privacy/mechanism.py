@@ -12,7 +12,8 @@ That is the truncated subsampled Gaussian mechanism. Everything a run releases i
 public inputs, so its privacy loss is at most that of the draws composed (accounting.py), which the ledger counts.
 
 schemes.py ties those parts together. Two options change them, and each has its own argument: a `strategy` of several
-bands (options/bands.py), and `curves` (options/curves.py).
+bands (options/bands.py), and `curves` (options/curves.py). `paddings` extend the claim to adding or removing a user
+(options/presence.py).
 """
 
 import math
@@ -50,6 +51,15 @@ class Curves:
         check_range("the curves' max_loss", self.max_loss, at_least=1e-3, at_most=10**6)
 
 
+@dataclass(frozen=True)
+class Padding:
+    """The blank units that hide one prepared folder's number of users, and what showing the padded number costs."""
+
+    id: str  # Random. Runs that have the same one pay for it once.
+    epsilon: float  # Both are zero for a bound that was declared beforehand.
+    delta: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Mechanism:
     """Guarantee: sampler, noise and accountant read this object and no other setting, and it cannot change."""
@@ -61,6 +71,7 @@ class Mechanism:
     phases: tuple[Phase, ...]
     strategy: tuple[float, ...] = (1.0,)  # A coefficient for each band. One band is plain DP-SGD.
     curves: Curves | None = None
+    paddings: tuple[Padding, ...] = ()  # One for each private source. With none, `dataset_size` shows who is present.
 
     def __post_init__(self) -> None:
         check_range("dataset_size", self.dataset_size, at_least=1, at_most=2**50)
@@ -125,4 +136,5 @@ class Mechanism:
         phases = tuple(Phase(**phase) for phase in record["phases"])
         curves = None if record.get("curves") is None else Curves(**record["curves"])
         strategy = tuple(record.get("strategy", (1.0,)))
-        return cls(**{**record, "phases": phases, "strategy": strategy, "curves": curves})
+        paddings = tuple(Padding(**padding) for padding in record.get("paddings", ()))
+        return cls(**{**record, "phases": phases, "strategy": strategy, "curves": curves, "paddings": paddings})

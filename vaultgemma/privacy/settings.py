@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from vaultgemma.errors import InputError, check_range
-from vaultgemma.privacy.mechanism import Curves, Mechanism, Phase
+from vaultgemma.privacy.mechanism import Curves, Mechanism, Padding, Phase
 from vaultgemma.privacy.options import bands
 
 MOST_BANDS = 256
@@ -51,8 +51,13 @@ class PrivacyConfig:
     def largest_batch_size(self) -> int:
         return max((self.batch_size, *self.early_batch_sizes))
 
-    def delta_for(self, units: int) -> float:
-        return max(min(_USUAL_DELTA, 1 / units), 1e-15) if self.delta is None else self.delta
+    def delta_for(self, units: int, paddings: tuple[Padding, ...] = ()) -> float:
+        """Guarantee: it does not depend on a number of units that was padded at random."""
+        if self.delta is not None:
+            return self.delta
+        if any(padding.epsilon for padding in paddings):
+            return _USUAL_DELTA
+        return max(min(_USUAL_DELTA, 1 / units), 1e-15)
 
     def schedule(self) -> list[tuple[int, int]]:
         """Each phase's expected batch size and steps."""
@@ -71,7 +76,9 @@ class PrivacyConfig:
             )
 
 
-def uncalibrated(config: PrivacyConfig, dataset_size: int, unit: str = "sequence") -> Mechanism:
+def uncalibrated(
+    config: PrivacyConfig, dataset_size: int, unit: str = "sequence", paddings: tuple[Padding, ...] = ()
+) -> Mechanism:
     """The mechanism that a config describes, with no noise or no cap where it leaves them open. It promises no ε."""
     noise = (config.noise_multiplier or 0.0) if config.enabled else 0.0
     phases = tuple(
@@ -82,8 +89,9 @@ def uncalibrated(config: PrivacyConfig, dataset_size: int, unit: str = "sequence
         unit=unit,
         dataset_size=dataset_size,
         clip_norm=config.clip_norm if config.enabled else None,
-        delta=config.delta_for(dataset_size),
+        delta=config.delta_for(dataset_size, paddings),
         phases=phases,
+        paddings=paddings,
     )
     if not config.enabled:
         return draft

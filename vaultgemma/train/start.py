@@ -266,7 +266,7 @@ def new_plan(found: Examined, driver: str | None = None) -> Plan:
             )
         _check_delta(config, data)
         _log.info("Calibrating for %s %ss.", f"{data.units:,}", data.unit)
-    mechanism = calibration.plan(config, data.units, data.unit)
+    mechanism = calibration.plan(config, data.units, data.unit, data.paddings)
     plan = Plan(mechanism=mechanism, data_id=data.id, settings=_request(config), start=start, silo=driver)
     return dataclasses.replace(plan, sources=data.source_ids, assumptions=data.assumptions)
 

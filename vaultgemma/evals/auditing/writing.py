@@ -59,7 +59,7 @@ def write(folder: Path, shape: Shape, rows: list[np.ndarray], mixed: Sequences |
         "has_prompts": mixed is not None and mixed.has_prompts,
     }
     if mixed is not None and mixed.source_ids:
-        manifest |= {"version": sequences.MIX_VERSION, "source_ids": mixed.source_ids, "assumptions": mixed.assumptions}
+        manifest |= {"source_ids": mixed.source_ids, "assumptions": mixed.assumptions}
     # With the same digests, the copy cannot pass for held-out text.
     files.write_sealed(folder / sequences.MANIFEST, manifest | ({} if mixed is None else mixed.text_digests))
 
