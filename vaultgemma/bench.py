@@ -31,7 +31,7 @@ from vaultgemma.train import memory
 from vaultgemma.train.clipping import Method
 from vaultgemma.train.mesh import fit_mesh
 from vaultgemma.train.settings import ResolvedConfig, RunConfig
-from vaultgemma.train.stand_ins import stand_in_for
+from vaultgemma.train.stand_ins import stand_in_for, with_bands_settled
 from vaultgemma.train.state import abstract_history, abstract_state, init_state, zeros
 from vaultgemma.train.step import make_step
 
@@ -191,6 +191,12 @@ def measure(
         row = config.data.sequences_per_unit, config.model.sequence_length
         lengths = lengths.clip(max=math.prod(row))
         text, search_seconds = _Text(math.ceil(batch_size * row[1] / lengths.mean()), row, lengths), 0
+    if config.privacy.bands == "auto":
+        most = hosts.on_leader(lambda: memory.most_bands(config, text.row, mesh))
+        units = config.privacy.dataset_size
+        config = dataclasses.replace(config, privacy=with_bands_settled(config.privacy, units, most))
+        bound = "" if units else ", the most that a run could take. With privacy.dataset_size it is the run's own"
+        _log.info(f"{name}: privacy.bands=auto is timed as {config.privacy.bands}{bound}.")
     with memory.explaining_exhaustion():
         return _measure(name, _Timer(config, mesh), text, pairs, profile, search_seconds)
 

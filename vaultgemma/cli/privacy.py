@@ -1,11 +1,13 @@
 """The commands that state a guarantee, or test it."""
 
 import dataclasses
+import re
 from typing import Annotated
 
 import typer
 
 from vaultgemma.cli.output import Json, show, wrap
+from vaultgemma.errors import InputError
 from vaultgemma.runtime import signals
 
 
@@ -17,13 +19,15 @@ def epsilon(
     max_batch_size: Annotated[int | None, typer.Option(help="The cap at which a batch is truncated.")] = None,
     noise_multiplier: Annotated[float | None, typer.Option(help="Compute the ε of this noise.")] = None,
     epsilon: Annotated[float | None, typer.Option(help="Calibrate the noise and the cap to this ε.")] = None,
-    bands: Annotated[int, typer.Option(help="Of correlated noise, as privacy.bands.")] = 1,
+    bands: Annotated[str, typer.Option(help="Of correlated noise, as privacy.bands: a number, or auto.")] = "1",
     as_json: Json = False,
 ) -> None:
     """Compute ε for a noise multiplier, or the noise multiplier for an ε."""
     from vaultgemma.privacy import calibration
     from vaultgemma.privacy.statement import format_epsilon
 
+    if bands != "auto" and not re.fullmatch(r"[0-9]{1,9}", bands):
+        raise InputError(f"--bands is {bands!r}; give a whole number, or auto.")
     answer = calibration.solve(
         dataset_size=dataset_size,
         batch_size=batch_size,
@@ -32,13 +36,19 @@ def epsilon(
         max_batch_size=max_batch_size,
         noise_multiplier=noise_multiplier,
         epsilon=epsilon,
-        bands=bands,
+        bands="auto" if bands == "auto" else int(bands),
     )
     cap = f"batches capped at {answer.max_batch_size:,}" if answer.max_batch_size else "plain Poisson sampling"
     words = f"ε = {format_epsilon(answer.epsilon)} at δ = {delta}, with noise multiplier {answer.noise_multiplier}"
     if answer.bands > 1:
         words += f" in {answer.bands} bands"
-    show(as_json, {**dataclasses.asdict(answer), "delta": delta}, f"{words} and {cap}.")
+    words += f" and {cap}."
+    if bands == "auto" and answer.bands > 1:
+        words += (
+            f"\nA run takes fewer bands if its devices lack room for {answer.bands - 1} more copies of the weights."
+            f"\nA resume adds about {answer.resume_cost:.1%} to the noise in the weights, and nothing to ε."
+        )
+    show(as_json, {**dataclasses.asdict(answer), "delta": delta}, words)
 
 
 def report(

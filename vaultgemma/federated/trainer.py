@@ -206,7 +206,10 @@ def step_seconds(config: SiloConfig, folder: RunFolder, devices: Sequence[Any] |
     model = resolved.model
     privacy, row = config.privacy, texts.row_shape(config.data, data)
     mesh = hosts.together(lambda: fit_mesh(config.mesh, model, privacy.batch_size, devices))
-    mechanism, room = stand_in_for(privacy, data.units), hosts.on_leader(lambda: memory.available(mesh))
+    room = hosts.on_leader(lambda: memory.available(mesh))
+    if begun and privacy.bands == "auto":
+        privacy = dataclasses.replace(privacy, bands=begun.plan.mechanism.bands)
+    mechanism = stand_in_for(privacy, data.units, memory.most_bands(resolved, row, mesh, room))
     size, step = memory.fit_run(resolved, mechanism, row, mesh, room)
 
     shape, placement = sharding.batch_shape(mechanism.max_batch_size, size, mesh), NamedSharding(mesh, sharding.BATCH)

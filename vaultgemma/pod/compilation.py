@@ -51,6 +51,7 @@ class Compiled:
     estimated_seconds: dict[str, float] | None = None  # Of a step, were this resource its only cost.
     estimated_step_seconds: float | None = None
     estimated_run_seconds: float | None = None
+    bands: int = 1
     noise_history_gib_per_chip: float = 0.0  # Part of hbm_gib_per_chip, and known whether or not the step fits.
     hlo: str | None = None  # The file that holds the optimised program, if one was asked for.
 
@@ -65,7 +66,8 @@ class Compiled:
         ]
         if self.noise_history_gib_per_chip:
             lines.append(
-                f"               {self.noise_history_gib_per_chip:.3g} GiB of it is the banded noise's history"
+                f"               {self.noise_history_gib_per_chip:.3g} GiB of it is the banded noise's history, "
+                f"for {self.bands} bands"
             )
         if self.estimated_seconds and self.collectives_per_step is not None:
             kinds = ", ".join(f"{count:,} {kind}" for kind, count in self.collectives_per_step.items()) or "none"
@@ -103,7 +105,7 @@ def compile_for(config: RunConfig, topology_name: str, slices: int = 1, hlo: str
     clipping.check(config.train.clipping, model, model_axis, target.chip.platform)
     mesh = sharding.make_mesh(topology.devices(topology_name, slices), (data_axis, fsdp, model_axis))
     attention, method = for_mesh(model, mesh).attention, config.train.clipping
-    mechanism = _mechanism(resolved, data)
+    mechanism = _mechanism(resolved, data, memory.most_bands(resolved, row, mesh, target.chip.hbm_bytes))
     if mechanism.clip_norm is not None:
         method = clipping.settled(method, model, mesh)
     resolved = dataclasses.replace(resolved, train=dataclasses.replace(resolved.train, clipping=method))
@@ -131,6 +133,7 @@ def compile_for(config: RunConfig, topology_name: str, slices: int = 1, hlo: str
         hbm_gib_per_chip=None if needed is None else needed / 2**30,
         hbm_gib_available=chip.hbm_bytes / 2**30,
         fits=compiled is not None,
+        bands=mechanism.bands,
         noise_history_gib_per_chip=_history_bytes(model, mechanism, mesh) / 2**30,
     )
     if compiled is None:
@@ -208,13 +211,13 @@ def _with_costs(
     )
 
 
-def _mechanism(config: RunConfig, data: Sequences | None) -> Mechanism:
+def _mechanism(config: RunConfig, data: Sequences | None, most_bands: int) -> Mechanism:
     """The size of the noise does not shape the step, so calibration is needed only to find a cap."""
     privacy = config.privacy
     units = privacy.dataset_size if data is None else data.units
     if units and not privacy.max_batch_size:
-        return calibration.plan(privacy, units)
-    return stand_in_for(privacy, units)
+        return calibration.plan(privacy, units, most_bands=most_bands)
+    return stand_in_for(privacy, units, most_bands)
 
 
 def _history_bytes(model: ModelConfig, mechanism: Mechanism, mesh: Mesh) -> int:

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import math
+from typing import Literal
 
 from scipy import optimize, stats
 
 from vaultgemma.errors import InputError, check_range
-from vaultgemma.privacy import accounting
+from vaultgemma.privacy import accounting, band_choice
 from vaultgemma.privacy.mechanism import Mechanism, Padding, Phase
 from vaultgemma.privacy.settings import MOST_BANDS, PrivacyConfig, banded, uncalibrated
 
@@ -17,14 +18,18 @@ _MOST_INTERPOLATIONS = 8  # Then the search for a cap bisects, which cannot be s
 
 
 def plan(
-    config: PrivacyConfig, dataset_size: int, unit: str = "sequence", paddings: tuple[Padding, ...] = ()
+    config: PrivacyConfig,
+    dataset_size: int,
+    unit: str = "sequence",
+    paddings: tuple[Padding, ...] = (),
+    most_bands: int = MOST_BANDS,
 ) -> Mechanism:
-    """The mechanism for a run, with the noise and the cap that the config leaves open.
+    """The mechanism for a run, with the noise, the cap and the bands, up to `most_bands`, that the config leaves open.
 
     Guarantee: if the config is enabled and has an epsilon, the result spends no more than that, by the same accountant
     that writes the report. Otherwise this raises.
     """
-    draft = uncalibrated(config, dataset_size, unit, paddings)
+    draft = with_best_bands(uncalibrated(config, dataset_size, unit, paddings), config, most_bands)
     target = config.epsilon if config.enabled else math.inf
 
     if target is None:
@@ -39,10 +44,18 @@ def plan(
     return draft if config.max_batch_size else _least_cap(draft, target)
 
 
+def with_best_bands(draft: Mechanism, config: PrivacyConfig, most: int = MOST_BANDS) -> Mechanism:
+    """The config's uncalibrated mechanism, with what privacy.bands=auto comes to."""
+    if config.bands != "auto" or config.epsilon is None:
+        return draft
+    return band_choice.best(draft, config.epsilon, min(most, draft.bands))
+
+
 def noise_without_cap(config: PrivacyConfig, dataset_size: int) -> float:
     """The noise multiplier that `plan` would choose for a config with an epsilon and no cap, found sooner."""
     target = _SHARE_WITHOUT_CAP * (config.epsilon or math.inf)
-    return _least_noise(uncalibrated(config, dataset_size), target).phases[0].noise_multiplier
+    draft = with_best_bands(uncalibrated(config, dataset_size), config)
+    return _least_noise(draft, target).phases[0].noise_multiplier
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,6 +64,7 @@ class Solution:
     noise_multiplier: float
     max_batch_size: int | None
     bands: int = 1
+    resume_cost: float = 0.0  # The share by which one resume raises the noise in the weights.
 
 
 def solve(
@@ -62,7 +76,7 @@ def solve(
     max_batch_size: int | None = None,
     noise_multiplier: float | None = None,
     epsilon: float | None = None,
-    bands: int = 1,
+    bands: int | Literal["auto"] = 1,
 ) -> Solution:
     """The epsilon of a noise multiplier, or the noise and cap that a run would use for an epsilon.
 
@@ -71,13 +85,18 @@ def solve(
     if (noise_multiplier is None) == (epsilon is None):
         raise InputError("Give exactly one of --noise-multiplier and --epsilon.")
     check_range("epsilon", epsilon, at_least=1e-3)
-    check_range("bands", bands, at_least=1, at_most=MOST_BANDS)
+    if bands == "auto" and epsilon is None:
+        raise InputError("--bands auto chooses the noise too. Give --epsilon in place of --noise-multiplier.")
+    most = MOST_BANDS if bands == "auto" else bands
+    check_range("bands", most, at_least=1, at_most=MOST_BANDS)
     noise = noise_multiplier or 0.0
     phase = Phase(batch_size=batch_size, max_batch_size=max_batch_size, noise_multiplier=noise, steps=steps)
     mechanism = Mechanism(unit="unit", dataset_size=dataset_size, clip_norm=1.0, delta=delta, phases=(phase,))
     # With a given noise, the steps may be the first few of a run that has all its bands.
-    mechanism = banded(mechanism, bands if epsilon is None else min(bands, steps))
+    mechanism = banded(mechanism, most if epsilon is None else min(most, steps))
     if epsilon is not None:
+        if bands == "auto":
+            mechanism = band_choice.best(mechanism, epsilon, mechanism.bands)
         mechanism = _calibrate(mechanism, epsilon)
     spent, (phase,) = accounting.epsilon(mechanism), mechanism.phases
     return Solution(
@@ -85,6 +104,7 @@ def solve(
         noise_multiplier=phase.noise_multiplier,
         max_batch_size=phase.max_batch_size,
         bands=mechanism.bands,
+        resume_cost=band_choice.resume_cost(mechanism),
     )
 
 

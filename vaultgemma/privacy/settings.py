@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Literal
 
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.privacy.mechanism import Curves, Mechanism, Padding, Phase
@@ -22,7 +23,8 @@ class PrivacyConfig:
     clip_norm: float = 1.0
     enabled: bool = True  # False trains a baseline with neither clipping nor noise.
     dataset_size: int | None = None  # Stands in where there is no data.
-    bands: int = 1  # Of correlated noise. A run has fewer if it has fewer steps, or its data fewer batches.
+    # Of correlated noise. A run has fewer if it has fewer steps, or its data fewer batches.
+    bands: int | Literal["auto"] = 1
     early_batch_sizes: tuple[int, ...] = ()  # Of the phases before the one with batch_size.
     early_steps: tuple[int, ...] = ()  # Their lengths, which are part of `steps`.
     curve_share: float = 0.0  # Of the clip norm, for private training curves.
@@ -37,10 +39,15 @@ class PrivacyConfig:
         check_range("privacy.max_batch_size", self.max_batch_size, at_least=self.largest_batch_size)
         check_range("privacy.clip_norm", self.clip_norm, at_least=1e-8, at_most=10**8)
         check_range("privacy.dataset_size", self.dataset_size, at_least=1)
-        check_range("privacy.bands", self.bands, at_least=1, at_most=MOST_BANDS)
+        check_range("privacy.bands", self.most_bands, at_least=1, at_most=MOST_BANDS)
         check_range("privacy.curve_share", self.curve_share, at_least=0, below=1)
         check_range("privacy.curve_max_loss", self.curve_max_loss, at_least=1e-3, at_most=10**6)
         self._check_phases()
+        if self.enabled and self.bands == "auto" and self.noise_multiplier is not None:
+            raise InputError(
+                "privacy.bands=auto chooses the noise together with the bands, and privacy.noise_multiplier is set. "
+                "Set privacy.noise_multiplier=null and give privacy.epsilon, or give a number of bands."
+            )
         if self.enabled and self.epsilon is None and self.noise_multiplier is None:
             raise InputError(
                 "Neither privacy.epsilon nor privacy.noise_multiplier is set. "
@@ -50,6 +57,10 @@ class PrivacyConfig:
     @property
     def largest_batch_size(self) -> int:
         return max((self.batch_size, *self.early_batch_sizes))
+
+    @property
+    def most_bands(self) -> int:
+        return MOST_BANDS if self.bands == "auto" else self.bands
 
     def delta_for(self, units: int, paddings: tuple[Padding, ...] = ()) -> float:
         """Guarantee: it does not depend on a number of units that was padded at random."""
@@ -79,7 +90,10 @@ class PrivacyConfig:
 def uncalibrated(
     config: PrivacyConfig, dataset_size: int, unit: str = "sequence", paddings: tuple[Padding, ...] = ()
 ) -> Mechanism:
-    """The mechanism that a config describes, with no noise or no cap where it leaves them open. It promises no ε."""
+    """The mechanism that a config describes. It promises no ε.
+
+    Where the config leaves them open, it has no noise, no cap, and all the bands that the steps and the data allow.
+    """
     noise = (config.noise_multiplier or 0.0) if config.enabled else 0.0
     phases = tuple(
         Phase(batch_size=size, max_batch_size=config.max_batch_size, noise_multiplier=noise, steps=steps)
@@ -96,7 +110,7 @@ def uncalibrated(
     if not config.enabled:
         return draft
     curves = Curves(share=config.curve_share, max_loss=config.curve_max_loss) if config.curve_share else None
-    return dataclasses.replace(banded(draft, min(config.bands, draft.steps)), curves=curves)
+    return dataclasses.replace(banded(draft, min(config.most_bands, draft.steps)), curves=curves)
 
 
 def banded(draft: Mechanism, most: int) -> Mechanism:

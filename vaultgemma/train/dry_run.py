@@ -15,8 +15,8 @@ from vaultgemma.data import cache
 from vaultgemma.errors import InputError
 from vaultgemma.huggingface import source
 from vaultgemma.model import attention, decoder
+from vaultgemma.privacy import band_choice, statement
 from vaultgemma.privacy import report as reports
-from vaultgemma.privacy import statement
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.storage import buckets, files
 from vaultgemma.train import clipping, memory, saving, start
@@ -26,6 +26,7 @@ from vaultgemma.train.settings import ResolvedConfig, RunConfig
 from vaultgemma.train.state import abstract_state
 
 _PATHS = ("run.dir", "data.train", "data.heldout", "train.init_from", "tracking.benchmark_files")
+_ANY_ROOM = 2**62  # Bytes, for devices whose memory is not known.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,8 @@ class DryRun:
     planned_epsilon: float | None
     delta: float | None
     unit: str | None
+    bands: int
+    resume_cost: float
     parameters: int
     hosts: int
     mesh: dict[str, int]
@@ -106,7 +109,11 @@ def dry_run(config: RunConfig, machines: Machines | None = None, shared: Sequenc
     found = start.examine(config, start.Options(steered=True))
     mesh = hosts.together(lambda: _fit(found.config, machines))
     hosts.together(lambda: _check_folder(found))
-    ledger = hosts.together(lambda: _ledger_at_start(found))
+    room = (machines.memory or _ANY_ROOM) if machines else hosts.on_leader(lambda: memory.available(mesh))
+    ledger = hosts.together(lambda: _ledger_at_start(found, start.most_bands(found, mesh, room)))
+    banding = start.notes_on_bands(ledger)
+    if room == _ANY_ROOM and not found.ledger and found.config.privacy.bands == "auto":
+        banding.append("The memory of those devices is not known here. The start takes fewer bands if it lacks room.")
     report = reports.of_lineage(ledger.lineage())
 
     settings, step, steps = found.config.train, found.course.step, found.course.steps
@@ -127,6 +134,8 @@ def dry_run(config: RunConfig, machines: Machines | None = None, shared: Sequenc
         planned_epsilon=report.planned_epsilon,
         delta=report.delta,
         unit=report.unit,
+        bands=ledger.plan.mechanism.bands,
+        resume_cost=band_choice.resume_cost(ledger.plan.mechanism),
         parameters=decoder.count_parameters(found.config.model),
         hosts=host_count,
         mesh=dict(mesh.shape),
@@ -137,7 +146,7 @@ def dry_run(config: RunConfig, machines: Machines | None = None, shared: Sequenc
         checkpoints_kept=settings.keep_checkpoints,
         milestones=(step + steps) // settings.keep_every - step // settings.keep_every if settings.keep_every else 0,
         checkpoint_bytes=sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state)),
-        notes=[*found.course.notes, *copying, *report.not_private_because],
+        notes=[*found.course.notes, *banding, *copying, *report.not_private_because],
     )
 
 
@@ -191,12 +200,12 @@ def _check_folder(found: start.Examined) -> None:
         saving.check_resumable(record, found.config.model, found.config.optimizer)
 
 
-def _ledger_at_start(found: start.Examined) -> Ledger:
+def _ledger_at_start(found: start.Examined, most_bands: int) -> Ledger:
     """As the start would leave it before its first step, in memory alone."""
     if found.ledger:
         ledger, reasons = found.ledger, found.config.debug.not_private() if found.course.steps else []
     else:
-        ledger = Ledger(found.folder.ledger, start.new_plan(found))
+        ledger = Ledger(found.folder.ledger, start.new_plan(found, most_bands=most_bands))
         reasons = [*found.data.not_private, *found.config.debug.not_private()]
     ledger.not_private = tuple(dict.fromkeys([*ledger.not_private, *reasons]))
     return ledger

@@ -1,4 +1,4 @@
-"""What fits on a device, and `train.microbatch_size: auto`, from the compiler's own estimate of memory."""
+"""What fits on a device: the state, the bands of `privacy.bands: auto`, and by the compiler's figure a microbatch."""
 
 import contextlib
 import logging
@@ -19,6 +19,7 @@ from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.schemes import History
+from vaultgemma.privacy.settings import MOST_BANDS
 from vaultgemma.runtime import sharding
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import ResolvedConfig
@@ -28,6 +29,7 @@ from vaultgemma.train.step import Loss, make_step
 
 _log = logging.getLogger(__name__)
 _AUTO_SHARE = 0.85  # The rest is for batches read ahead, the held-out loss and fragmentation.
+_HISTORY_SHARE = 1 / 3  # Of the free memory. More would shrink the microbatch, and so slow the step.
 FIX = (
     "Lower train.microbatch_size (for documents or users, data.sequences_per_unit too), set model.remat=true and "
     "model.dtype=bfloat16, raise mesh.model, or in a new run lower privacy.bands."
@@ -58,14 +60,42 @@ def peak(compiled: Any) -> int:
 
 def check_state_fits(model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh, room: int | None = None) -> None:
     """Refuse, without compiling, a model whose state and one gradient sum cannot fit a device, or its `room`."""
-    state, room = abstract_state(model, optimizer, mesh), room or available(mesh)
-    values = sum(math.prod(array.sharding.shard_shape(array.shape)) for array in jax.tree.leaves(state))
-    trained = sum(weight.size for weight in state.weights.values())
-    if (needed := 4 * (values + trained // mesh.shape[sharding.MODEL])) > room:
+    room = room or available(mesh)
+    if (needed := _least_bytes(abstract_state(model, optimizer, mesh), mesh)) > room:
         raise DoesNotFitError(
             f"This model needs over {needed / 2**30:,.1f} GiB on each device, which has "
             f"{room / 2**30:,.1f}. Raise mesh.model, or lower model.layers, model.width or model.mlp_width."
         )
+
+
+def most_bands(config: ResolvedConfig, row: tuple[int, int], mesh: Mesh, room: int | None = None) -> int:
+    """As many as have room for their noise history beside the step, on a device or in its `room`.
+
+    The ledger fixes the bands before the step is compiled, so the step's needs are estimated, and on the high side.
+    """
+    model, asked = config.model, config.train.microbatch_size
+    state, parts = abstract_state(model, config.optimizer, mesh), mesh.shape[sharding.MODEL]
+    value_bytes, tokens = jnp.dtype(model.dtype).itemsize, math.prod(row)
+    trained, frozen = (sum(weight.size for weight in part.values()) // parts for part in (state.weights, state.frozen))
+
+    of_a_layer = tokens * (10 * model.width + (4 * model.mlp_width + 2 * model.heads * model.sequence_length) // parts)
+    activations = of_a_layer + tokens * model.width * model.layers if model.remat else of_a_layer * model.layers
+    logits = min(tokens * model.vocab_size // parts, model.max_logits)
+    of_a_row = value_bytes * (trained + activations) + 8 * logits
+    step = _least_bytes(state, mesh) + value_bytes * (trained + frozen) + of_a_row * (1 if asked == "auto" else asked)
+
+    free = max(_AUTO_SHARE * (room or available(mesh)) - step, 0)
+    return min(1 + int(_HISTORY_SHARE * free / _bytes_on_a_device(state.weights)), MOST_BANDS)
+
+
+def _least_bytes(state: State, mesh: Mesh) -> int:
+    """Of the state and one gradient sum, on each device."""
+    trained = sum(weight.size for weight in state.weights.values())
+    return _bytes_on_a_device(state) + 4 * (trained // mesh.shape[sharding.MODEL])
+
+
+def _bytes_on_a_device(arrays: Any) -> int:
+    return 4 * sum(math.prod(array.sharding.shard_shape(array.shape)) for array in jax.tree.leaves(arrays))
 
 
 def largest_microbatch(requested: int | str, tokens_per_row: int, mesh: Mesh) -> int:

@@ -18,10 +18,10 @@ from vaultgemma.data import cache
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
-from vaultgemma.privacy import calibration
+from vaultgemma.privacy import band_choice, calibration
 from vaultgemma.privacy.ledger import Ledger, Plan, Start
 from vaultgemma.privacy.mechanism import Mechanism
-from vaultgemma.privacy.settings import PrivacyConfig
+from vaultgemma.privacy.settings import MOST_BANDS, PrivacyConfig
 from vaultgemma.runtime import signals, watchdog
 from vaultgemma.runtime.background import Background
 from vaultgemma.storage import files
@@ -164,7 +164,7 @@ def open_run(asked: RunConfig, options: Options, held: contextlib.ExitStack) -> 
     signals.take_back()
     noise_checks.before_training(mesh)
 
-    entries = hosts.on_leader(lambda: [*_claim(found, options.driver, held).entries.items()])
+    entries = hosts.on_leader(lambda: [*_claim(found, options.driver, mesh, held).entries.items()])
     ledger = Ledger.of_entries(folder.ledger, dict(entries))
     hosts.check_shared(folder.path)
     hosts.check_agreement({"the checkpoints": [path.name for path in folder.saved()]})
@@ -244,29 +244,36 @@ def fit_devices(config: ResolvedConfig, devices: Sequence[Any] | None) -> Mesh:
     return mesh
 
 
-def _claim(found: Examined, driver: str | None, held: contextlib.ExitStack) -> Ledger:
+def _claim(found: Examined, driver: str | None, mesh: Mesh, held: contextlib.ExitStack) -> Ledger:
     """Take the folder for this job, and begin its ledger if the run is new."""
     if found.ledger:
         held.enter_context(found.folder.claim())
         found.ledger.check_current()
         return found.ledger
-    plan = new_plan(found, driver)
+    plan = new_plan(found, driver, most_bands(found, mesh))
     held.enter_context(found.folder.claim())
     return Ledger.create(found.folder.ledger, plan, [*found.data.not_private, *found.config.debug.not_private()])
 
 
-def new_plan(found: Examined, driver: str | None = None) -> Plan:
+def most_bands(found: Examined, mesh: Mesh, room: int | None = None) -> int:
+    """That privacy.bands=auto may take, on the devices of this mesh or on ones with so many bytes."""
+    if found.data.unit != "sequence" and not found.data.group_key:
+        return 1
+    return memory.most_bands(found.config, texts.row_shape(found.config.data, found.data), mesh, room)
+
+
+def new_plan(found: Examined, driver: str | None = None, most_bands: int = MOST_BANDS) -> Plan:
     """What a new run commits to. This calibrates, and writes nothing."""
     config, data, start = found.config.privacy, found.data, found.origin.start
     if config.enabled:
-        if config.bands > 1 and data.unit != "sequence" and not data.group_key:
+        if config.bands not in (1, "auto") and data.unit != "sequence" and not data.group_key:
             raise InputError(
                 f"data.train is older than banded noise, and has no key to hide the order of its {data.unit}s. "
                 "Prepare it again, or set privacy.bands=1."
             )
         _check_delta(config, data)
         _log.info("Calibrating for %s %ss.", f"{data.units:,}", data.unit)
-    mechanism = calibration.plan(config, data.units, data.unit, data.paddings)
+    mechanism = calibration.plan(config, data.units, data.unit, data.paddings, most_bands)
     plan = Plan(mechanism=mechanism, data_id=data.id, settings=_request(config), start=start, silo=driver)
     return dataclasses.replace(plan, sources=data.source_ids, assumptions=data.assumptions)
 
@@ -347,6 +354,18 @@ def _request(config: PrivacyConfig) -> dict[str, Any]:
     return json.loads(json.dumps({name: value for name, value in vars(config).items() if name != "dataset_size"}))
 
 
+def notes_on_bands(ledger: Ledger) -> list[str]:
+    mechanism, asked, notes = ledger.plan.mechanism, ledger.plan.settings.get("bands", 1), []
+    if mechanism.clip_norm and asked == "auto":
+        chosen = f"{mechanism.bands} bands" if mechanism.bands > 1 else "independent noise"
+        notes.append(f"privacy.bands=auto comes to {chosen}, which the run keeps on any devices.")
+    elif mechanism.clip_norm and mechanism.bands < asked:
+        notes.append(
+            f"There are fewer bands than privacy.bands={asked}: each needs a step, and a batch of units of its own."
+        )
+    return [*notes, band_choice.resumes_in_words(mechanism)] if mechanism.bands > 1 else notes
+
+
 def _announce(config: ResolvedConfig, ledger: Ledger, state: State, mesh: Mesh) -> None:
     model, mechanism, step = config.model, ledger.plan.mechanism, int(state.step)
     sizes = ", then ".join(f"{phase.batch_size:,}" for phase in mechanism.phases)
@@ -358,8 +377,8 @@ def _announce(config: ResolvedConfig, ledger: Ledger, state: State, mesh: Mesh) 
         f"{model.sequence_length:,}, on {mesh.size} × {mesh.devices.flat[0].device_kind}{split}. Expected batch "
         f"{sizes}, cap {phase.max_batch_size:,}, noise multiplier {phase.noise_multiplier}{banded}."
     )
-    if mechanism.clip_norm and mechanism.bands < ledger.plan.settings.get("bands", 1):
-        _log.info("That is fewer than privacy.bands: each band needs a step, and a batch of units of its own.")
+    for note in notes_on_bands(ledger):
+        _log.info(note)
     if start := ledger.plan.start:
         trained = sum(weight.size for weight in state.weights.values())
         _log.info(f"The shape and the starting weights are those of {start.source}; {trained:,} parameters train.")

@@ -96,14 +96,14 @@ class Shuffle:
         return left * self._side + right
 
 
-def strategy(bands: int) -> tuple[float, ...]:
-    """The first coefficients of the square root of the prefix-sum matrix, scaled to a column norm of 1.
+def strategy(bands: int, exponent: float = 0.5) -> tuple[float, ...]:
+    """The first coefficients of a power of the prefix-sum matrix, by default its root, scaled to a column norm of 1.
 
     Guarantee: their norm is at most 1, in float32 too.
     """
     if bands == 1:
         return (1.0,)
-    root = np.cumprod([1, *(1 - 0.5 / np.arange(1, bands))])
+    root = np.cumprod([1, *(1 - (1 - exponent) / np.arange(1, bands))])
     return tuple((np.trunc(root / np.linalg.norm(root) * (1e6 - 1)) / 1e6).tolist())
 
 
