@@ -31,6 +31,8 @@ ARGUMENTS = {
     "--public": "public=True",
     "--ray": "ray_address",
     "--seq-len": "sequence_length",
+    "--recover": "recover=True",
+    "--same-people": "same_people=True",
     "--skip-broken": "reading.skip_broken=True",
     "--split": "reading.split",
     "--topology": "topology_name",

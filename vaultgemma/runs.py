@@ -41,10 +41,22 @@ def read_report(path: str | Path) -> dict[str, Any]:
     if isinstance(found, Source):
         if step:
             raise _has_one_step(name, step)
-        return guarantee.of_lineage(importing.read_lineage(found)).as_dict()
+        exported = guarantee.of_lineage(importing.read_lineage(found))
+        return dataclasses.replace(exported, accounts=guarantee.read_accounts(found)).as_dict()
     # Every checkpoint has the guarantee of the whole run.
     named = {saved: checkpoint.read_record(saved) for saved in ([found.at(step)] if step else [])}
-    return guarantee.of_lineage(found.open_ledger(named).lineage()).as_dict()
+    own = guarantee.of_lineage(found.open_ledger(named).lineage())
+    return dataclasses.replace(own, accounts=found.data_totals()).as_dict()
+
+
+def read_lineage(path: str | Path) -> Lineage:
+    """The runs behind a model or, for a federation's folder, all that its silos are known to have made."""
+    name, _ = _without_step(path)
+    if federation.is_folder(folder := files.stored_path(name)):
+        source = locate(folder / federation.SERVERS_MODEL)
+        return federation.spent(folder, importing.read_lineage(source) if source else None)[0]
+    found = _find(name)
+    return importing.read_lineage(found) if isinstance(found, Source) else found.open_ledger().lineage()
 
 
 def load_model(path: str | Path, *, dtype: Literal["float32", "bfloat16"] | None = None) -> Model:
@@ -149,7 +161,8 @@ def _read_run(folder: RunFolder, step: str | None, *, needs_ledger: bool) -> Mod
         stop_ids = tuple(ledger.plan.start.stop_ids) if ledger and ledger.plan.start else ()
         lineage = ledger.lineage() if ledger else Lineage(foreign=("a run whose ledger is lost",))
         config = dataclasses.replace(config, lora_rank=0)
-        return Model(config, weights, tokenizer, lineage, stop_ids=stop_ids, step=record["step"])
+        totals = tuple(folder.data_totals())
+        return Model(config, weights, tokenizer, lineage, stop_ids=stop_ids, step=record["step"], accounts=totals)
 
     return read(folder.at(step)) if step else folder.load_newest(read)
 

@@ -1,6 +1,7 @@
 """The run folder: where its parts lie, and how to open them. docs/formats.md describes it."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import re
@@ -12,14 +13,18 @@ import yaml
 
 from vaultgemma.checkpoints import checkpoint
 from vaultgemma.checkpoints.rollbacks import Rollback, Rollbacks
+from vaultgemma.data import accounts
 from vaultgemma.errors import InputError
 from vaultgemma.privacy import ledger as ledgers
 from vaultgemma.privacy import report
+from vaultgemma.privacy.account import Account
 from vaultgemma.storage import files, growing
 
 _log = logging.getLogger(__name__)
 _Loaded = TypeVar("_Loaded")
 _ALWAYS_CHECKED = 4  # The newest checkpoints.
+_ACCOUNTS_VERSION = 1
+_STALE = "The account is out of reach from here, so this is the total when the run last wrote its report."
 Records = dict[Path, dict[str, Any]]  # Of checkpoints, newest first.
 
 
@@ -30,11 +35,13 @@ class RunFolder:
         self.report = self.path / "privacy.json"
         self.config = self.path / "config.yaml"
         self.settings = self.path / "settings.jsonl"  # What each start changed.
+        self.accounts = self.path / "accounts.json"  # Where the accounts of its data are.
         self.checkpoints = self.path / "checkpoints"
         self._rollbacks = self.path / "rollbacks.json"
         self.metrics = self.path / "metrics.jsonl"
         self.evaluations = self.path / "evaluations"  # Samples and benchmark scores of milestones.
         self.frozen = self.path / "frozen"  # The weights that LoRA does not train, saved once.
+        self._accounts: dict[str, Account] = {}  # So that each report reads only their new entries.
 
     @classmethod
     def find(cls, path: str | Path) -> Self:
@@ -89,7 +96,7 @@ class RunFolder:
 
     def write_report(self, ledger: ledgers.Ledger) -> report.Report:
         """Raises, and leaves the newer report, if another job has charged since `ledger` was read."""
-        content = report.of_lineage(ledger.lineage())
+        content = dataclasses.replace(report.of_lineage(ledger.lineage()), accounts=self.data_totals())
         files.write(
             self.report, (json.dumps(content.as_dict(), indent=2, ensure_ascii=False) + "\n").encode(), replace=True
         )
@@ -99,6 +106,36 @@ class RunFolder:
             self.write_report(ledgers.Ledger.open(self.ledger))
             raise
         return content
+
+    def data_totals(self) -> list[report.AccountTotal]:
+        """As the accounts of its data stand now or, where one is out of reach, as the last report had it."""
+        totals = []
+        for data_id, place in self.entered_in().items():
+            try:
+                if data_id not in self._accounts:
+                    self._accounts[data_id] = accounts.at(place)
+                totals.append(report.of_account(accounts.last_of(self._accounts[data_id]), data_id))
+            except (InputError, OSError):
+                totals += self._last_total(data_id)
+        return totals
+
+    def entered_in(self) -> dict[str, dict[str, str]]:
+        """The id and the path of each private data set's account, by the data's id."""
+        with contextlib.suppress(files.DamagedError):  # The next start writes it again.
+            return dict(files.read_sealed(self.accounts, _ACCOUNTS_VERSION)["places"])
+        return {}
+
+    def note_entered(self, entered: dict[str, Account]) -> None:
+        places = {data_id: accounts.whereabouts(account) for data_id, account in entered.items()}
+        if places != self.entered_in():
+            files.write_sealed(self.accounts, {"version": _ACCOUNTS_VERSION, "places": places}, replace=True)
+
+    def _last_total(self, data_id: str) -> list[report.AccountTotal]:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            for found in json.loads(self.report.read_bytes())["accounts"]:
+                if found["data_id"] == data_id:
+                    return [report.AccountTotal(**found | {"notes": [*dict.fromkeys([*found["notes"], _STALE])]})]
+        return []
 
     def last_config(self) -> dict[str, Any]:
         """The sections of the latest start's config, or none if that file is lost."""

@@ -85,6 +85,14 @@ def prepare(
     allow_private_tokenizer: Annotated[
         bool, typer.Option("--allow-private-tokenizer", help="Accept one that was trained on the inputs. NOT PRIVATE.")
     ] = False,
+    budget: Annotated[float | None, typer.Option(help="A cap on the total ε of all runs on this data.")] = None,
+    budget_delta: Annotated[
+        float | None, typer.Option(help="The cap's δ. By default the first run's, and at most 1e-5.")
+    ] = None,
+    account: Annotated[
+        str | None,
+        typer.Option(metavar="DATA|DIR", help="Share the account of a folder with the same people, or keep it there."),
+    ] = None,
     workers: Annotated[int | None, typer.Option(help="Processes to use. By default, one for each core.")] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS|auto", help="Run on this Ray cluster instead.")] = None,
     scratch: Annotated[
@@ -129,6 +137,9 @@ def prepare(
         weights=weight or None,
         allow_private_tokenizer=allow_private_tokenizer,
         public=public,
+        budget=budget,
+        budget_delta=budget_delta,
+        account=account,
         workers=workers,
         ray_address=ray,
         scratch=scratch,

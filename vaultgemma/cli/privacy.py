@@ -52,15 +52,57 @@ def epsilon(
 
 
 def report(
-    run: Annotated[str, typer.Argument(help="A run folder, or an export as a folder or a hub name.")],
+    run: Annotated[str, typer.Argument(help="A run folder, an export as a folder or a hub name, or prepared data.")],
+    account: Annotated[str | None, typer.Option(help="For read-only data: its runs' data.account.")] = None,
     as_json: Json = False,
 ) -> None:
-    """State a model's guarantee, computed afresh from its ledger or, for an export, its lineage."""
+    """State a model's guarantee, computed afresh from its ledger or lineage, or all that a data set has spent."""
+    from vaultgemma.data.sequences import is_prepared
+
+    if is_prepared(run):
+        from vaultgemma.jobs import account as accounts
+
+        spent = accounts.read(run, account)
+        show(as_json, dataclasses.asdict(spent), wrap(str(spent)))
+        return
+    if account is not None:
+        raise InputError(f"--account is for prepared data, and {run} is none. Leave it out.")
     from vaultgemma import runs
     from vaultgemma.privacy.report import in_words
 
     guarantee = runs.read_report(run)
     show(as_json, guarantee, wrap(in_words(guarantee)))
+
+
+def account(
+    data: Annotated[str, typer.Argument(help="A prepared folder.")],
+    enter: Annotated[list[str] | None, typer.Option(metavar="RUN", help="Enter an older run, or an export.")] = None,
+    same_people: Annotated[
+        bool, typer.Option("--same-people", help="Enter them though they read another folder, with these people.")
+    ] = False,
+    budget: Annotated[float | None, typer.Option(help="Set or lower the cap on the total ε.")] = None,
+    budget_delta: Annotated[float | None, typer.Option(help="The cap's δ.")] = None,
+    keep_in: Annotated[
+        str | None, typer.Option(metavar="DATA|DIR", help="Share that folder's account, or move it to a new place.")
+    ] = None,
+    recover: Annotated[
+        bool, typer.Option("--recover", help="Go on from what is left of a lost account. Every report will say so.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Change a data set's account: cap it, share or move it, or enter older runs."""
+    from vaultgemma.jobs import account as accounts
+
+    spent = accounts.change(
+        data,
+        enter=enter or (),
+        same_people=same_people,
+        budget=budget,
+        budget_delta=budget_delta,
+        keep_in=keep_in,
+        recover=recover,
+    )
+    show(as_json, dataclasses.asdict(spent), wrap(str(spent)))
 
 
 _REFUTED = 3  # Statuses 1 and 2 are errors, after which there is no verdict.
@@ -85,4 +127,4 @@ def audit(
         raise typer.Exit(_REFUTED)
 
 
-COMMANDS = (epsilon, report, audit)
+COMMANDS = (epsilon, report, account, audit)

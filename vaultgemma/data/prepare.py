@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vaultgemma import config as configs
-from vaultgemma.data import reuse
+from vaultgemma.data import accounts, reuse
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.filters.settings import FilterConfig
 from vaultgemma.data.public import declare
@@ -62,6 +62,9 @@ def prepare(
     weights: Sequence[float] | None = None,
     allow_private_tokenizer: bool = False,
     public: bool = False,
+    budget: float | None = None,
+    budget_delta: float | None = None,
+    account: str | Path | None = None,
     workers: int | None = None,
     ray_address: str | None = None,
     scratch: str | Path | None = None,
@@ -89,6 +92,9 @@ def prepare(
         weights: Each input's share of the mix. Without them, all of every input is kept.
         allow_private_tokenizer: Accept a tokenizer that was trained on the inputs. No run on them is then private.
         public: Declare that nothing in the inputs needs protection.
+        budget: A cap on the total ε of all runs and scores on this data.
+        budget_delta: The δ of that cap. By default it is the first run's, and at most 1e-5.
+        account: A prepared folder with the same people, to share its account, or a place to keep the account in.
         workers: The number of processes. By default there is one for each core.
         ray_address: A running Ray cluster to work on instead.
         scratch: A folder or gs:// URL for the work, which holds the text. By default it lies with `out`.
@@ -102,6 +108,8 @@ def prepare(
     benchmarks = [decontaminate] if isinstance(decontaminate, str | Path) else decontaminate
     filters = _filter_config(filters)
     filters = filters.settled(unit or "sequence", has_prompts=first.has_prompts, has_benchmarks=bool(benchmarks))
+    terms = accounts.Terms(budget, budget_delta, account)
+    terms.check(is_public=public)
     tokenizer = _load_tokenizer(tokenizer)
     found = find_by_input(inputs, reading.split)
     job = Job(
@@ -134,6 +142,8 @@ def prepare(
             prepared = Prepared(**reuse.earlier_result(out, pool))
         if public:
             declare(out)
+        else:
+            accounts.keep_to(out, terms)
         with contextlib.suppress(OSError):  # The folder may be read-only by now.
             remove_work(job)
         _log.info("%s already holds these records, prepared in this way. It is left as it is.", out)
@@ -142,10 +152,10 @@ def prepare(
         _log.warning("Ids are kept as they are, without redaction. The data card lists the filters that cannot run.")
     names = [item if isinstance(item, str) else f"input {number}" for number, item in enumerate(inputs, 1)]
     with working(job), contextlib.closing(pool):
-        return _run_stages(pool, names)
+        return _run_stages(pool, names, terms)
 
 
-def _run_stages(workers: Workers, inputs: list[str]) -> Prepared:
+def _run_stages(workers: Workers, inputs: list[str], terms: accounts.Terms) -> Prepared:
     job = workers.job
     settings = reuse.settings_of(job)
     pieces = read.read_all(workers)
@@ -179,6 +189,8 @@ def _run_stages(workers: Workers, inputs: list[str]) -> Prepared:
     counts = dataclasses.asdict(prepared)
     card.write_card(job, inputs, shares, counts, manifest)
     reuse.note(job.result, manifest["id"], settings, sum(part["exact_digest"] for part in cleaned), counts)
+    if not job.public:
+        accounts.open_new(job.result, job.out, manifest, terms)
     write.seal(job, manifest)
     if job.public:
         declare(job.result)

@@ -23,6 +23,9 @@ def declare(folder: str | Path) -> None:
     if data.sources[0].folder != data.folder:
         private = ", ".join(str(source.folder) for source in data.sources if not is_public(source))
         raise InputError(f"{folder} is a mix, which is public only if its sources are. Declare each of {private}.")
+    from vaultgemma.data import accounts  # Late: it builds on this module.
+
+    accounts.note_declared_public(data.sources[0])
     files.remove(data.folder / _NAME)  # It would be another folder's.
     with contextlib.suppress(FileExistsError):
         files.write_sealed(data.folder / _NAME, {"version": _VERSION, "data_id": data.id})

@@ -222,6 +222,10 @@ class Sequences:
         )
 
 
+def is_prepared(folder: str | Path) -> bool:
+    return (files.stored_path(folder) / MANIFEST).exists()
+
+
 def read_manifest(folder: Path) -> dict[str, Any]:
     """With the keys that older versions lack."""
     manifest = files.read_sealed(folder / MANIFEST, VERSION)

@@ -1,6 +1,7 @@
 """The lineage that an export carries in its config.json, and the guarantee that follows from it."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,11 +9,11 @@ import numpy as np
 from vaultgemma.huggingface.source import CONFIG, OUR_KEY, Source
 from vaultgemma.privacy import federation, report
 from vaultgemma.privacy.lineage import Lineage
-from vaultgemma.privacy.report import Report
+from vaultgemma.privacy.report import AccountTotal, Report
 from vaultgemma.storage import digests, files
 
 REPORT = "privacy.json"
-_VERSION = 4
+_VERSION = 5
 _CHANGED = "The weights changed after their export, and no ledger saw how. They may reveal any text used since."
 
 
@@ -29,11 +30,18 @@ class Stamp(NamedTuple):
         return dataclasses.replace(self.lineage, foreign=(*self.lineage.foreign, name + _change_mark(self.lineage)))
 
 
-def stamp(lineage: Lineage, weights: dict[str, np.ndarray]) -> dict[str, Any]:
+def stamp(lineage: Lineage, weights: dict[str, np.ndarray], accounts: Sequence[AccountTotal] = ()) -> dict[str, Any]:
     """The entry for config.json."""
     # Loading and saving in bfloat16 is common, and reads no data.
     accepted = [_digest(weights, dtype) for dtype in ("float32", "bfloat16")]
-    return {OUR_KEY: files.seal({"version": _VERSION, "lineage": dataclasses.asdict(lineage), "weights": accepted})}
+    record = {"version": _VERSION, "lineage": dataclasses.asdict(lineage), "weights": accepted}
+    return {OUR_KEY: files.seal(record | {"accounts": [dataclasses.asdict(total) for total in accounts]})}
+
+
+def read_accounts(source: Source) -> list[AccountTotal]:
+    """The totals of the data, as they stood at the export."""
+    totals = (source.sealed(CONFIG, _VERSION) or {}).get("accounts", ())
+    return [AccountTotal(**total) for total in totals]
 
 
 def read_stamp(source: Source) -> Stamp | None:

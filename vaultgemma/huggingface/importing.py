@@ -28,7 +28,8 @@ def read_model(source: Source) -> Model:
     stop_ids = tuple(token for token in dict.fromkeys(ends) if token != tokenizer.eos_id)
     arrays = weights.read(source, config)
     lineage = stamp.lineage_of(arrays, source.public_name) if stamp else Lineage(foreign=(source.public_name,))
-    return Model(config, arrays, tokenizer, lineage, adds_bos=bool(prefix), stop_ids=stop_ids)
+    totals = tuple(guarantee.read_accounts(source))
+    return Model(config, arrays, tokenizer, lineage, adds_bos=bool(prefix), stop_ids=stop_ids, accounts=totals)
 
 
 def read_lineage(source: Source) -> Lineage:

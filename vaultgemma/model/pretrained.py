@@ -6,6 +6,7 @@ from typing import Any
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.lineage import Lineage
+from vaultgemma.privacy.report import AccountTotal
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,4 @@ class Model:
     adds_bos: bool = True  # Whether a prompt begins with config.bos_id, as every sequence does in our training.
     stop_ids: tuple[int, ...] = ()  # Tokens that end a text, beside the tokenizer's own.
     step: int | None = None  # Of the checkpoint, if the weights were read from a run folder.
+    accounts: tuple[AccountTotal, ...] = ()  # Its data's totals, when it was read from its run or exported.

@@ -15,6 +15,7 @@ from vaultgemma.privacy.mechanism import Mechanism, Phase
 _DECIMALS = 6
 _LEAST_NOISE = 0.02  # Below this the losses overflow float64's exponent, and epsilon is in the thousands anyway.
 _OUTSIDE_WINDOW = 1e-16
+_MOST_REFINED = 1024  # Or beside a very quiet run, a loud one would need millions of points.
 _WIDE_WINDOW, _WIDEST_WINDOW = 2**22, 2**25  # Points. The widest takes 2 GB and some seconds.
 _VANISHING = 1e-100  # A Fourier coefficient under this is left out, and counted as round-off.
 
@@ -65,7 +66,8 @@ def losses_of(
     if any(event.phase.noise_multiplier < _LEAST_NOISE for event in events):
         return None
     planned = [event for run, _ in runs for event in schemes.of(run).events(run.steps)]
-    grid = min(_grid(event.phase, event.population) for event in planned)
+    grids = [_grid(event.phase, event.population) for event in planned]
+    grid = max(min(grids), max(grids) / _MOST_REFINED)
     negligible = 1e-5 * delta / sum(run.steps for run, _ in runs)
     one_draw = [losses.of_one_draw(event.phase, event.population, grid, negligible) for event in events]
     # The real data set against the blanked one, and the blanked one against the real.

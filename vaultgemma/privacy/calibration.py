@@ -29,6 +29,7 @@ def plan(
     Guarantee: if the config is enabled and has an epsilon, the result spends no more than that, by the same accountant
     that writes the report. Otherwise this raises.
     """
+    config = config.alone()
     draft = with_best_bands(uncalibrated(config, dataset_size, unit, paddings), config, most_bands)
     target = config.epsilon if config.enabled else math.inf
 
@@ -46,14 +47,15 @@ def plan(
 
 def with_best_bands(draft: Mechanism, config: PrivacyConfig, most: int = MOST_BANDS) -> Mechanism:
     """The config's uncalibrated mechanism, with what privacy.bands=auto comes to."""
-    if config.bands != "auto" or config.epsilon is None:
+    epsilon = config.alone().epsilon
+    if config.bands != "auto" or epsilon is None:
         return draft
-    return band_choice.best(draft, config.epsilon, min(most, draft.bands))
+    return band_choice.best(draft, epsilon, min(most, draft.bands))
 
 
 def noise_without_cap(config: PrivacyConfig, dataset_size: int) -> float:
     """The noise multiplier that `plan` would choose for a config with an epsilon and no cap, found sooner."""
-    target = _SHARE_WITHOUT_CAP * (config.epsilon or math.inf)
+    target = _SHARE_WITHOUT_CAP * (config.alone().epsilon or math.inf)
     draft = with_best_bands(uncalibrated(config, dataset_size), config)
     return _least_noise(draft, target).phases[0].noise_multiplier
 

@@ -17,7 +17,7 @@ from vaultgemma.privacy.lineage import EarlierData, Lineage, Spending, furthest
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.storage import files
 
-_VERSION = 5
+_VERSION = 6
 _READ_LAST = 8
 
 

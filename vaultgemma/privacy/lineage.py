@@ -119,22 +119,22 @@ class Total(NamedTuple):
 
 
 def total(runs: Sequence[Spending], delta: float, together: Sequence[tuple[str, ...]] = ()) -> Total:
-    """The one source of every ε that is stated for data that was trained on.
+    """Guarantee: it is for a unit that is in all these runs, oldest first. Only `together` were planned at once."""
+    is_in_order = not any(run.silo for run in runs)  # A server tells a silo of other runs in any order.
+    by_id = sorted(runs, key=lambda run: run.run_id)  # Or the last digit could depend on who asks.
+    choices: dict[object, tuple[Mechanism, ...]] = {}
+    for place, run in enumerate(runs if is_in_order else by_id):
+        choice = next((ids for ids in together if run.run_id in ids), place)
+        choices[choice] = (*choices.get(choice, ()), run.mechanism)
+    return of_choices([*choices.values()], [(run.mechanism, run.draws) for run in by_id], delta, is_in_order)
 
-    Guarantee: it is for a unit that is in all these runs. Only those in one set of `together` count as planned at once.
-    """
+
+def of_choices(
+    choices: list[tuple[Mechanism, ...]], charged: list[tuple[Mechanism, int]], delta: float, is_in_order: bool
+) -> Total:
+    """The one source of every ε that is stated for data that was read. Each choice holds plans made at one time."""
     from vaultgemma.privacy import accounting  # Late: it takes a second, and opening a model needs no ε.
     from vaultgemma.privacy.options import adaptive
 
-    runs = sorted(runs, key=lambda run: run.run_id)  # Or the last digit could depend on who asks.
-    choices: dict[object, tuple[Mechanism, ...]] = {}
-    for place, run in enumerate(runs):
-        choice = next((ids for ids in together if run.run_id in ids), place)
-        choices[choice] = (*choices.get(choice, ()), run.mechanism)
-    if len(choices) == 1:
-        planned = accounting.composed([(run.mechanism, run.mechanism.steps) for run in runs], delta)
-    else:
-        planned = adaptive.total(list(choices.values()), delta)
-    if math.isinf(planned):
-        return Total(None, None)
-    return Total(accounting.composed([(run.mechanism, run.draws) for run in runs], delta), planned)
+    planned = adaptive.total(choices, delta, is_in_order=is_in_order)
+    return Total(None, None) if math.isinf(planned) else Total(accounting.composed(charged, delta), planned)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from vaultgemma.privacy import schemes, statement
+from vaultgemma.privacy.account import Account
 from vaultgemma.privacy.lineage import EarlierData, Lineage, Spending, total
 
 
@@ -36,6 +37,20 @@ class DataTotal:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AccountTotal:
+    """A data set's guarantee over all that its account holds, whether or not that lies behind these weights."""
+
+    data_id: str
+    unit: str | None
+    entries: int
+    delta: float
+    epsilon: float | None  # Of the whole plans, had they all been fixed beforehand.
+    planned_epsilon: float | None  # However they were chosen. The cap is held against this.
+    budget: float | None
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """docs/formats.md explains each field. An ε of None is not finite. The defaults are for weights of no run."""
 
@@ -57,6 +72,7 @@ class Report:
     sources: list[str] = field(default_factory=list)
     earlier_runs: list[RunSummary] = field(default_factory=list)
     data_sets: list[DataTotal] = field(default_factory=list)
+    accounts: list[AccountTotal] = field(default_factory=list)  # As they stood when this report was made.
     starting_weights: list[str] = field(default_factory=list)
     stopping: str = statement.STOPPING
     silo: str | None = None
@@ -78,6 +94,7 @@ class Report:
         parts: dict[str, Any] = {
             "earlier_runs": [RunSummary(**run) for run in content.get("earlier_runs", ())],
             "data_sets": [DataTotal(**data) for data in content.get("data_sets", ())],
+            "accounts": [AccountTotal(**found) for found in content.get("accounts", ())],
         }
         return cls(**(content | parts))
 
@@ -128,6 +145,31 @@ def of_lineage(lineage: Lineage) -> Report:
         starting_weights=about_start,
         silo=own.silo,
         outside_the_guarantee=outside,
+    )
+
+
+def of_account(account: Account, data_id: str) -> AccountTotal:
+    """Guarantee: an account that holds anything without a guarantee has no finite total."""
+    items = account.items.values()
+    units = sorted({item.mechanism.unit for item in items})
+    exposing = sum(not item.is_private for item in items)
+    notes = [*account.gaps]
+    if exposing:
+        notes.append(statement.without_exposing(exposing, len(items), account.total.planned))
+    if len(units) > 1:
+        notes.append(statement.SEVERAL_UNITS)
+    elif units == ["sequence"] and len({item.mechanism.dataset_size for item in items}) > 1:
+        notes.append(statement.OTHER_SEQUENCES)
+    spent, planned = (None, None) if exposing else account.total
+    return AccountTotal(
+        data_id=data_id,
+        unit=" or ".join(units) or None,
+        entries=len(items),
+        delta=account.delta,
+        epsilon=spent,
+        planned_epsilon=planned,
+        budget=account.budget,
+        notes=notes,
     )
 
 

@@ -18,6 +18,7 @@ class PrivacyConfig:
     steps: int
     delta: float | None = None  # By default the smaller of 1e-5 and one over the number of units.
     epsilon: float | None = None  # The target. Beside a noise multiplier, a limit that it must keep.
+    total_epsilon: float | None = None  # The same, over this run and those behind its starting weights.
     noise_multiplier: float | None = None
     max_batch_size: int | None = None
     clip_norm: float = 1.0
@@ -35,6 +36,7 @@ class PrivacyConfig:
         check_range("privacy.steps", self.steps, at_least=1, at_most=10**8)
         check_range("privacy.delta", self.delta, at_least=1e-15, below=1)
         check_range("privacy.epsilon", self.epsilon, at_least=1e-3)
+        check_range("privacy.total_epsilon", self.total_epsilon, at_least=1e-3)
         check_range("privacy.noise_multiplier", self.noise_multiplier, at_least=0, at_most=10**6)
         check_range("privacy.max_batch_size", self.max_batch_size, at_least=self.largest_batch_size)
         check_range("privacy.clip_norm", self.clip_norm, at_least=1e-8, at_most=10**8)
@@ -48,7 +50,9 @@ class PrivacyConfig:
                 "privacy.bands=auto chooses the noise together with the bands, and privacy.noise_multiplier is set. "
                 "Set privacy.noise_multiplier=null and give privacy.epsilon, or give a number of bands."
             )
-        if self.enabled and self.epsilon is None and self.noise_multiplier is None:
+        if self.total_epsilon is not None and not self.enabled:
+            raise InputError("privacy.total_epsilon is set for a run without privacy. Set it to null.")
+        if self.enabled and (self.epsilon, self.total_epsilon, self.noise_multiplier) == (None, None, None):
             raise InputError(
                 "Neither privacy.epsilon nor privacy.noise_multiplier is set. "
                 "Set one, or set privacy.enabled=false for a baseline without privacy."
@@ -61,6 +65,11 @@ class PrivacyConfig:
     @property
     def most_bands(self) -> int:
         return MOST_BANDS if self.bands == "auto" else self.bands
+
+    def alone(self) -> "PrivacyConfig":
+        """For a run with none behind it, whose own ε is the total."""
+        limits = [limit for limit in (self.epsilon, self.total_epsilon) if limit is not None]
+        return dataclasses.replace(self, epsilon=min(limits, default=None), total_epsilon=None)
 
     def delta_for(self, units: int, paddings: tuple[Padding, ...] = ()) -> float:
         """Guarantee: it does not depend on a number of units that was padded at random."""

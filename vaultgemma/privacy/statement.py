@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vaultgemma.privacy.report import Report, RunSummary
+    from vaultgemma.privacy.report import AccountTotal, Report, RunSummary
 
 _PREPARATION = {
     "sequence": "Preparation that works across units, such as deduplication and packing: the guarantee is about the "
@@ -20,8 +20,8 @@ _PREPARATION = {
 }
 _OUTSIDE = (
     "Repeated text: what appears in several units has the weaker guarantee of that many units together.",
-    "Tuning runs, other runs on the same text, and training continued from a copy of the run folder: each spends "
-    "privacy that this ledger does not see.",
+    "Other runs on the same people, such as tuning runs. The data set's total counts those in its account, and not "
+    "those on a folder with another account, nor training continued from a copy of the run folder.",
     "The tokenizer's training text and the held-out text, which are declared public.",
     "Timings, such as tokens per second and file times, which vary with the realised batch. Do not publish them.",
     "The hosts' memory and network, which hold the text, the gradients and the secret while the run lasts.",
@@ -45,6 +45,8 @@ _EARLIER = {
 }
 UNSEEN = "No run of vaultgemma lies behind these weights, so nothing here bounds what they reveal of their text."
 SILOS = "A person whose text is in several silos bears the composed ε of those silos, which is more than any one's."
+SEVERAL_UNITS = "Its runs protect different units, so the total holds only for text that is one unit in each of them."
+OTHER_SEQUENCES = "Its runs read different sets of sequences. Text that spans several in one has a weaker total."
 REPLY_TIMES = "What is left of the timing of a silo's replies, once every step does the work of a full batch."
 
 
@@ -108,13 +110,42 @@ def in_words(report: Report) -> str:
         meaning += f" The data is a mix, and this is a run on each of its sources: {', '.join(report.sources)}."
     headline = f"This run is differentially private with {report.claim}, for each {unit}."
     own_data = {report.data_id, *report.sources}
-    return "\n".join([headline, spent(report), "", meaning, "", method, "", *limits(report, own_data)])
+    return "\n".join([headline, spent(report), *totals(report), "", meaning, "", method, "", *limits(report, own_data)])
 
 
 def spent(report: Report) -> str:
     if format_epsilon(report.epsilon) == format_epsilon(report.planned_epsilon):
         return f"{_steps(report)}."
     return f"{_steps(report)}, which have spent ε = {format_epsilon(report.epsilon)}. {STOPPING}"
+
+
+def totals(report: Report) -> list[str]:
+    """A line for the account of each private data set that the run read."""
+    several = len(report.accounts) > 1
+    return [total(found, f"The data set {found.data_id}" if several else "The data set") for found in report.accounts]
+
+
+def total(found: AccountTotal, subject: str) -> str:
+    entries = "one entry" if found.entries == 1 else f"{found.entries:,} entries"
+    if not found.entries:
+        sentences = [f"{subject} has spent nothing."]
+    elif found.planned_epsilon is None:
+        sentences = [f"{subject} has NO FINITE TOTAL over the {entries} in its account."]
+    else:
+        stated = claim(found.planned_epsilon, found.delta)
+        sentences = [f"{subject} has a total of {stated}, for each {found.unit}, over the {entries} in its account."]
+        if format_epsilon(found.epsilon) != format_epsilon(found.planned_epsilon):
+            sentences.append(f"Had all been planned beforehand, it would be {format_epsilon(found.epsilon)}.")
+    if found.budget is not None:
+        sentences.append(f"Its cap is ε = {found.budget:g}.")
+    return " ".join([*sentences, *found.notes])
+
+
+def without_exposing(exposing: int, entries: int, rest: float | None) -> str:
+    said = "One entry has no guarantee" if exposing == 1 else f"{exposing:,} entries have no guarantee"
+    if exposing == entries or rest is None:
+        return f"{said}."
+    return f"{said}. If nobody saw or used what came of that, the others have a total of ε = {format_epsilon(rest)}."
 
 
 def limits(report: Report, own_data: set[str | None]) -> list[str]:

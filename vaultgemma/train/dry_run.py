@@ -25,7 +25,7 @@ from vaultgemma.train.mesh import Machines
 from vaultgemma.train.settings import ResolvedConfig, RunConfig
 from vaultgemma.train.state import abstract_state
 
-_PATHS = ("run.dir", "data.train", "data.heldout", "train.init_from", "tracking.benchmark_files")
+_PATHS = ("run.dir", "data.train", "data.heldout", "data.account", "train.init_from", "tracking.benchmark_files")
 _ANY_ROOM = 2**62  # Bytes, for devices whose memory is not known.
 
 
@@ -202,11 +202,14 @@ def _check_folder(found: start.Examined) -> None:
 
 def _ledger_at_start(found: start.Examined, most_bands: int) -> Ledger:
     """As the start would leave it before its first step, in memory alone."""
+    entry = start.entry_of(found)
     if found.ledger:
         ledger, reasons = found.ledger, found.config.debug.not_private() if found.course.steps else []
+        entry.check_resume(ledger, reasons)
     else:
         ledger = Ledger(found.folder.ledger, start.new_plan(found, most_bands=most_bands))
         reasons = [*found.data.not_private, *found.config.debug.not_private()]
+        start.check_cap(found, entry, ledger.plan, reasons, most_bands)
     ledger.not_private = tuple(dict.fromkeys([*ledger.not_private, *reasons]))
     return ledger
 

@@ -49,7 +49,7 @@ def begin(run: Run, state: State) -> Paid:
 
     def record() -> dict[str, Any]:
         # A start that makes no step uses none of its debug switches.
-        run.ledger.spend(through=run.draws.start, not_private=run.config.debug.not_private() if run.draws else [])
+        _pay(run, run.draws.start, run.config.debug.not_private() if run.draws else [])
         if run.draws:
             steering.note_changes(run.config, run.folder, step, run.draws.start)
             files.write(run.folder.config, configs.dump(run.config).encode(), replace=True)
@@ -128,8 +128,15 @@ def _charge(run: Run, draws: int) -> Report:
     charged = dataclasses.replace(run.ledger.own(), draws=draws)
     reports.of_lineage(dataclasses.replace(lineage, runs=(*lineage.runs[:-1], charged)))
 
-    run.ledger.spend(through=draws)
+    _pay(run, draws, [])
     return run.folder.write_report(run.ledger)
+
+
+def _pay(run: Run, draws: int, not_private: list[str]) -> None:
+    """Guarantee: the data's accounts hold the run before its ledger holds a draw."""
+    if run.entry:
+        run.entry.cover(run.ledger, draws, not_private)
+    run.ledger.spend(through=draws, not_private=not_private)
 
 
 def _write_rows(run: Run, step: int, unpaid: Unpaid, scores: dict[str, Any], report: Report) -> None:

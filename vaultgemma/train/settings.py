@@ -27,6 +27,7 @@ class DataConfig:
     train: str | None = None
     heldout: str | None = None  # It must be declared public.
     heldout_sets: tuple[str, ...] = ()  # Each NAME=FOLDER, or a folder that goes by its own name. They are only shown.
+    account: str | None = None  # Where the account of read-only training data is kept.
     sequences_per_unit: int = 4  # The most that a document or a user gives to one step.
     local_cache: bool | str | None = "auto"  # Or "memory", or a folder. With "auto", only data in a bucket is copied.
 

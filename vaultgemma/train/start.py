@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import threading
@@ -25,7 +26,18 @@ from vaultgemma.privacy.settings import MOST_BANDS, PrivacyConfig
 from vaultgemma.runtime import signals, watchdog
 from vaultgemma.runtime.background import Background
 from vaultgemma.storage import files
-from vaultgemma.train import clipping, memory, milestones, noise_checks, own_loss, saving, steering, texts, tracker
+from vaultgemma.train import (
+    budget,
+    clipping,
+    memory,
+    milestones,
+    noise_checks,
+    own_loss,
+    saving,
+    steering,
+    texts,
+    tracker,
+)
 from vaultgemma.train import mesh as meshes
 from vaultgemma.train import origin as origins
 from vaultgemma.train.mesh import for_mesh
@@ -65,6 +77,7 @@ class Run:
     stop: threading.Event
     folder: RunFolder
     ledger: Ledger  # Only the leader's is charged, and so only the leader's stays current.
+    entry: budget.Entry | None  # In the accounts of its data. Only the leader has it.
     origin: Origin
     data: Sequences
     heldout: Sequences | None
@@ -164,8 +177,9 @@ def open_run(asked: RunConfig, options: Options, held: contextlib.ExitStack) -> 
     signals.take_back()
     noise_checks.before_training(mesh)
 
-    entries = hosts.on_leader(lambda: [*_claim(found, options.driver, mesh, held).entries.items()])
-    ledger = Ledger.of_entries(folder.ledger, dict(entries))
+    entry = hosts.together(lambda: entry_of(found) if hosts.is_leader() else None)
+    entries = hosts.on_leader(lambda: entry and [*_claim(found, entry, options.driver, mesh, held).entries.items()])
+    ledger = Ledger.of_entries(folder.ledger, dict(entries or ()))
     hosts.check_shared(folder.path)
     hosts.check_agreement({"the checkpoints": [path.name for path in folder.saved()]})
     for note in course.notes:
@@ -178,13 +192,13 @@ def open_run(asked: RunConfig, options: Options, held: contextlib.ExitStack) -> 
     if rollback:  # Only now that its checkpoint has proved whole.
         hosts.on_leader(lambda: folder.roll_back(rollback))
     _announce(config, ledger, state, mesh)
-    budget, last_step = ledger.plan.mechanism.steps, steering.last_step(config)
-    draws = range(ledger.draws_spent, budget)
+    planned, last_step = ledger.plan.mechanism.steps, steering.last_step(config)
+    draws = range(ledger.draws_spent, planned)
     reach = int(state.step) + len(draws)
     expected = range(int(state.step), min(last_step, reach))
     if expected:
         setting, scored = config.data.local_cache, [*filter(None, [heldout]), *found.heldout_sets.values()]
-        held.enter_context(cache.cached(setting, data, scored, mesh, stop, lambda: ledger.draws_spent == budget))
+        held.enter_context(cache.cached(setting, data, scored, mesh, stop, lambda: ledger.draws_spent == planned))
     notes: dict[str, Any] = {"data_id": data.id, "tokenizer": data.tokenizer.identity}
     notes |= {
         "heldout_id": None if heldout is None else heldout.id,
@@ -201,6 +215,7 @@ def open_run(asked: RunConfig, options: Options, held: contextlib.ExitStack) -> 
         stop=stop,
         folder=folder,
         ledger=ledger,
+        entry=entry,
         origin=Origin(found.origin.start),
         data=data,
         heldout=heldout if found.is_scored else None,
@@ -244,15 +259,34 @@ def fit_devices(config: ResolvedConfig, devices: Sequence[Any] | None) -> Mesh:
     return mesh
 
 
-def _claim(found: Examined, driver: str | None, mesh: Mesh, held: contextlib.ExitStack) -> Ledger:
+def entry_of(found: Examined) -> budget.Entry:
+    return budget.Entry(found.data, found.config.data.account, found.folder, found.ledger)
+
+
+def _claim(found: Examined, entry: budget.Entry, driver: str | None, mesh: Mesh, held: contextlib.ExitStack) -> Ledger:
     """Take the folder for this job, and begin its ledger if the run is new."""
     if found.ledger:
         held.enter_context(found.folder.claim())
         found.ledger.check_current()
         return found.ledger
-    plan = new_plan(found, driver, most_bands(found, mesh))
+    most, reasons = most_bands(found, mesh), [*found.data.not_private, *found.config.debug.not_private()]
+    plan = new_plan(found, driver, most)
+    check_cap(found, entry, plan, reasons, most)
     held.enter_context(found.folder.claim())
-    return Ledger.create(found.folder.ledger, plan, [*found.data.not_private, *found.config.debug.not_private()])
+    entry.reserve(plan, reasons)
+    return Ledger.create(found.folder.ledger, plan, reasons)
+
+
+def check_cap(found: Examined, entry: budget.Entry, plan: Plan, not_private: Sequence[str], most_bands: int) -> None:
+    def remade(epsilon: float) -> Mechanism:
+        asked = dataclasses.replace(found.config.privacy, epsilon=epsilon, total_epsilon=None, noise_multiplier=None)
+        return _calibrated(found, most_bands, asked)
+
+    entry.check(plan, not_private, remade)
+
+
+def _calibrated(found: Examined, most_bands: int, config: PrivacyConfig) -> Mechanism:
+    return calibration.plan(config, found.data.units, found.data.unit, found.data.paddings, most_bands)
 
 
 def most_bands(found: Examined, mesh: Mesh, room: int | None = None) -> int:
@@ -273,7 +307,7 @@ def new_plan(found: Examined, driver: str | None = None, most_bands: int = MOST_
             )
         _check_delta(config, data)
         _log.info("Calibrating for %s %ss.", f"{data.units:,}", data.unit)
-    mechanism = calibration.plan(config, data.units, data.unit, data.paddings, most_bands)
+    mechanism = budget.within_total(config, functools.partial(_calibrated, found, most_bands), data, start)
     plan = Plan(mechanism=mechanism, data_id=data.id, settings=_request(config), start=start, silo=driver)
     return dataclasses.replace(plan, sources=data.source_ids, assumptions=data.assumptions)
 
@@ -326,6 +360,7 @@ def _shared_by_hosts(
     for name, section in dataclasses.asdict(config).items():
         settings |= {f"{name}.{key}": value for key, value in section.items()}
     settings |= {texts.SETS: [[name, text.id] for name, text in sets.items()], "tracking.benchmark_files": None}
+    settings["data.account"] = None
     settings["data.local_cache"] = cache.is_on(config.data.local_cache, data)
     return settings | {"run.dir": None, "data.train": data.id, "data.heldout": None if heldout is None else heldout.id}
 
@@ -382,8 +417,8 @@ def _announce(config: ResolvedConfig, ledger: Ledger, state: State, mesh: Mesh) 
     if start := ledger.plan.start:
         trained = sum(weight.size for weight in state.weights.values())
         _log.info(f"The shape and the starting weights are those of {start.source}; {trained:,} parameters train.")
-        if len(ledger.lineage().composed()) > 1:
-            _log.info("privacy.epsilon is this run's own budget. The ε that is shown includes the earlier runs.")
+        if len(ledger.lineage().composed()) > 1 and config.privacy.total_epsilon is None:
+            _log.info("The ε that is shown includes the earlier runs. To limit that, set privacy.total_epsilon.")
     if ledger.draws_spent:
         _log.info("Resuming from step %d.", step)
     if ledger.draws_spent > step:

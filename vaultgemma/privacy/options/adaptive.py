@@ -1,9 +1,11 @@
 """A total over runs that holds even if each run's settings were chosen from the results of those before it.
 
 Composing the runs' loss distributions does not hold then. Gaussian mechanisms do compose under such choices, their
-shifts adding in squares, so each run is replaced by one that reveals at least as much. See docs/privacy.md.
+shifts adding in squares, so a run is replaced by one that reveals at least as much. The first plan follows from no
+result, so it and its exact repeats can be composed as they are. docs/budget.md has the argument.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -13,27 +15,76 @@ from scipy import special
 
 from vaultgemma.privacy import accounting
 from vaultgemma.privacy.losses import Losses
-from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.privacy.mechanism import Mechanism, Padding, Phase
 
-_SHARE_FOR_TAILS = 0.5  # Of delta. It pays for the runs' tails, which are heavier than any Gaussian's.
+Choice = tuple[Mechanism, ...]  # Plans that were fixed at one time.
+
+# Shares of delta, which add up to 1. One pays for tails that are heavier than any Gaussian's, and three for bounds.
+_TAILS, _FIRST_EXACT, _ONLY_REPEATS, _SOME_REPEATS = 1 / 8, 5 / 8, 1 / 8, 1 / 8
+_TAILS_IF_UNORDERED = 1 / 2
+_TAILS_FOR_COUNTS = 1 / 8  # Of the tails' share.
 _POINTS = 2**14
 _LARGEST_SHIFT = 1e3
 
 
-def total(choices: Sequence[tuple[Mechanism, ...]], delta: float) -> float:
-    """Epsilon of whole plans, in sets that were each fixed at one time.
+def total(choices: Sequence[Choice], delta: float, *, is_in_order: bool = False) -> float:
+    """Epsilon of whole plans. `is_in_order` says that they were chosen in this order, the first before any result.
 
     Guarantee: whoever fixes a limit and a delta, and begins runs only while this stays within that limit, has that
     limit as their epsilon, however they choose the runs.
     """
-    # The i-th choice may take 1 / (i (i + 1)) of the share, which adds up to 1. Each is held to the last one's part.
-    tail = _SHARE_FOR_TAILS * delta / (len(choices) * (len(choices) + 1))
-    shift = math.hypot(*(_covering_shift(plans, tail) for plans in choices))
+    if len(choices) <= 1:
+        return accounting.composed(_whole(choices[0] if choices else ()), delta)
+    paddings = _paddings(choices)
+    added = _paddings(choices[:1]) if is_in_order else []  # Those that were drawn before any result.
+    delta -= sum(padding.delta for padding in added)
+    later = [padding for padding in paddings if padding not in added]
+    tails = (_TAILS if is_in_order else _TAILS_IF_UNORDERED) * delta
+    for_runs = (1 - _TAILS_FOR_COUNTS) * tails
+    if sum(padding.delta for padding in later) > _TAILS_FOR_COUNTS * tails:
+        return math.inf
+    # A count that is ε-private reveals no more than a Gaussian of this shift.
+    counts = math.hypot(*(-2 * special.ndtri(special.expit(-padding.epsilon)) for padding in later))
+    bare = [tuple(dataclasses.replace(plan, paddings=()) for plan in plans) for plans in choices]
+    found = _in_order(bare, counts, for_runs, delta) if is_in_order else _unordered(bare, counts, for_runs, delta)
+    return accounting.round_up(found + sum(padding.epsilon for padding in added), 6)
+
+
+def _in_order(choices: list[Choice], counts: float, tails: float, delta: float) -> float:
+    """The least of the bounds that apply, each at its own share of delta."""
+    first, *later = choices
+    # The i-th may take 1 / (i (i + 1)) of the tails, which adds up to 1. Rounding i up lets equal runs share the work.
+    ranks = [2 ** math.ceil(math.log2(place)) for place in range(1, len(choices))]
+    shifts = [_covering_shift(plans, tails / (rank * (rank + 1))) for plans, rank in zip(later, ranks, strict=True)]
+    bounds = [_beside_gaussian(first, math.hypot(counts, *shifts), _FIRST_EXACT * delta)]
+    if (repeats := choices.count(first)) > 1:
+        others = math.hypot(counts, *(shift for plans, shift in zip(later, shifts, strict=True) if plans != first))
+        share = _SOME_REPEATS / (repeats * (repeats - 1)) if others else _ONLY_REPEATS
+        bounds.append(_beside_gaussian(first * repeats, others, share * delta))
+    return min(bounds)
+
+
+def _unordered(choices: list[Choice], counts: float, tails: float, delta: float) -> float:
+    """Every choice is covered, and is held to the last one's part of the tails."""
+    tail = tails / (len(choices) * (len(choices) + 1))
+    shift = math.hypot(counts, *(_covering_shift(plans, tail) for plans in choices))
     if shift >= _LARGEST_SHIFT:
         return math.inf
-    rest = (1 - _SHARE_FOR_TAILS) * delta
-    epsilon = _least(lambda epsilon: rest - float(_gaussian_deltas(shift, np.array(epsilon))), shift * (shift + 10))
-    return accounting.round_up(epsilon, 6)
+    rest = (1 - _TAILS_IF_UNORDERED) * delta
+    return _least(lambda epsilon: rest - float(_gaussian_deltas(shift, np.array(epsilon))), shift * (shift + 10))
+
+
+def _beside_gaussian(plans: Choice, shift: float, delta: float) -> float:
+    if shift >= _LARGEST_SHIFT:
+        return math.inf
+    if shift:
+        phase = Phase(batch_size=1, max_batch_size=None, noise_multiplier=min(1 / shift, 10**6), steps=1)
+        plans += (Mechanism(unit="", dataset_size=1, clip_norm=1, delta=plans[0].delta, phases=(phase,)),)
+    return accounting.composed(_whole(plans), delta)
+
+
+def _paddings(choices: Sequence[Choice]) -> list[Padding]:
+    return [*dict.fromkeys(padding for plans in choices for plan in plans for padding in plan.paddings)]
 
 
 @functools.lru_cache(maxsize=256)

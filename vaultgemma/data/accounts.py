@@ -1,0 +1,374 @@
+"""Where the account of a prepared folder is, and entering work in the accounts of all that some data reads.
+
+Each private folder has an account of its own inside it. That may link to another, which is then kept in its place, and
+a copy of a folder goes by its original for as long as that can be reached. privacy/account.py is the account itself.
+"""
+
+import contextlib
+import functools
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vaultgemma.data import public
+from vaultgemma.data.sequences import Sequences, Source, is_prepared, is_same_text, normal_path, read_manifest
+from vaultgemma.data.shards import Readers
+from vaultgemma.errors import InputError, check_range
+from vaultgemma.privacy import headroom, report
+from vaultgemma.privacy.account import Account, Item, OverBudgetError, damaged
+from vaultgemma.privacy.statement import format_delta, format_epsilon
+from vaultgemma.storage import files
+
+_log = logging.getLogger(__name__)
+FOLDER = "account"
+OPENED = "opened-account.json"  # In a folder whose manifest is older than its account, or was public.
+_OLDER = "The data is older than its account. Earlier runs are in it only if they were entered by name."
+_OUT_OF_REACH = "An account that this one shared was out of reach, so work that was entered there since may be missing."
+_READ_ONLY = "The account is kept apart from its read-only data. Work that named another place for it is not in it."
+_WAS_PUBLIC = "The data was declared public for a time, and nothing was entered while it was."
+Remake = Callable[[float], Sequence[Item]]  # The same work, planned for another ε.
+
+
+class Kept:
+    """The account that is kept for one prepared folder, and those that lead to it. Opening it writes nothing."""
+
+    def __init__(self, source: Source, elsewhere: str | Path | None = None) -> None:
+        """`elsewhere` is the place that a run names for it."""
+        self.source = source
+        self.own = Account(source.folder / FOLDER).refresh()
+        was_prepared_with_it = source.manifest.get("has_account", False)
+        if not self.own.id and (was_prepared_with_it or (source.folder / OPENED).exists()):
+            raise damaged(self.own.folder, "it has no entries")
+        self.gaps = [] if was_prepared_with_it else [_OLDER]
+        self.chain = self._followed(self.own)
+        self._moves: Account | None = None
+        if elsewhere is not None:
+            self._go_to(place_of(elsewhere))
+
+    @property
+    def account(self) -> Account:
+        return self.chain[-1]
+
+    def view(self) -> Account:
+        """The account as `settle` would leave it, in memory alone."""
+        account = self.account.refresh()
+        for other in self.chain[:-1]:
+            account = account.as_if(functools.partial(Account.missing_from, other=other))
+        return account.as_if(lambda _: {"gaps": self.gaps})
+
+    def settle(self) -> Account:
+        """The account, once it holds all that those before it do. Guarantee: raises unless it can be written."""
+        account = self.account
+        with self._writing(account):
+            for other in self.chain[:-1]:
+                account.change(functools.partial(account.missing_from, other))
+            account.change(lambda: {"gaps": self.gaps} | _home(account))
+            if self._moves:
+                link(self._moves, account, is_needed=True)
+            if not self.source.manifest.get("has_account") and _is_writable(self.source.folder):
+                with contextlib.suppress(FileExistsError):
+                    files.write_sealed(self.source.folder / OPENED, {"version": 1})
+        return account
+
+    def enter(self, work: Sequence[Item]) -> None:
+        account = self.settle()
+        with self._writing(account):
+            account.enter(work)
+        if account is not self.own and self.own.id and _is_writable(self.own.folder):
+            with contextlib.suppress(OSError):  # A record for the day when the other account is out of reach.
+                self.own.change(lambda: self.own.missing_from(account) | {"gaps": []})
+
+    @property
+    def is_writable(self) -> bool:
+        return _is_writable(self.account.folder)
+
+    def check_writable(self) -> None:
+        if not self.is_writable:
+            raise self._unwritable(self.account, "it is read-only")
+
+    def _followed(self, first: Account) -> list[Account]:
+        """Guarantee: a cap is never judged on an account whose work another one has taken over."""
+        chain = [first]
+        while target := (last := chain[-1]).link or _original_of(last):
+            found = _reach(last, target)
+            if found and normal_path(found.folder) in (normal_path(account.folder) for account in chain):
+                break
+            is_capped = any(account.budget is not None for account in (*chain, found or last))
+            if found and (is_capped or target.get("is_needed") or _is_writable(found.folder)):
+                chain.append(found)
+                continue
+            if last.link and (is_capped or target["is_needed"]):
+                raise damaged(files.stored_path(target["path"]), f"{last.folder} leads there, and does not find it")
+            if last.link or found:
+                self.gaps.append(_OUT_OF_REACH)
+            break
+        return chain
+
+    def _go_to(self, place: Path) -> None:
+        named = self._followed(Account(place).refresh())
+        last = self.account
+        if named[-1].id and named[-1].id == last.id:
+            return
+        if _is_writable(last.folder):
+            self._moves = last
+        elif last.budget is not None:
+            raise InputError(
+                f"The account in {last.folder} has a cap and is read-only. A second one in {place} would give out that "
+                f"budget again. Where the data can be written, run: `vaultgemma account {self.source.folder} "
+                f"--keep-in {place}`"
+            )
+        else:
+            self.gaps.append(_READ_ONLY)
+        self.chain += named
+
+    @contextlib.contextmanager
+    def _writing(self, account: Account) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._unwritable(account, error.strerror or str(error)) from None
+
+    def _unwritable(self, account: Account, cause: str) -> InputError:
+        return InputError(
+            f"The account in {account.folder} cannot be written ({cause}), and all work on {self.source.folder} must "
+            "be entered there. Let this user write to it or, for read-only data, name another place with "
+            "data.account=FOLDER."
+        )
+
+
+class Accounts:
+    """Those of every private folder that some data reads. Guarantee: work on a mix is entered for each source."""
+
+    def __init__(self, data: Sequences, elsewhere: str | Path | None = None) -> None:
+        self.kept = [Kept(source, elsewhere) for source in data.sources if not public.is_public(source)]
+        if elsewhere is not None and not self.kept:
+            raise InputError(f"{data.folder} is declared public, and so has no account. Set data.account=null.")
+
+    @property
+    def is_capped(self) -> bool:
+        return any(kept.view().budget is not None for kept in self.kept)
+
+    def check(self, work: Sequence[Item], remake: Remake | None = None) -> None:
+        """Raise what `enter` would, and write nothing. With `remake`, a refusal says which ε would fit."""
+        for kept in self.kept:
+            kept.check_writable()
+            with self._explaining(kept, work, remake):
+                kept.view().check(work)
+
+    def enter(self, work: Sequence[Item], remake: Remake | None = None) -> None:
+        """Reserve places for the work or, for items with `taken_by`, take them. Release nothing unless this returns."""
+        self.check(work, remake)  # All first, or one refusal would leave the work in the other sources' accounts.
+        for kept in self.kept:
+            with self._explaining(kept, work, remake):
+                kept.enter(work)
+
+    def totals(self) -> list[report.AccountTotal]:
+        return [report.of_account(kept.view(), kept.source.id) for kept in self.kept]
+
+    @contextlib.contextmanager
+    def _explaining(self, kept: Kept, work: Sequence[Item], remake: Remake | None) -> Iterator[None]:
+        try:
+            yield
+        except OverBudgetError as error:
+            account = kept.view()
+            budget, used = account.budget or 0.0, account.planned_with([])
+            cause = str(error) or f"This would bring it to {format_epsilon(account.planned_with(work))}."
+            advice = "" if str(error) or not remake else self._what_fits(account, remake)
+            raise OverBudgetError(
+                f"{kept.source.folder} has a cap of ε = {budget:g} at δ = {format_delta(account.delta_with(work))}. "
+                f"Its total is {format_epsilon(used)}, so {left_of(budget, used):g} is left. {cause} {advice}"
+                f"`vaultgemma report {kept.source.folder}` lists what was spent."
+            ) from None
+
+    def _what_fits(self, refusing: Account, remake: Remake) -> str:
+        capped = [account for account in (kept.view() for kept in self.kept) if account.budget is not None]
+
+        def worst_share(work: Sequence[Item]) -> float:
+            return max(account.planned_with(work) / (account.budget or 1) for account in capped)
+
+        most = refusing.budget or 0.0
+        fits = headroom.largest_epsilon(lambda epsilon: worst_share(remake(epsilon)), 1, worst_share([]), most)
+        return f"With these settings, an ε of {fits:g} would fit. " if fits else "No useful ε would fit. "
+
+
+def left_of(budget: float, total: float | None) -> float:
+    return 0.0 if total is None else math.floor(max(budget - total, 0) * 1000) / 1000
+
+
+def note_declared_public(source: Source) -> None:
+    """Guarantee: a cap is not escaped by a declaration, and an account says that it saw nothing while one stood."""
+    if not (source.folder / FOLDER).exists() and not source.manifest.get("has_account"):
+        return
+    kept = Kept(source)
+    if (budget := kept.view().budget) is not None:
+        raise InputError(f"{source.folder} has a cap of ε = {budget:g}, and so cannot be declared public.")
+    kept.own.change(lambda: {"gaps": [_WAS_PUBLIC]})
+
+
+class Terms(NamedTuple):
+    """What an owner asks of an account."""
+
+    budget: float | None = None
+    budget_delta: float | None = None
+    place: str | Path | None = None
+
+    def check(self, *, is_public: bool = False) -> None:
+        check_range("--budget", self.budget, at_least=1e-3, at_most=10**6)
+        check_range("--budget-delta", self.budget_delta, at_least=1e-15, at_most=1e-2)
+        if self.budget_delta is not None and self.budget is None:
+            raise InputError("--budget-delta is the δ of a cap, and there is none. Pass --budget too.")
+        if is_public and (self.budget is not None or self.place is not None):
+            raise InputError("Public data keeps no account. Leave out --public, or --budget and --account.")
+        if self.place is not None and not _is_writable(place_of(self.place)):
+            raise InputError(f"The account in {self.place} cannot be written. Let this user write to it.")
+
+    @property
+    def cap(self) -> dict[str, float | None]:
+        return {"budget": self.budget, "budget_delta": self.budget_delta}
+
+
+def keep_to(folder: str | Path, terms: Terms) -> None:
+    """Cap or move the account of a folder that is prepared already. Guarantee: a cap is never raised."""
+    if terms == Terms():
+        return
+    kept = Kept(Sequences(folder).sources[0], terms.place)
+    if None not in (cap := kept.view().budget, terms.budget) and (terms.budget or 0) > (cap or 0):
+        raise InputError(
+            f"{folder} has a cap of ε = {cap:g}. A cap that is raised after results were seen bounds nothing, so "
+            "--budget can only lower it."
+        )
+    kept.check_writable()
+    kept.settle().change(lambda: terms.cap)
+    kept.enter([])
+
+
+def place_of(name: str | Path) -> Path:
+    """The account that a user names: a prepared folder's, one that is kept apart, or an empty place for one."""
+    path = files.stored_path(name)
+    if is_prepared(path):
+        (source, *more) = Sequences(path).sources
+        if more or source.folder != path or public.is_public(source):
+            raise InputError(f"{name} is a mix or is public, and has no account of its own. Name a private folder.")
+        return Kept(source).account.folder
+    if path.is_file() or (files.entries(path) and not Account(path).refresh().id):
+        raise InputError(f"{name} is neither an account nor prepared data. Name one of those, or a new folder.")
+    return path
+
+
+def link(account: Account, kept_instead: Account, *, is_needed: bool) -> None:
+    """Have all later work entered in another account. Guarantee: that one first learns all that this one holds."""
+    if normal_path(account.folder) == normal_path(kept_instead.folder):
+        return
+
+    def change() -> dict[str, Any]:
+        kept_instead.change(lambda: kept_instead.missing_from(account) | _home(kept_instead))
+        found = _link_to(kept_instead, account.home or normal_path(account.folder), is_needed=is_needed)
+        return {} if found == account.link else account.missing_from(kept_instead) | {"link": found}
+
+    account.change(change)
+
+
+def open_new(folder: Path, out: Path, manifest: dict[str, Any], terms: Terms) -> None:
+    """Give `folder`, which is about to become `out`, its account: a shared one, if one is named or found beside it."""
+    files.remove(folder / FOLDER)  # A stopped job may have left one.
+    own, shared = Account(folder / FOLDER), terms.place
+    own.change(lambda: {"home": normal_path(out / FOLDER)} | terms.cap)
+    others = [] if shared is None else [last_of(Account(place_of(shared)))]
+    for sibling in _siblings(out, manifest):
+        try:
+            kept = Kept(sibling)
+            kept.check_writable()
+            others.append(kept.settle())
+        except InputError as error:
+            raise InputError(f"{sibling.folder} holds the same text, and so shares its account. {error}") from None
+        _log.info("%s holds the same text, so the two share one account.", sibling.folder)
+    for other in others[1:]:
+        link(last_of(other), last_of(others[0]), is_needed=shared is not None)
+    if others:
+        link(own, others[0], is_needed=shared is not None)
+    if terms.budget is not None and own.budget != terms.budget:
+        _log.warning("That account has a cap of ε = %g already, and a cap is never raised.", own.budget)
+
+
+def last_of(account: Account) -> Account:
+    """The account that is kept in this one's place, as far as the links can be followed."""
+    chain = [account.refresh()]
+    while (target := chain[-1].link) and (found := _reach(chain[-1], target)):
+        if found.id in (known.id for known in chain):
+            break
+        chain.append(found)
+    return chain[-1]
+
+
+def whereabouts(account: Account) -> dict[str, str]:
+    return {"id": account.id, "path": normal_path(account.folder)}
+
+
+def at(place: dict[str, str]) -> Account:
+    """The inverse of `whereabouts`. Raises if that account is no longer there."""
+    account = Account(files.stored_path(place["path"])).refresh()
+    if account.id != place["id"]:
+        raise damaged(account.folder, "it is not there")
+    return account
+
+
+def _siblings(out: Path, manifest: dict[str, Any]) -> Iterator[Source]:
+    """The private folders beside `out` that hold its people, as far as that can be seen."""
+
+    def manifest_of(name: str) -> dict[str, Any] | None:
+        with contextlib.suppress(InputError, OSError, KeyError):
+            return read_manifest(out.parent / name)
+        return None
+
+    for name, theirs in files.read_each(manifest_of, sorted(set(files.entries(out.parent)) - {out.name})).items():
+        if theirs and "sources" not in theirs and _may_share_people(manifest, theirs):
+            source = Source(out.parent / name, theirs, Readers())
+            if not public.is_public(source):
+                yield source
+
+
+def _may_share_people(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
+    return is_same_text(ours, theirs)
+
+
+def _home(account: Account) -> dict[str, Any]:
+    here = normal_path(account.folder)
+    return {} if account.home == here else {"home": here}
+
+
+def _original_of(account: Account) -> dict[str, Any] | None:
+    """Where the account came from, if it was moved or copied."""
+    if account.home in (None, normal_path(account.folder)):
+        return None
+    return {"id": account.id, "path": account.home, "relative": None}
+
+
+def _link_to(target: Account, start: str, *, is_needed: bool) -> dict[str, Any]:
+    path = normal_path(target.folder)
+    is_near = path.startswith("gs://") == start.startswith("gs://")
+    relative = os.path.relpath(path.removeprefix("gs:/"), start.removeprefix("gs:/")) if is_near else None
+    return whereabouts(target) | {"relative": relative, "is_needed": is_needed}
+
+
+def _reach(account: Account, target: dict[str, Any]) -> Account | None:
+    """The account with that id, where it was or else at the same place beside this one."""
+    places = [target["path"], *([normal_path(account.folder, target["relative"])] if target["relative"] else [])]
+    for place in places:
+        try:
+            folder = files.stored_path(place)
+            has_entries = bool(files.entries(folder))
+        except (InputError, PermissionError, NotADirectoryError):
+            continue
+        if has_entries and (found := Account(folder).refresh()).id == target["id"]:
+            return found
+    return None
+
+
+def _is_writable(folder: Path) -> bool:
+    """A bucket tells only when it is written to."""
+    if files.is_remote(folder):
+        return True
+    return os.access(next(path for path in (folder, *folder.absolute().parents) if path.exists()), os.W_OK)

@@ -1,0 +1,149 @@
+"""What the owner of a data set does with its account: read it, cap it, move it, and enter older runs."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vaultgemma.data import accounts, public
+from vaultgemma.data.accounts import Kept
+from vaultgemma.data.sequences import Sequences, Source, normal_path
+from vaultgemma.errors import InputError
+from vaultgemma.privacy import report, statement
+from vaultgemma.privacy.account import Account, Item, begun_item, salvaged, total
+from vaultgemma.privacy.report import AccountTotal
+from vaultgemma.storage import files
+
+_RECOVERED = "The account was lost or damaged, and was begun again, so earlier work may be missing."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Line:
+    """One entry of an account, taken alone."""
+
+    kind: str
+    name: str
+    unit: str
+    steps: int
+    epsilon: float | None
+    delta: float
+    released: bool
+    not_private_because: list[str]
+
+    def __str__(self) -> str:
+        cost = statement.claim(self.epsilon, self.delta, private=self.epsilon is not None)
+        return f"- {self.kind} {self.name}: {cost}{'' if self.released else ' (reserved)'}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataReport(AccountTotal):
+    """docs/budget.md explains each field. It names folders, and is for the data's owner."""
+
+    account: str | None
+    left: float | None
+    runs: list[Line]
+    counts: list[dict[str, float]]  # What each padded count has cost. That is part of the ε of the runs that use it.
+
+    def __str__(self) -> str:
+        lines = [statement.total(self, "This data set")]
+        if self.left is not None:
+            lines.append(f"{self.left:g} of the cap is left. Later runs add less than their own ε to the total.")
+        lines += ["", *map(str, self.runs)] if self.runs else []
+        for count in self.counts:
+            lines.append(f"- count with blanks: {statement.claim(count['epsilon'], count['delta'])}, paid once")
+        return "\n".join([*lines, "", f"The account is in {self.account}."])
+
+
+def read(data: str | Path, account: str | Path | None = None) -> DataReport:
+    """All that a prepared folder has spent. `account` is where its runs keep that, if the folder is read-only."""
+    source = _source(data)
+    if account is not None and not files.entries(files.stored_path(account)):
+        raise InputError(f"There is no account in {account}. Give --account the runs' data.account.")
+    found = Kept(source, account).view()
+    summary = report.of_account(found, source.id)
+    paddings = {padding: None for item in found.items.values() for padding in item.mechanism.paddings}
+    return DataReport(
+        **vars(summary),
+        account=normal_path(found.folder),
+        left=None if found.budget is None else accounts.left_of(found.budget, summary.planned_epsilon),
+        runs=[_line(item) for item in found.items.values()],
+        counts=[{"epsilon": padding.epsilon, "delta": padding.delta} for padding in paddings if padding.epsilon],
+    )
+
+
+def change(
+    data: str | Path,
+    *,
+    enter: Sequence[str | Path] = (),
+    same_people: bool = False,
+    budget: float | None = None,
+    budget_delta: float | None = None,
+    keep_in: str | Path | None = None,
+    recover: bool = False,
+) -> DataReport:
+    """Change a prepared folder's account, and return it. docs/budget.md explains each change."""
+    terms = accounts.Terms(budget, budget_delta, keep_in)
+    terms.check()
+    if same_people and not enter:
+        raise InputError("--same-people is about the runs that are entered. Pass --enter too.")
+    source = _source(data)
+    older = [item for model in enter for item in _runs_behind(model, source, same_people)]
+    if recover:
+        _recover(source)
+    accounts.keep_to(data, terms)
+    if older:
+        Kept(source, keep_in).enter(older)
+    return read(data, keep_in)
+
+
+def _source(data: str | Path) -> Source:
+    found = Sequences(data)
+    if found.source_ids:
+        listed = ", ".join(str(source.folder) for source in found.sources if not public.is_public(source))
+        raise InputError(f"{data} is a mix, and each private source has its own account: {listed or 'it has none'}.")
+    if public.is_declared(found):
+        raise InputError(f"{data} is declared public, so nothing is spent by reading it, and it keeps no account.")
+    return found.sources[0]
+
+
+def _line(item: Item) -> Line:
+    mechanism = item.mechanism
+    return Line(
+        kind=item.kind,
+        name=item.name,
+        unit=mechanism.unit,
+        steps=mechanism.steps,
+        epsilon=total([item], mechanism.delta).planned if item.is_private else None,
+        delta=mechanism.delta,
+        released=item.taken_by is not None,
+        not_private_because=list(item.not_private),
+    )
+
+
+def _runs_behind(model: str | Path, source: Source, same_people: bool) -> list[Item]:
+    from vaultgemma import runs  # Late: it takes seconds to import JAX.
+
+    behind = runs.read_lineage(model).runs
+    name = normal_path(path) if (path := files.stored_path(model)).exists() else str(model)
+    on_data = [run for run in behind if source.id in run.data_ids or (same_people and run is behind[-1])]
+    if not on_data:
+        fix = "Name the data that it read or, if that held the same people, pass --same-people."
+        raise InputError(f"No run behind {model} read {source.folder}. {fix if behind else 'It is not a run of ours.'}")
+    return [begun_item(run, name if run is behind[-1] else f"behind {name}") for run in on_data]
+
+
+def _recover(source: Source) -> None:
+    """Go on with what can still be read. Every later report says that something may be missing."""
+    try:
+        Kept(source)
+    except InputError:
+        pass
+    else:
+        raise InputError(f"The account of {source.folder} is whole, so there is nothing to recover.")
+    folder = source.folder / accounts.FOLDER
+    saved = salvaged(folder)
+    aside = source.folder / f"{accounts.FOLDER}.damaged-{secrets.token_hex(4)}"
+    for name in files.entries(folder):
+        files.write(aside / name, files.read_range(folder / name), replace=False)
+    files.remove(folder)
+    Account(folder).change(lambda: saved | {"gaps": [*saved["gaps"], _RECOVERED], "home": normal_path(folder)})
