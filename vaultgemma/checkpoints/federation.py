@@ -12,7 +12,7 @@ from vaultgemma.privacy.lineage import Lineage, furthest
 from vaultgemma.storage import files
 
 SERVER, SERVERS_MODEL, SILOS = "server", "model", "silos"  # In a federation's folder.
-ROUND, ROUND_VERSION = "round", 4  # The server's own part of the record of each of its checkpoints.
+ROUND, ROUND_VERSION = "round", 5  # The server's own part of the record of each of its checkpoints.
 _ROUND_FILE = "round.json"  # Versions 1 and 2 are no checkpoints, and have this file for a record.
 MODELS_ROUND = "federation.json"  # In the model's folder.
 

@@ -41,6 +41,8 @@ def outlook(setting: Setting, data: Sequences, host_count: int) -> list[str]:
     """For a dry run, which cannot see the hosts' disks."""
     if not is_on(setting, data):
         return [_EXPOSED] if _is_in_a_bucket(data) else []
+    if data.paddings:  # Its size would hint at the number of units that are not blank.
+        return ["Each host first copies its part of the data (data.local_cache)."]
     size = 0.0
     for source, own in data.pieces("sequences", range(len(data))):
         if _is_copied(source, setting):
@@ -72,6 +74,8 @@ def cached(
         return
     with contextlib.ExitStack() as held:
         store, wanted = hosts.together(lambda: _reserve(setting, data, heldout, mesh, held))
+        size = "part" if data.paddings else copies.in_words(wanted)
+        _log.info("Keeping this host's %s of the data in %s.", size, store.folder)
         is_whole = _fetch(store, wanted, stop)
         hosts.together(lambda: _switch(store, wanted if is_whole else [], data, setting))
         yield
@@ -123,7 +127,7 @@ def _copies(data: Sequences, setting: Setting) -> list[Copy]:
         for kind, numbers in data.held.items()
         for source, own in data.pieces(kind, numbers)
         if kind in source.shards and _is_copied(source, setting)
-        for shard in source.shards[kind].holding(own)
+        for shard in source.shards_read_for(kind, own)
     }
     with futures.ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(lambda each: copies.of(*each), needed))
@@ -144,7 +148,6 @@ def _places(setting: Setting) -> list[Path]:
 
 def _fetch(store: Store, wanted: list[Copy], stop: threading.Event) -> bool:
     """Whether this host has them all. The hosts meet every few seconds, or one would take a slower one for lost."""
-    _log.info("Keeping this host's %s of the data in %s.", copies.in_words(wanted), store.folder)
     cancelled, noted = threading.Event(), time.monotonic()
     with futures.ThreadPoolExecutor(_THREADS) as pool:
         pending = {pool.submit(store.fetch, copy, cancelled) for copy in wanted}

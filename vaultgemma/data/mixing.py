@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import logging
 import os
 import secrets
 from collections.abc import Sequence
@@ -19,9 +20,10 @@ from vaultgemma.errors import InputError, check_range
 from vaultgemma.runtime.markup import in_markdown
 from vaultgemma.storage import files
 
+_log = logging.getLogger(__name__)
 _CARD = "DATA_CARD.md"
 _MOST_SHARED = 0.02  # Of a private source's text. Unrelated ones share some quotations and notices.
-_OWN_KEYS = ("id", "group_key", "sources")  # Of a manifest: those that two mixes of the same units differ in.
+_KEPT_KEYS = ("version", "id", "group_key")  # Of a manifest: those that a repeated mix takes from the earlier one.
 
 # What a mix can add to the report's list of what is outside the guarantee.
 _LENGTHS = (
@@ -61,6 +63,7 @@ class Mixed:
     sequences: int
     tokens: int
     sources: list[Taken]
+    padded: bool = False  # Whether it hides who is present. Its units and its sources' then include blanks.
 
     def in_words(self) -> str:
         owners = "" if self.unit == "sequence" else f" of {self.units:,} {self.unit}s"
@@ -71,6 +74,10 @@ class Mixed:
         whole = [source.path for source in self.sources if source.kept == 1]
         if 0 < len(whole) < len(self.sources):
             lines.append(f"With these weights, more would repeat {' and '.join(whole)}. A source is never repeated.")
+        if self.padded:
+            lines.append(
+                f"The {self.unit}s include blank ones. The other counts hint at how many, so keep them private."
+            )
         return "\n".join([*lines, f"Keep the sources: the mix holds no tokens. Its card is {self.path}/{_CARD}."])
 
 
@@ -126,7 +133,7 @@ def mix(
 
     manifest = _manifest(folder, inputs, [*itertools.chain(*parts)], private, assumptions)
     earlier = _earlier(folder, manifest)
-    manifest |= {key: earlier[key] for key in ("id", "group_key")} if earlier else {}
+    manifest |= {key: earlier[key] for key in _KEPT_KEYS} if earlier else {}
     mixed = _summary(str(out), manifest, inputs, weights, parts)
     if manifest != earlier:
         _write(folder, manifest, inputs[0], _card(mixed, manifest))
@@ -302,9 +309,22 @@ def _manifest(
         "source_ids": [*dict.fromkeys(data_id for each in inputs for data_id in each.source_ids or [each.id])],
         "sources": entries,
     }
+    if paddings := _paddings(private):
+        manifest["paddings"] = paddings
     for name in inputs[0].text_digests:  # As if the sources had been prepared together.
         manifest[name] = f"{sum(int(each.text_digests[name], 16) for each in inputs) % 2**256:064x}"
     return manifest
+
+
+def _paddings(private: list[Source]) -> list[dict[str, Any]]:
+    """Guarantee: a mix claims to hide who is present only if every private source does, and pays for each of them."""
+    each = [source.manifest.get("paddings", []) for source in private]
+    if any(each) and not all(each):
+        _log.warning(
+            "%s is not padded, so the mix does not hide who is present. Prepare it again to have that.",
+            private[each.index([])].folder,
+        )
+    return [*itertools.chain(*each)] if all(each) else []
 
 
 def _entry(folder: Path, part: _Part) -> dict[str, Any]:
@@ -328,7 +348,7 @@ def _earlier(folder: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
         return None
     with contextlib.suppress(files.DamagedError):
         earlier = sequences.read_manifest(folder)
-        if all(earlier.get(key) == value for key, value in manifest.items() if key not in _OWN_KEYS):
+        if all(earlier.get(key) == value for key, value in manifest.items() if key not in (*_KEPT_KEYS, "sources")):
             return earlier
     raise InputError(f"{folder} already exists, and is not this mix of these folders. Choose another --out.")
 
@@ -373,7 +393,7 @@ def _summary(
         )
         sources.append(taken)
     counts = {name: manifest[name] for name in ("id", "unit", "units", "sequences")}
-    return Mixed(path=out, tokens=total, sources=sources, **counts)
+    return Mixed(path=out, tokens=total, sources=sources, padded="paddings" in manifest, **counts)
 
 
 def _card(mixed: Mixed, manifest: dict[str, Any]) -> str:

@@ -40,22 +40,35 @@ class Source:
         self.folder, self.manifest = folder, manifest
         self.id: str = manifest["id"]
         self.units: int = manifest["units"]
+        self._stored_units: int = manifest.get(
+            "stored_units", self.units
+        )  # Private. Blanks follow, without records.
         self.stretches = np.array([((0, self.units), (0, manifest["sequences"]))], STRETCH)
         self.is_mixed_as_public = False
         self._is_copied = False
         kinds: list[Kind] = ["sequences"] if manifest["unit"] == "sequence" else ["sequences", "units"]
         per_shard = manifest["records_per_shard"]
-        self.shards = {kind: Shards(folder, kind, manifest[kind], per_shard, readers) for kind in kinds}
+        records = {"sequences": manifest["sequences"], "units": self._stored_units}
+        self.shards = {kind: Shards(folder, kind, records[kind], per_shard, readers) for kind in kinds}
 
     def rows(self, indices: np.ndarray) -> list[np.ndarray]:
         return [np.frombuffer(record, self.manifest["dtype"]) for record in self._records("sequences", indices)]
 
     def spans(self, units: np.ndarray) -> np.ndarray:
+        """Guarantee: a blank owns no sequence. It costs a read like any unit, or a step's time would count the blanks."""
         if "units" in self.shards:
-            return np.frombuffer(b"".join(self._records("units", units)), SPAN)
+            records = self._records("units", np.minimum(units, self._stored_units - 1))
+            spans = np.frombuffer(b"".join(records), SPAN).copy()
+            spans[units >= self._stored_units] = (self.manifest["sequences"], 0)
+            return spans
         spans = np.ones(len(units), SPAN)
         spans["first"] = units
         return spans
+
+    def shards_read_for(self, kind: Kind, numbers: range) -> range:
+        if kind == "units":
+            numbers = range(min(numbers.start, self._stored_units - 1), min(numbers.stop, self._stored_units))
+        return self.shards[kind].holding(numbers)
 
     def read_copies(self, folder: Path) -> None:
         for shards in self.shards.values():

@@ -8,6 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from vaultgemma.data.sequences import STRETCH, Source
+from vaultgemma.privacy.options import presence
 
 _STEPS_IN_A_DOUBLING = 16  # A private mean length is rounded to one of these, which lie 4.4% apart.
 _MOST_STRETCHES, _FEWEST_STRETCHES = 256, 32
@@ -39,13 +40,36 @@ def largest(sizes: Sequence[Fraction], shares: Sequence[Fraction]) -> Fraction:
 
 
 def thinned(source: Source, count: int) -> np.ndarray:
-    """Stretches that hold `count` of the units that are taken of the source now, spread evenly over them.
+    """Stretches that hold `count` of the units that are taken of the source now.
 
     Guarantee: no unit is in two stretches, and which units they hold depends on no text.
     """
-    whole = units_in(source.stretches)
-    if count == whole:
+    if count == units_in(source.stretches):
         return source.stretches
+    firsts, sizes = _at_random(source, count) if source.manifest.get("paddings") else _evenly(source, count)
+    stretches = np.zeros(len(firsts), STRETCH)
+    units, sequences = stretches["units"], stretches["sequences"]
+    units["first"], units["count"] = firsts, sizes
+    last = source.spans(units["first"] + units["count"] - 1)
+    sequences["first"] = source.spans(units["first"])["first"]
+    sequences["count"] = last["first"] + last["count"] - sequences["first"]
+    return stretches
+
+
+def _at_random(source: Source, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Guarantee: any `count` places are as likely as any others. By their order, one user would decide on the next."""
+    is_taken = np.zeros(source.units, bool)
+    for first, size in source.stretches["units"].tolist():
+        is_taken[first : first + size] = True
+    order = presence.order(bytes.fromhex(source.manifest["group_key"]), source.units)
+    is_taken[order[is_taken[order]][count:]] = False
+    edges = np.flatnonzero(np.diff(is_taken, prepend=False, append=False))
+    return edges[::2], edges[1::2] - edges[::2]
+
+
+def _evenly(source: Source, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first unit and the size of each of a few long stretches."""
+    whole = units_in(source.stretches)
     parts = max(min(_stretches_for(source, count), count) // len(source.stretches), 1)
     firsts, sizes = [], []
     for first, size in source.stretches["units"].tolist():
@@ -53,14 +77,7 @@ def thinned(source: Source, count: int) -> np.ndarray:
             firsts.append(start)
             sizes.append(stop - start)
     taken = np.diff([before * count // whole for before in itertools.accumulate(sizes, initial=0)])
-
-    stretches = np.zeros(np.count_nonzero(taken), STRETCH)
-    units, sequences = stretches["units"], stretches["sequences"]
-    units["first"], units["count"] = np.array(firsts)[taken > 0], taken[taken > 0]
-    last = source.spans(units["first"] + units["count"] - 1)
-    sequences["first"] = source.spans(units["first"])["first"]
-    sequences["count"] = last["first"] + last["count"] - sequences["first"]
-    return stretches
+    return np.array(firsts)[taken > 0], taken[taken > 0]
 
 
 def tokens_in(source: Source, stretches: np.ndarray, *, may_read: bool) -> tuple[int, bool]:
@@ -75,7 +92,8 @@ def tokens_in(source: Source, stretches: np.ndarray, *, may_read: bool) -> tuple
         return count * manifest["sequence_length"] - padding, False
     if not may_read or count > _MOST_COUNTED:
         return tokens * count // manifest["sequences"], True
-    return sum(len(row) for first, size in spans.tolist() for row in source.rows(np.arange(first, first + size))), False
+    rows = np.concatenate([np.arange(first, first + size) for first, size in spans.tolist()])
+    return sum(len(row) for some in np.array_split(rows, _MOST_STRETCHES) for row in source.rows(some)), False
 
 
 def _stretches_for(source: Source, count: int) -> int:

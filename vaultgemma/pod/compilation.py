@@ -216,7 +216,7 @@ def _mechanism(config: RunConfig, data: Sequences | None, most_bands: int) -> Me
     privacy = config.privacy
     units = privacy.dataset_size if data is None else data.units
     if units and not privacy.max_batch_size:
-        return calibration.plan(privacy, units, most_bands=most_bands)
+        return calibration.plan(privacy, units, paddings=() if data is None else data.paddings, most_bands=most_bands)
     return stand_in_for(privacy, units, most_bands)
 
 

@@ -13,6 +13,7 @@ from vaultgemma.privacy.mechanism import Mechanism, Padding, Phase
 from vaultgemma.privacy.settings import MOST_BANDS, PrivacyConfig, banded, uncalibrated
 
 _SHARE_WITHOUT_CAP = 0.99  # The rest of the target pays for truncation.
+_LEAST_LEFT = 5e-4  # Of ε, after the paddings.
 _NOISE_RANGE = (0.1, 1e5)
 _MOST_INTERPOLATIONS = 8  # Then the search for a cap bisects, which cannot be slow.
 
@@ -30,7 +31,10 @@ def plan(
     that writes the report. Otherwise this raises.
     """
     config = config.alone()
-    draft = with_best_bands(uncalibrated(config, dataset_size, unit, paddings), config, most_bands)
+    draft = uncalibrated(config, dataset_size, unit, paddings)
+    if config.enabled:
+        _check_left_by_paddings(draft, config.epsilon)
+    draft = with_best_bands(draft, config, most_bands)
     target = config.epsilon if config.enabled else math.inf
 
     if target is None:
@@ -43,6 +47,20 @@ def plan(
             "Set privacy.noise_multiplier=null to have it calibrated, or privacy.epsilon=null to lift the limit."
         )
     return draft if config.max_batch_size else _least_cap(draft, target)
+
+
+def _check_left_by_paddings(draft: Mechanism, target: float | None) -> None:
+    epsilon, delta = accounting.of_paddings([draft])
+    if draft.delta <= delta:
+        raise InputError(
+            f"Hiding the number of {draft.unit}s takes δ = {delta:g}, which leaves nothing of δ = {draft.delta:g}. "
+            "Raise privacy.delta, or prepare the data with --declared-units, which takes none."
+        )
+    if target is not None and epsilon and target < epsilon + _LEAST_LEFT:
+        raise InputError(
+            f"Hiding the number of {draft.unit}s takes ε = {epsilon:g}, which leaves nothing useful of ε = {target:g}. "
+            "Ask for more, or prepare the data with a smaller --count-epsilon, or with --declared-units."
+        )
 
 
 def with_best_bands(draft: Mechanism, config: PrivacyConfig, most: int = MOST_BANDS) -> Mechanism:
@@ -113,7 +131,8 @@ def solve(
 def _calibrate(draft: Mechanism, target: float) -> Mechanism:
     if draft.phases[0].max_batch_size:
         return _least_noise(draft, target)
-    return _least_cap(_least_noise(draft, _SHARE_WITHOUT_CAP * target), target)
+    counts, _ = accounting.of_paddings([draft])
+    return _least_cap(_least_noise(draft, counts + _SHARE_WITHOUT_CAP * (target - counts)), target)
 
 
 def _with(mechanism: Mechanism, **changes: float) -> Mechanism:

@@ -16,13 +16,14 @@ from vaultgemma.privacy.report import Report, RunSummary
 
 @dataclass(frozen=True, kw_only=True)
 class SiloSummary(RunSummary):
-    """One run of a silo. The last four fields are the silo's total over every run on its data, as its own report's."""
+    """One run of a silo. The last five fields are the silo's total over every run on its data, as its own report's."""
 
     mechanism: dict[str, Any]
     epsilon: float | None = None
     planned_epsilon: float | None = None
     private: bool = True
     total_delta: float | None = None
+    presence_protected: bool = False
 
     @property
     def claim(self) -> str:
@@ -62,7 +63,7 @@ class FederationReport(Report):
                 f"- {name}: {last.claim} for each {last.unit}. After {steps:,} steps it has spent ε = {spent}."
             )
         in_all = f"{statement.SILOS} With one {self.unit} in every silo it is {self.claim}."
-        lines += ["", statement.covers(self.unit), in_all, statement.spent(self), ""]
+        lines += ["", self.covers or statement.covers(self.unit), in_all, statement.spent(self), ""]
         return lines + statement.limits(self, {each for run in self.silos for each in (run.data_id, *run.sources)})
 
 
@@ -112,6 +113,7 @@ def report_of(lineage: Lineage) -> FederationReport:
         delta=delta,
         unit=unit,
         covers=chain.covers,
+        presence_protected=chain.presence_protected,
         steps_charged=sum(run.draws for run in silos),
         steps_planned=sum(run.mechanism.steps for run in silos),
         mechanism={"name": f"{methods}, in each silo"},
@@ -134,6 +136,7 @@ def _silo_summary(run: Spending, lineage: Lineage, composed: Sequence[Spending])
         planned_epsilon=own.planned_epsilon,
         private=own.private,
         total_delta=own.delta,
+        presence_protected=own.presence_protected,
     )
 
 

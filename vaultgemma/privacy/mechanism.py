@@ -56,8 +56,12 @@ class Padding:
     """The blank units that hide one prepared folder's number of users, and what showing the padded number costs."""
 
     id: str  # Random. Runs that have the same one pay for it once.
-    epsilon: float  # Both are zero for a bound that was declared beforehand.
-    delta: float
+    epsilon: float
+    delta: float  # Zero for a bound that was declared beforehand.
+
+    def __post_init__(self) -> None:
+        check_range("a padding's epsilon", self.epsilon, at_least=0)
+        check_range("a padding's delta", self.delta, at_least=0)
 
 
 @dataclass(frozen=True, kw_only=True)

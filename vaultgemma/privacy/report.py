@@ -48,6 +48,7 @@ class AccountTotal:
     planned_epsilon: float | None  # However they were chosen. The cap is held against this.
     budget: float | None
     notes: list[str]
+    presence_protected: bool = False  # As in a `Report`, for every entry.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +65,7 @@ class Report:
     unit: str | None = None
     adjacency: str = "zero-out"
     covers: str | None = None
+    presence_protected: bool = False  # Whether ε is also for adding or removing a unit.
     steps_charged: int = 0
     steps_planned: int = 0
     mechanism: dict[str, Any] | None = None
@@ -119,6 +121,7 @@ def of_lineage(lineage: Lineage) -> Report:
     reasons = _why_not_private(lineage)
     if planned is None and not reasons:
         reasons.append("Together with the earlier runs, the noise is too little for a finite ε.")
+    padded = [bool(run.mechanism.paddings) for run in lineage.protected()]
     summaries = [summary(run, lineage, composed) for run in earlier]
     about_start = statement.about_starting_weights(lineage.foreign, summaries, mechanism.unit)
     outside = [*dict.fromkeys(assumption for run in lineage.protected() for assumption in run.assumptions)]
@@ -134,7 +137,8 @@ def of_lineage(lineage: Lineage) -> Report:
         own_epsilon=total([own], mechanism.delta).spent,
         delta=mechanism.delta,
         unit=mechanism.unit,
-        covers=statement.covers(mechanism.unit),
+        covers=statement.covers(mechanism.unit, padded),
+        presence_protected=all(padded) and not reasons,
         steps_charged=own.draws,
         steps_planned=mechanism.steps,
         mechanism={"name": schemes.of(mechanism).name, "bands": mechanism.bands, **dataclasses.asdict(mechanism)},
@@ -160,6 +164,8 @@ def of_account(account: Account, data_id: str) -> AccountTotal:
         notes.append(statement.SEVERAL_UNITS)
     elif units == ["sequence"] and len({item.mechanism.dataset_size for item in items}) > 1:
         notes.append(statement.OTHER_SEQUENCES)
+    if len(padded := {bool(item.mechanism.paddings) for item in items}) > 1:
+        notes.append(statement.PARTLY_PADDED)
     spent, planned = (None, None) if exposing else account.total
     return AccountTotal(
         data_id=data_id,
@@ -169,6 +175,7 @@ def of_account(account: Account, data_id: str) -> AccountTotal:
         epsilon=spent,
         planned_epsilon=planned,
         budget=account.budget,
+        presence_protected=padded == {True} and not exposing and not account.gaps,
         notes=notes,
     )
 

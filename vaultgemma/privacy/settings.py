@@ -16,7 +16,7 @@ _USUAL_DELTA = 1e-5
 class PrivacyConfig:
     batch_size: int  # Expected units per step.
     steps: int
-    delta: float | None = None  # By default the smaller of 1e-5 and one over the number of units.
+    delta: float | None = None  # By default 1e-5, or one over the number of units if that is less and is not random.
     epsilon: float | None = None  # The target. Beside a noise multiplier, a limit that it must keep.
     total_epsilon: float | None = None  # The same, over this run and those behind its starting weights.
     noise_multiplier: float | None = None

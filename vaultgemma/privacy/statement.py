@@ -32,6 +32,15 @@ _COVERS = (
     "This protects what each {unit} says, and not whether it is in the data: the number of {unit}s is disclosed "
     "exactly, so whoever knows the others can tell."
 )
+_COVERS_PRESENCE = (
+    "This protects what each {unit} says, and also whether it is in the data at all: the same holds had it been left "
+    "out. The number of {unit}s that is shown includes blank ones, which hide the true number. Any cost is in ε."
+)
+_COVERS_PARTLY_PADDED = (
+    "This protects what each {unit} says, and not whether it is in the data: only some of the runs behind these "
+    "weights count blank {unit}s among theirs, and the others disclose their number exactly."
+)
+PARTLY_PADDED = "Some entries disclose their exact number of units, so the total does not hide who is present."
 _FOREIGN = (
     "The starting weights descend from {names}, whose training no ledger here saw. They may reveal the text that they "
     "were trained on, even where that text is in this run's data too."
@@ -70,8 +79,11 @@ def claim(planned_epsilon: float | None, delta: float | None, *, private: bool =
     return f"ε = {format_epsilon(planned_epsilon)}, δ = {format_delta(delta)}"
 
 
-def covers(unit: str | None) -> str:
-    return _COVERS.format(unit=unit)
+def covers(unit: str | None, padded: Sequence[bool] = ()) -> str:
+    """`padded` says of each run that counts whether blanks hide the number of its units."""
+    if not any(padded):
+        return _COVERS.format(unit=unit)
+    return (_COVERS_PRESENCE if all(padded) else _COVERS_PARTLY_PADDED).format(unit=unit)
 
 
 def outside_the_guarantee(unit: str) -> list[str]:
@@ -104,7 +116,7 @@ def in_words(report: Report) -> str:
     meaning = (
         f"Had any one {unit} been blanked (zero-out adjacency), the probability of any set of checkpoints and "
         "held-out losses would be at most e^ε times what it is, plus δ, and the other way round too. "
-        f"There are {mechanism['dataset_size']:,} {unit}s. {covers(unit)}"
+        f"There are {mechanism['dataset_size']:,} {unit}s. {report.covers or covers(unit)}"
     )
     if report.sources:
         meaning += f" The data is a mix, and this is a run on each of its sources: {', '.join(report.sources)}."

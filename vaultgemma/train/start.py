@@ -306,29 +306,37 @@ def new_plan(found: Examined, driver: str | None = None, most_bands: int = MOST_
                 "Prepare it again, or set privacy.bands=1."
             )
         _check_delta(config, data)
-        _log.info("Calibrating for %s %ss.", f"{data.units:,}", data.unit)
+        _log.info("Calibrating for %s %ss%s.", f"{data.units:,}", data.unit, _blanks_in_words(data))
     mechanism = budget.within_total(config, functools.partial(_calibrated, found, most_bands), data, start)
     plan = Plan(mechanism=mechanism, data_id=data.id, settings=_request(config), start=start, silo=driver)
     return dataclasses.replace(plan, sources=data.source_ids, assumptions=data.assumptions)
 
 
+def _blanks_in_words(data: Sequences) -> str:
+    return ", blank ones included, which count in privacy.batch_size too" if data.paddings else ""
+
+
 def _check_delta(config: PrivacyConfig, data: Sequences) -> None:
     """Refuse a delta at which ε says nothing."""
-    if config.delta is None:
+    default = dataclasses.replace(config, delta=None).delta_for(data.units, data.paddings)
+    delta, is_fixed = config.delta or default, any(padding.epsilon for padding in data.paddings)
+    if config.delta is None and not is_fixed:
         return
-    fix = (
-        f"Lower it, or set privacy.delta=null for {dataclasses.replace(config, delta=None).delta_for(data.units):.3g}."
-    )
-    if config.delta > _MOST_EXPOSED / data.units:
+    fix = f"Lower it, or set privacy.delta=null for {default:.3g}."
+    if is_fixed:  # A δ that followed the padded number would have to hold for every number that it might have been.
+        fix = f"Set privacy.delta to a power of ten under one over the most {data.unit}s that such data could have."
+    if delta > _MOST_EXPOSED / data.units:
         raise InputError(
-            f"privacy.delta is {config.delta}, which is over {_MOST_EXPOSED}/N: a run could publish about "
-            f"{config.delta * data.units:,.0f} of the {data.units:,} {data.unit}s and keep any ε. {fix}"
+            f"privacy.delta is {delta}, which is over {_MOST_EXPOSED}/N: a run could publish about "
+            f"{delta * data.units:,.0f} of the {data.units:,} {data.unit}s and keep any ε. {fix}"
         )
-    if config.delta >= sum(size * steps for size, steps in config.schedule()) / data.units:
+    if delta >= sum(size * steps for size, steps in config.schedule()) / data.units:
         raise InputError(
-            f"privacy.delta is {config.delta}, and a {data.unit} is no likelier than that to be sampled at all, so "
+            f"privacy.delta is {delta}, and a {data.unit} is no likelier than that to be sampled at all, so "
             f"any noise would give ε = 0. {fix}"
         )
+    if config.delta is None and delta > 1 / data.units:
+        _log.warning("The default δ of %g is large for %s %ss. %s", delta, f"{data.units:,}", data.unit, fix)
 
 
 def _check_resume(plan: Plan, config: PrivacyConfig, data: Sequences, start: Start | None, driver: str | None) -> None:

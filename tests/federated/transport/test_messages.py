@@ -26,7 +26,7 @@ def test_a_message_arrives_as_it_was_and_shows_damage_and_another_version():
     for damaged in (content[:-1], content[:-1] + b"d", b""):
         with pytest.raises(messages.ProtocolError, match="damaged"):
             messages.unpack(damaged, messages.Reply)
-    with pytest.raises(messages.VersionError, match="version 1 has met version 3"):
+    with pytest.raises(messages.VersionError, match="version 1 has met version 4"):
         messages.unpack(wire.pack("hello", version=1), messages.Reply)
 
 

@@ -105,4 +105,5 @@ def curve(mechanism: Mechanism, draws: int) -> Curve:
 def _with_noise(mechanism: Mechanism, noise_multiplier: float) -> Mechanism:
     phases = tuple(dataclasses.replace(phase, noise_multiplier=noise_multiplier) for phase in mechanism.phases)
     # A baseline has no clip norm, and noise needs one. Its size does not matter to the accountant.
-    return dataclasses.replace(mechanism, phases=phases, clip_norm=1.0)
+    # No coin moves a padded count, whose ε would therefore be no part of a lower bound.
+    return dataclasses.replace(mechanism, phases=phases, clip_norm=1.0, paddings=())

@@ -1,5 +1,6 @@
 """Rows of tokens as a prepared folder, each a unit by itself. See docs/formats.md."""
 
+import dataclasses
 import hashlib
 import itertools
 import secrets
@@ -58,8 +59,9 @@ def write(folder: Path, shape: Shape, rows: list[np.ndarray], mixed: Sequences |
         "not_private": list(shape.not_private),
         "has_prompts": mixed is not None and mixed.has_prompts,
     }
-    if mixed is not None and mixed.source_ids:
-        manifest |= {"source_ids": mixed.source_ids, "assumptions": mixed.assumptions}
+    if mixed is not None:
+        paddings = [dataclasses.asdict(padding) for padding in mixed.paddings]
+        manifest |= {"source_ids": mixed.source_ids, "assumptions": mixed.assumptions, "paddings": paddings}
     # With the same digests, the copy cannot pass for held-out text.
     files.write_sealed(folder / sequences.MANIFEST, manifest | ({} if mixed is None else mixed.text_digests))
 

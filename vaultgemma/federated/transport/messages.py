@@ -28,7 +28,7 @@ from vaultgemma.privacy.settings import MOST_BANDS
 from vaultgemma.storage import files
 from vaultgemma.train.optimizer import OptimizerConfig
 
-VERSION = 3
+VERSION = 4
 _DIGEST_END, _LENGTH_END = 32, 36  # Places in a message's bytes.
 
 

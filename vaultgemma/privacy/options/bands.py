@@ -17,6 +17,7 @@ import numpy as np
 
 from vaultgemma.privacy import sampling
 from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.privacy.options import presence
 from vaultgemma.privacy.schemes import Event, History, Scheme
 from vaultgemma.privacy.secret import Secret
 
@@ -70,8 +71,20 @@ class Banded(Scheme):
         return [Event(phase, mechanism.group_size, -(-count // mechanism.bands)) for phase, count in by_phase]
 
     @functools.cached_property
-    def _shuffle(self) -> "Shuffle":
-        return Shuffle(self.data_key or PUBLIC_KEY, self.mechanism.dataset_size)
+    def _shuffle(self) -> "Shuffle | UniformShuffle":
+        kind = UniformShuffle if self.mechanism.paddings else Shuffle
+        return kind(self.data_key or PUBLIC_KEY, self.mechanism.dataset_size)
+
+
+class UniformShuffle:
+    """For padded data, where removing a user moves all later ones. A Feistel network's orders could show that."""
+
+    def __init__(self, key: bytes, units: int) -> None:
+        self._units = presence.order(key, units)
+
+    def units_at(self, places: np.ndarray) -> np.ndarray:
+        """Ascending. Guarantee: each unit has exactly one place, and every assignment is equally likely."""
+        return np.sort(self._units[places])
 
 
 class Shuffle:
