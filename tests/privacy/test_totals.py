@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from dp_accounting import GaussianDpEvent, NeighboringRelation, PoissonSampledDpEvent
 from dp_accounting.pld import PLDAccountant
+from dp_accounting.rdp import RdpAccountant
 from scipy import optimize, stats
 
 from tests.small import mechanism
 from vaultgemma.privacy import accounting, federation, report, statement
 from vaultgemma.privacy.lineage import Lineage, Spending, total
+from vaultgemma.privacy.mechanism import Padding
 from vaultgemma.privacy.options import adaptive
 
 DELTA = 1e-5
@@ -61,6 +63,40 @@ def test_the_headline_holds_against_one_who_picks_the_second_run_from_the_first_
 
     assert broken(lambda second: total([run("a"), run("b", second)], DELTA).spent) > 1.2
     assert broken(lambda second: total([run("a"), run("b", second)], DELTA).planned) <= 1
+
+
+def gaussian_epsilon(shift, delta):
+    def excess(epsilon):
+        upper, lower = stats.norm.cdf([shift / 2 - epsilon / shift, -shift / 2 - epsilon / shift])
+        return upper - math.exp(epsilon) * lower - delta
+
+    return optimize.brentq(excess, 0, 50)
+
+
+@pytest.mark.parametrize("noises", [(3, 4), (3, 3, 3, 2)])
+def test_a_bound_in_order_takes_its_share_of_delta(noises):
+    found = adaptive.total(
+        [(mechanism(batch=1000, noise=noise, steps=1),) for noise in noises], DELTA, is_in_order=True
+    )
+    assert found == pytest.approx(gaussian_epsilon(math.hypot(*(1 / noise for noise in noises)), DELTA / 2), 0.012)
+
+
+def test_repeats_of_the_first_plan_compose_as_they_are_and_other_plans_by_renyi():
+    repeats = adaptive.total([(SPIKY,)] * 6, DELTA, is_in_order=True)
+    assert repeats == pytest.approx(library(SPIKY).self_compose(6).get_epsilon_for_delta(DELTA / 8), rel=0.01)
+
+    other = mechanism(batch=5, noise=0.7, steps=201)
+    event = PoissonSampledDpEvent(5 / 1000, GaussianDpEvent(0.7))
+    theirs = RdpAccountant(list(1 + adaptive._ORDERS)).compose(event, 200 + 15 * 201).get_epsilon(DELTA / 16 / 16)
+    assert adaptive.total([(SPIKY,), *[(other,)] * 15], DELTA, is_in_order=True) == pytest.approx(theirs, rel=0.03)
+
+
+def test_the_first_padded_count_adds_its_epsilon_and_a_later_one_its_gaussian():
+    first, second = (dataclasses.replace(SMOOTH, paddings=(Padding(name, 0.5, 1e-12),)) for name in "ab")
+    once, twice = (adaptive.total([(first,), (other,)], DELTA, is_in_order=True) for other in (first, second))
+    assert once == pytest.approx(0.5 + gaussian_epsilon(2**0.5 / 3, DELTA / 2), rel=0.012)
+    response = 2 * stats.norm.ppf(math.exp(0.5) / (1 + math.exp(0.5)))
+    assert twice == pytest.approx(0.5 + gaussian_epsilon(math.hypot(2**0.5 / 3, response), DELTA / 2), rel=0.012)
 
 
 def test_runs_that_were_planned_together_compose_as_one():

@@ -19,8 +19,9 @@ from vaultgemma.privacy.mechanism import Mechanism, Padding, Phase
 
 Choice = tuple[Mechanism, ...]  # Plans that were fixed at one time.
 
-# Shares of delta, which add up to 1. One pays for tails that are heavier than any Gaussian's, and three for bounds.
-_TAILS, _FIRST_EXACT, _ONLY_REPEATS, _SOME_REPEATS = 1 / 8, 5 / 8, 1 / 8, 1 / 8
+# Shares of delta, which add up to 1. One pays for tails that are heavier than any Gaussian's, and four for bounds.
+_TAILS, _FIRST_EXACT, _ONLY_REPEATS, _SOME_REPEATS, _RENYI = 1 / 8, 1 / 2, 1 / 8, 1 / 8, 1 / 8
+_ORDERS = 2 ** np.arange(0, 4, 0.25)  # Of the Rényi divergences, less 1.
 _TAILS_IF_UNORDERED = 1 / 2
 _TAILS_FOR_COUNTS = 1 / 8  # Of the tails' share.
 _POINTS = 2**14
@@ -55,13 +56,39 @@ def _in_order(choices: list[Choice], counts: float, tails: float, delta: float) 
     first, *later = choices
     # The i-th may take 1 / (i (i + 1)) of the tails, which adds up to 1. Rounding i up lets equal runs share the work.
     ranks = [2 ** math.ceil(math.log2(place)) for place in range(1, len(choices))]
-    shifts = [_covering_shift(plans, tails / (rank * (rank + 1))) for plans, rank in zip(later, ranks, strict=True)]
+    parts = [1 / (rank * (rank + 1)) for rank in ranks]
+    shifts = [_covering_shift(plans, part * tails) for plans, part in zip(later, parts, strict=True)]
     bounds = [_beside_gaussian(first, math.hypot(counts, *shifts), _FIRST_EXACT * delta)]
     if (repeats := choices.count(first)) > 1:
         others = math.hypot(counts, *(shift for plans, shift in zip(later, shifts, strict=True) if plans != first))
         share = _SOME_REPEATS / (repeats * (repeats - 1)) if others else _ONLY_REPEATS
         bounds.append(_beside_gaussian(first * repeats, others, share * delta))
-    return min(bounds)
+    return min(*bounds, _by_renyi(choices, [1 / 2, *(part / 2 for part in parts)], counts, _RENYI * delta))
+
+
+def _by_renyi(choices: list[Choice], parts: list[float], counts: float, delta: float) -> float:
+    """Half of delta pays for each choice's highest losses, in these parts, and the orders share the other half."""
+    moments = sum(_log_moments(plans, part * delta / 2) for plans, part in zip(choices, parts, strict=True))
+    moments = np.max(moments, axis=0) + _ORDERS * (_ORDERS + 1) * counts**2 / 2
+    converting = _ORDERS * np.log(_ORDERS) - (_ORDERS + 1) * np.log1p(_ORDERS) - math.log(delta / 2 / len(_ORDERS))
+    return float(np.min((moments + converting) / _ORDERS))
+
+
+@functools.lru_cache(maxsize=256)
+def _log_moments(plans: Choice, tail: float) -> np.ndarray:
+    """In each direction and at each order, log E[e^(order * loss)], but for losses of probability `tail`."""
+    if (found := accounting.losses_of(tuple(_whole(plans)), min(2e4 * tail, 1))) is None:
+        return np.full((2, len(_ORDERS)), math.inf)
+    directions, repeats, grid = found
+    moments = np.zeros((2, len(_ORDERS)))
+    for side, direction in enumerate(directions):
+        if sum(count * draw.infinite for draw, count in zip(direction, repeats, strict=True)) > tail:
+            moments[side] = math.inf
+        for draw, count in zip(direction, repeats, strict=True):
+            losses = (draw.first + np.arange(len(draw.probabilities))) * grid
+            weights = np.maximum(draw.probabilities, 0)
+            moments[side] += [count * special.logsumexp(order * losses, b=weights) for order in _ORDERS]
+    return moments
 
 
 def _unordered(choices: list[Choice], counts: float, tails: float, delta: float) -> float:
