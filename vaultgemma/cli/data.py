@@ -93,6 +93,10 @@ def prepare(
         str | None,
         typer.Option(metavar="DATA|DIR", help="Share the account of a folder with the same people, or keep it there."),
     ] = None,
+    validation: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="Set this share of the units aside, for private scores.")
+    ] = None,
+    validation_out: Annotated[str | None, typer.Option(help="The folder or gs:// URL for those units.")] = None,
     workers: Annotated[int | None, typer.Option(help="Processes to use. By default, one for each core.")] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS|auto", help="Run on this Ray cluster instead.")] = None,
     scratch: Annotated[
@@ -140,6 +144,8 @@ def prepare(
         budget=budget,
         budget_delta=budget_delta,
         account=account,
+        validation=validation,
+        validation_out=validation_out,
         workers=workers,
         ray_address=ray,
         scratch=scratch,
@@ -153,6 +159,8 @@ def prepare(
         if counts:
             listed = ", ".join(f"{name} {count:,}" for name, count in counts.items())
             lines.append(f"{title}: {listed}.")
+    if aside := prepared.validation:
+        lines.append(f"Set {aside.units:,} {aside.unit}s ({aside.tokens:,} tokens) aside, in {validation_out}.")
     lines.append(f"The data card is {out.rstrip('/')}/{CARD_NAME}.")
     show(as_json, dataclasses.asdict(prepared), "\n".join(lines))
 

@@ -1,4 +1,4 @@
-"""Digests of a text's documents and lines, which show whether held-out text is part of the private text."""
+"""Digests of a text's documents and lines, and of its users, which show whether two folders share any."""
 
 import hashlib
 import unicodedata
@@ -25,8 +25,12 @@ def lines_of(document: str) -> list[str]:
     return [line for line in map(plain, document.splitlines()) if line]
 
 
-def table(documents: Iterable[str]) -> np.ndarray:
-    """A row for each distinct document and line that is not very short, sorted by digest."""
+def table(documents: Iterable[str], users: Iterable[tuple[str, int]] = ()) -> np.ndarray:
+    """A row for each distinct document and line that is not very short, sorted by digest.
+
+    Each of the `users`, a field's name and a key, gets a row of no characters. Unrelated data sets number their people
+    alike, so only those under one name count as the same.
+    """
     rows = []
     for document in documents:
         lines = lines_of(document)
@@ -36,7 +40,14 @@ def table(documents: Iterable[str]) -> np.ndarray:
             rows.append(_row(" ".join(lines), is_document=True, is_line=False))
             rows += (_row(line, is_document=False, is_line=True) for line in lines)
     found = np.array(rows, PASSAGE)
-    return merged(found[found["characters"] >= LEAST_CHARS])
+    people = np.array([_row(f"\n{name} {key}", is_document=False, is_line=False) for name, key in users], PASSAGE)
+    people["characters"] = 0
+    return merged(np.concatenate([found[found["characters"] >= LEAST_CHARS], people]))
+
+
+def share_a_user(first: np.ndarray, second: np.ndarray) -> bool:
+    ours, theirs = (table["digest"][table["characters"] == 0] for table in (first, second))
+    return bool(len(np.intersect1d(ours, theirs, assume_unique=True)))
 
 
 def merged(rows: np.ndarray) -> np.ndarray:

@@ -3,8 +3,9 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,16 +18,18 @@ from vaultgemma.data.public import declare
 from vaultgemma.data.sources import own_fields
 from vaultgemma.data.sources.inputs import Inputs, find_by_input, listed
 from vaultgemma.data.sources.record import ReadConfig
-from vaultgemma.data.stages import card, clean, deduplicate, group, read, write
+from vaultgemma.data.stages import card, clean, deduplicate, group, parts, read, write
 from vaultgemma.data.stages.job import Job, check_can_write, remove_work, working
 from vaultgemma.data.stages.workers import Workers
 from vaultgemma.data.tokenizer import Tokenizer
+from vaultgemma.data.validation import check_request
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.runtime import signals
 from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)
 _UNITS = ("sequence", "document", "user")
+_IDS_ARE_KEPT = "Ids are kept as they are, without redaction. The data card lists the filters that cannot run."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,7 @@ class Prepared:
     units: int = 0
     empty_units: int = 0  # They are counted among the units.
     redactions: dict[str, int] = field(default_factory=dict)
+    validation: "Prepared | None" = None  # The same for the units that were set aside.
 
 
 def prepare(
@@ -65,6 +69,8 @@ def prepare(
     budget: float | None = None,
     budget_delta: float | None = None,
     account: str | Path | None = None,
+    validation: float | None = None,
+    validation_out: str | Path | None = None,
     workers: int | None = None,
     ray_address: str | None = None,
     scratch: str | Path | None = None,
@@ -95,6 +101,8 @@ def prepare(
         budget: A cap on the total ε of all runs and scores on this data.
         budget_delta: The δ of that cap. By default it is the first run's, and at most 1e-5.
         account: A prepared folder with the same people, to share its account, or a place to keep the account in.
+        validation: The share of the units to set aside, by chance, for private scores.
+        validation_out: The folder for those.
         workers: The number of processes. By default there is one for each core.
         ray_address: A running Ray cluster to work on instead.
         scratch: A folder or gs:// URL for the work, which holds the text. By default it lies with `out`.
@@ -105,6 +113,8 @@ def prepare(
     reading, own = reading.with_fields(tokens_field=tokens_field), own_fields.numbered(fields, inputs)
     first = own_fields.configs(reading, own, len(inputs) or 1)[0]
     _check(len(inputs), sequence_length, unit, first.user_field, weights, workers)
+    aside = None if validation_out is None else _resolved(files.stored_path(validation_out))
+    check_request(validation, str(_resolved(out)), None if aside is None else str(aside))
     benchmarks = [decontaminate] if isinstance(decontaminate, str | Path) else decontaminate
     filters = _filter_config(filters)
     filters = filters.settled(unit or "sequence", has_prompts=first.has_prompts, has_benchmarks=bool(benchmarks))
@@ -130,38 +140,66 @@ def prepare(
         only_text=unit is None and not public,
         sequence_length=sequence_length,
     )
-    is_prepared = reuse.is_noted(out)
-    if not is_prepared:
+    jobs = parts.jobs_of(job, validation, aside)
+    found_before = [job for job in jobs if reuse.is_noted(job.out)]
+    missing = [job for job in jobs if job not in found_before]
+    for job in missing:
         check_can_write(job)
     if job.tokenized == len(job.sources):
         filters.check_for_ids()
     job.chain  # noqa: B018 (Refuses a bad list, benchmark or hook before any work is done.)
-    pool = Workers(job, workers, ray_address)
-    if is_prepared:
-        with contextlib.closing(pool):
-            prepared = Prepared(**reuse.earlier_result(out, pool))
+    pool = functools.partial(Workers, count=workers, ray_address=ray_address)
+    results = {job.out: Prepared(**reuse.earlier_result(job)) for job in found_before}
+    if missing:
+        if job.tokenized and filters.needing_text:
+            _log.warning(_IDS_ARE_KEPT)
+        names = [item if isinstance(item, str) else f"input {number}" for number, item in enumerate(inputs, 1)]
+        results |= _make(missing, found_before, pool, names, terms)
+    else:
+        with contextlib.closing(pool(job)) as readers:
+            records = read.exact_digest(readers)
+        for job in found_before:
+            reuse.earlier_result(job, records)
+    for job in found_before:
         if public:
-            declare(out)
+            declare(job.out)
         else:
-            accounts.keep_to(out, terms)
+            accounts.keep_to(job.out, terms)
         with contextlib.suppress(OSError):  # The folder may be read-only by now.
             remove_work(job)
-        _log.info("%s already holds these records, prepared in this way. It is left as it is.", out)
-        return prepared
-    if job.tokenized and filters.needing_text:
-        _log.warning("Ids are kept as they are, without redaction. The data card lists the filters that cannot run.")
-    names = [item if isinstance(item, str) else f"input {number}" for number, item in enumerate(inputs, 1)]
-    with working(job), contextlib.closing(pool):
-        return _run_stages(pool, names, terms)
+        _log.info("%s already holds these records, prepared in this way. It is left as it is.", job.out)
+    prepared, *set_aside = (results[job.out] for job in jobs)
+    return dataclasses.replace(prepared, validation=next(iter(set_aside), None))
 
 
-def _run_stages(workers: Workers, inputs: list[str], terms: accounts.Terms) -> Prepared:
+def _make(
+    jobs: list[Job], found_before: list[Job], pool: Callable[[Job], Workers], inputs: list[str], terms: accounts.Terms
+) -> dict[Path, Prepared]:
+    """The first job reads the inputs for all, and so ends last."""
+    first, *others = jobs
+    readers, results = pool(first), {}
+    with working(first), contextlib.closing(readers):
+        pieces = read.read_all(readers)
+        for job in (dataclasses.replace(other, read_by=first.tables) for other in others):
+            with working(job), contextlib.closing(pool(job)) as workers:
+                results[job.out] = _run_stages(workers, pieces, inputs, terms, found_before)
+        return results | {first.out: _run_stages(readers, pieces, inputs, terms, found_before)}
+
+
+def _run_stages(
+    workers: Workers, pieces: list[read.Piece], inputs: list[str], terms: accounts.Terms, found_before: list[Job]
+) -> Prepared:
+    """Guarantee: it completes the other part of a split, if that was `found_before`, only from the same records."""
     job = workers.job
     settings = reuse.settings_of(job)
-    pieces = read.read_all(workers)
+    documents_read = sum(piece.documents for piece in pieces)
     shares = read.wanted_shares(workers, pieces)
 
-    cleaned = workers.run("Filtering", clean.clean, [(piece.name, shares[piece.input]) for piece in pieces])
+    tasks = [(piece.name, shares[piece.input], documents_read) for piece in pieces]
+    cleaned = workers.run("Filtering", clean.clean, tasks)
+    records = sum(part["exact_digest"] for part in cleaned)
+    for other in found_before:
+        reuse.earlier_result(other, records)
     job.discard("text")
     shares = read.kept_shares(job, pieces, shares, [part["chosen"] for part in cleaned])
     documents = sum(part["documents"] for part in cleaned)
@@ -171,13 +209,12 @@ def _run_stages(workers: Workers, inputs: list[str], terms: accounts.Terms) -> P
     copies = deduplicate.find_all(workers, [part["marks"] for part in cleaned], characters, task_bytes)
     dropped = _total([part["dropped"] for part in cleaned] + copies)
     if not tokens:
-        raise _no_text(inputs, dropped)
+        raise _no_text(job, inputs, dropped)
 
     runs = group.group_all(workers, list(map(bool, copies)), documents, tokens, task_bytes)
 
     in_tokenizer = any(piece.in_tokenizer for piece in pieces) or any(part["in_tokenizer"] for part in cleaned)
     manifest = write.write_all(workers, runs, cleaned, in_tokenizer)
-    documents_read = sum(piece.documents for piece in pieces)
     prepared = Prepared(
         documents_read=documents_read,
         documents_kept=documents_read - sum(dropped.values()),
@@ -187,8 +224,9 @@ def _run_stages(workers: Workers, inputs: list[str], terms: accounts.Terms) -> P
         **{name: manifest[name] for name in ("unit", "units", "sequences", "tokens", "fingerprint")},
     )
     counts = dataclasses.asdict(prepared)
+    del counts["validation"]
     card.write_card(job, inputs, shares, counts, manifest)
-    reuse.note(job.result, manifest["id"], settings, sum(part["exact_digest"] for part in cleaned), counts)
+    reuse.note(job.result, manifest["id"], settings, records, counts)
     if not job.public:
         accounts.open_new(job.result, job.out, manifest, terms)
     write.seal(job, manifest)
@@ -221,12 +259,18 @@ def _load_tokenizer(tokenizer: Tokenizer | str | Path) -> Tokenizer:
     return runs.load_tokenizer(tokenizer)
 
 
-def _no_text(inputs: list[str], dropped: dict[str, int]) -> InputError:
+def _no_text(job: Job, inputs: list[str], dropped: dict[str, int]) -> InputError:
     reasons = ", ".join(f"{count:,} as {reason}" for reason, count in dropped.items())
     if clean.NO_PROMPT_END in dropped:
         return InputError(
             f"No text in {', '.join(inputs)} that could be kept holds the --prompt-end. Dropped: {reasons}. Correct "
             "it, in its case and spacing too, or name the prompt's own field with --prompt-field."
+        )
+    if job.split:
+        return InputError(
+            f"With --validation {job.split.share:g}, no text of {', '.join(inputs)} is left for {job.split.part}. "
+            f"Dropped: {reasons or 'nothing'}. Check the files and the filters, or change the share and remove the "
+            "other part, if it was made."
         )
     fix = f"Dropped: {reasons}. Check --text-field and the filters." if dropped else "Check the files."
     return InputError(f"There is no text in {', '.join(inputs)}. {fix}")

@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vaultgemma.data.sequences import MANIFEST, Sequences
-from vaultgemma.data.stages import read
 from vaultgemma.data.stages.job import Job
-from vaultgemma.data.stages.workers import Workers
 from vaultgemma.errors import InputError
 from vaultgemma.storage import files
 
@@ -39,6 +37,7 @@ def settings_of(job: Job) -> dict[str, Any]:
         "--weight": [job.weights, job.input_of] if job.weights else None,
         "--allow-private-tokenizer": job.allow_private_tokenizer,
         "--public": job.public,
+        "--validation": dataclasses.asdict(job.split) if job.split else None,
         "fields for each input": job.own_fields or None,
     }
     for name, value in dataclasses.asdict(job.reading).items():
@@ -58,24 +57,25 @@ def is_noted(folder: Path) -> bool:
     return (folder / FILE_NAME).is_file() and (not files.is_remote(folder) or (folder / MANIFEST).is_file())
 
 
-def earlier_result(folder: Path, workers: Workers) -> dict[str, Any]:
-    """The noted result, if the job's settings and records are the folder's. Any other job is refused."""
+def earlier_result(job: Job, exact_digest: int | None = None) -> dict[str, Any]:
+    """The result noted in `job.out`, if the settings are the job's, and the records have that digest. Else refuse."""
+    folder = job.out
     try:
         record = files.read_sealed(folder / FILE_NAME, _VERSION)
     except files.DamagedError as error:
-        raise _refusal(folder, str(error)) from None
+        raise _refusal(job, str(error)) from None
     if record["data_id"] != Sequences(folder).id:
-        raise _refusal(folder, f"its {FILE_NAME} is another folder's")
-    differing = [flag for flag, value in settings_of(workers.job).items() if record["settings"].get(flag) != value]
+        raise _refusal(job, f"its {FILE_NAME} is another folder's")
+    differing = [flag for flag, value in settings_of(job).items() if record["settings"].get(flag) != value]
     if differing:
-        raise _refusal(folder, f"was not prepared with the same {' and '.join(differing)}")
-    if record["records"] != f"{read.exact_digest(workers):x}":
-        raise _refusal(folder, "was prepared from other records")
+        raise _refusal(job, f"was not prepared with the same {' and '.join(differing)}")
+    if exact_digest is not None and record["records"] != f"{exact_digest:x}":
+        raise _refusal(job, "was prepared from other records")
     return record["result"]
 
 
-def _refusal(folder: Path, finding: str) -> InputError:
-    return InputError(f"{folder} already exists, and {finding}. Choose another --out, or remove it.")
+def _refusal(job: Job, finding: str) -> InputError:
+    return InputError(f"{job.out} already exists, and {finding}. Choose another {job.out_flag}, or remove it.")
 
 
 def _content_digest(name: str | Path | None) -> str:

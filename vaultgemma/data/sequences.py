@@ -17,6 +17,7 @@ from vaultgemma.data import example
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.example import Example
 from vaultgemma.data.shards import ChangedError, Readers, Shards
+from vaultgemma.data.validation import are_two_parts
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.privacy.mechanism import Padding
 from vaultgemma.runtime import signals
@@ -249,7 +250,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def is_same_text(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
-    """Whether two manifests are of the same documents, one perhaps with a prompt field before them."""
+    """Whether two manifests are of the same documents, one perhaps with a prompt field before them.
+
+    Guarantee: a part of a split has the text of every folder of its input, but for the other part of that split.
+    """
+    if are_two_parts(ours, theirs):
+        return False
     is_same = any(ours["text_digest"] == theirs[name] or theirs["text_digest"] == ours[name] for name in _DIGESTS)
     return is_same or ours["fingerprint"] == theirs["fingerprint"]
 

@@ -19,6 +19,7 @@ def write_card(
         "tokenizer": job.tokenizer.identity,
         "sequence_length": job.sequence_length,
         "decontaminate": ", ".join(map(str, job.benchmarks)) or None,
+        "validation": f"{job.split.share:g}, and this is the {job.split.part} part" if job.split else None,
         **dataclasses.asdict(job.reading),
         **dataclasses.asdict(job.filters),
     }

@@ -25,8 +25,10 @@ class Kept(NamedTuple):
     redactions: Mapping[str, int] = {}
 
 
-def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
+def clean(job: Job, number: int, name: str, share: float, in_all: int) -> dict[str, Any]:
     """Store the tokens of the piece `name`, of which mixing keeps `share`, and return its counts.
+
+    `in_all` is the number of documents in all the pieces.
 
     Each kind of work goes through the whole piece in turn, or each would push the others out of the processor's cache.
 
@@ -34,14 +36,17 @@ def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
     """
     documents = read.documents_of(job, name)
     texts = [read.text_of(job, document) for document in documents]
-    noted = _note_as_read(job, number, documents, texts)
+    split, is_own = job.split, [True] * len(documents)
+    if split and not split.cuts_documents(job.unit, in_all):
+        is_own = [split.takes(job.unit, document.key, text) for document, text in zip(documents, texts, strict=True)]
+    noted = _note_as_read(job, number, documents, texts, is_own)
 
     dropped: collections.Counter[str] = collections.Counter()
     redactions: collections.Counter[str] = collections.Counter()
     keys: list[int] = []  # For each row.
     kept: dict[int, Kept] = {}  # By row.
     chosen = 0  # By mixing: characters where the sequence is the unit, and otherwise documents.
-    for document, text in zip(documents, texts, strict=True):
+    for document, text, is_taken in zip(documents, texts, is_own, strict=True):
         if document.key == read.NOBODY:
             dropped[f"broken_{document.broken}"] += 1
             continue
@@ -49,6 +54,9 @@ def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
             dropped["mixing"] += 1
             continue
         chosen += document.characters if job.unit == "sequence" else 1
+        if split and not is_taken:
+            dropped[f"for_{split.other_part}"] += 1
+            continue
         if document.broken:
             dropped[f"broken_{document.broken}"] += 1
         elif isinstance(found := _filtered(job, document, text), str):
@@ -66,6 +74,10 @@ def clean(job: Job, number: int, name: str, share: float) -> dict[str, Any]:
             del kept[row]
 
     encoded = [_tokens(job, found) for found in kept.values()]
+    if split and split.cuts_documents(job.unit, in_all):
+        ends = np.cumsum([0, *map(len, encoded)])
+        taken = np.split(split.takes_tokens(number, int(ends[-1]), job.sequence_length), ends[1:])
+        encoded = [tokens[mask] for tokens, mask in zip(encoded, taken, strict=False)]
     table = np.zeros(len(keys), DOCUMENT)
     table["key"] = np.array(keys, np.uint64)
     table["tokens"][list(kept)] = list(map(len, encoded))
@@ -111,12 +123,18 @@ def _tokens(job: Job, kept: Kept) -> np.ndarray:
     return tokens
 
 
-def _note_as_read(job: Job, number: int, documents: list[read.Document], texts: list[str]) -> dict[str, Any]:
-    """Look for the documents in the tokenizer, and take the digests by which other commands will know them."""
+def _note_as_read(
+    job: Job, number: int, documents: list[read.Document], texts: list[str], is_own: list[bool]
+) -> dict[str, Any]:
+    """Look for the documents in the tokenizer, and take the digests by which other commands will know them.
+
+    Both parts of a split have the digest of the whole input, and so are known to share people with any folder of it.
+    """
     in_tokenizer = False
     digest, unprompted_digest = 0, 0  # Sums, which depend on neither the documents' order nor their units.
     forms: list[str] = []  # Each document, and also its text field alone if a prompt field precedes that.
-    for document, text in zip(documents, texts, strict=True):
+    users: set[tuple[str, int]] = set()
+    for document, text, is_taken in zip(documents, texts, is_own, strict=True):
         fields = _fields(job, document, text)
         if any(map(job.tokenizer.was_trained_on, {text, *fields})):
             read.check_tokenizer_allowed(job, f"was trained on text in {job.sources[document.source]}")
@@ -124,8 +142,11 @@ def _note_as_read(job: Job, number: int, documents: list[read.Document], texts: 
         whole = _digest(text)
         digest += whole
         unprompted_digest += _digest(fields[-1]) if len(fields) > 1 else whole
-        forms += {text, fields[-1]}
-    table = passages.table(forms)
+        if is_taken:
+            forms += {text, fields[-1]}
+            if (user_field := job.readings[document.source].user_field) and document.key != read.NOBODY:
+                users.add((user_field, document.key))
+    table = passages.table(forms, users)
     ends = job.store("passages", number, *np.split(table, table["digest"].searchsorted(_DIGEST_BOUNDS)))[1:]
     return {
         "digest": digest,

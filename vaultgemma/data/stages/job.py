@@ -25,6 +25,7 @@ from vaultgemma.data.sources.inputs import Source
 from vaultgemma.data.sources.reading import is_tokenized
 from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.data.tokenizer import Tokenizer
+from vaultgemma.data.validation import Split
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.storage import files
 
@@ -57,10 +58,16 @@ class Job:
     unit: str
     only_text: bool  # No unit was chosen, so a record with other fields is refused.
     sequence_length: int
+    split: Split | None = None  # Which part it makes, if units are set aside for validation.
+    read_by: Path | None = None  # The other part's tables, which hold the text: a pipe can be read only once.
 
     @functools.cached_property
     def chain(self) -> Filters:
         return Filters(self.filters, self.benchmarks)
+
+    @property
+    def out_flag(self) -> str:
+        return "--validation-out" if self.split and self.split.part == "validation" else "--out"
 
     @property
     def has_prompts(self) -> bool:
@@ -126,7 +133,8 @@ class Job:
             "chain": stamps,
         }
         digest = hashlib.sha256(json.dumps(identity, default=str, sort_keys=True).encode()).hexdigest()
-        return json.dumps({"job": digest, "work": str(self.work)}).encode()
+        key = {"split_key": self.split.key} if self.split else {}
+        return json.dumps({"job": digest, "work": str(self.work)} | key).encode()
 
     def __getstate__(self) -> dict[str, Any]:
         """Each worker builds its own chain, which may hold a model."""
@@ -143,7 +151,7 @@ class Job:
             raise RunError(f"Another job has begun to prepare {self.out}, so this one stops. Change --out.")
 
     def path(self, kind: str, name: int | str) -> Path:
-        return self.tables / kind / str(name)
+        return (self.read_by if self.read_by and kind == "text" else self.tables) / kind / str(name)
 
     def store(self, kind: str, name: int | str, *arrays: np.ndarray) -> list[int]:
         """Compress the arrays into one file. Returns the byte at which each begins, and that at which the last ends."""
@@ -191,20 +199,20 @@ def _width(dtype: np.dtype) -> int:
 
 
 def check_can_write(job: Job) -> None:
-    out = job.out
+    out, flag = job.out, job.out_flag
     if files.is_remote(out):
         others = set(files.all_entries(out)) - {job.home.name}
         is_taken = bool(others - set(_unfinished(job)))
     else:
         is_taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
     if is_taken:
-        raise InputError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
+        raise InputError(f"{out} already exists and is not an empty folder. Choose another {flag}, or remove it.")
     if not files.is_remote(out) and out.is_mount():
-        raise InputError(f"{out} is a mount point, and the work would lie outside it. Make --out a folder inside it.")
-    files.check_can_create(out, "--out")
+        raise InputError(f"{out} is a mount point, and the work would lie outside it. Make {flag} a folder inside it.")
+    files.check_can_create(out, flag)
     if job.scratch is not None:
         if f"{job.scratch}/".startswith(f"{out}/"):
-            raise InputError(f"--scratch {job.scratch} lies in --out. Choose another folder, or leave it out.")
+            raise InputError(f"--scratch {job.scratch} lies in {flag}. Choose another folder, or leave it out.")
         files.check_can_create(job.work, "--scratch")
 
 
@@ -292,6 +300,13 @@ def _unfinished(job: Job) -> list[str]:
 
 def _remove_unfinished(job: Job) -> None:
     files.read_each(files.remove, [job.out / name for name in _unfinished(job)])
+
+
+def split_key_in(folder: Path) -> str | None:
+    """That of a job that was stopped."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return bytes.fromhex(json.loads(_record_in(folder) or b"")["split_key"]).hex()
+    return None
 
 
 def _record_in(folder: Path) -> bytes | None:

@@ -1,5 +1,6 @@
 """Write the runs as a prepared folder: its shards in parallel, and at last its manifest. See docs/formats.md."""
 
+import dataclasses
 import hashlib
 import itertools
 import secrets
@@ -63,6 +64,7 @@ def write_all(workers: Workers, runs: list[Run], cleaned: list[dict[str, Any]], 
         "text_digest": f"{sum(part['digest'] for part in cleaned) % 2**256:064x}",
         "unprompted_digest": f"{sum(part['unprompted_digest'] for part in cleaned) % 2**256:064x}",
         "records_per_shard": _RECORDS_PER_SHARD,
+        "split": dataclasses.asdict(job.split) if job.split else None,
         "not_private": [_PRIVATE_TOKENIZER] if in_tokenizer else [],
     }
 
