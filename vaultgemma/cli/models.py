@@ -122,6 +122,11 @@ def export(
 def eval(
     model: _Model,
     data: Annotated[str | None, typer.Option(help="A prepared folder to take the loss on.")] = None,
+    epsilon: Annotated[
+        float | None, typer.Option(help="Add noise for this ε, so that the loss on private --data may be shown.")
+    ] = None,
+    delta: Annotated[float | None, typer.Option(help="The δ for --epsilon. By default, as for a run.")] = None,
+    account: Annotated[str | None, typer.Option(help="With --epsilon: where read-only data keeps its account.")] = None,
     loss_on: Annotated[Literal["all", "completions"], typer.Option(help="Which tokens of --data count.")] = "all",
     tasks: Annotated[str | None, typer.Option(help="Benchmarks, as A,B. vaultgemma is the published suite.")] = None,
     task_files: Annotated[str | None, typer.Option(help="A folder of TASK.jsonl files, so as not to download.")] = None,
@@ -137,13 +142,32 @@ def eval(
         raise InputError("--task-files and --shots go with --tasks. Leave them out with --data.")
     if data is None and loss_on != "all":
         raise InputError("--loss-on goes with --data. Leave it out with --tasks.")
+    if epsilon is None and (delta, account) != (None, None):
+        raise InputError("--delta and --account go with --epsilon. Give that too, or leave them out.")
+    if epsilon is not None and (data is None or limit is not None):
+        raise InputError("--epsilon scores all the units of --data. Leave out --tasks and --limit.")
     check_range("--limit", limit, at_least=1)
+    check_range("--epsilon", epsilon, at_least=1e-3)
     if not sys.stderr.isatty():  # The harness's bars would fill a log. Each variable is read at its library's import.
         os.environ.setdefault("TQDM_DISABLE", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     from vaultgemma import runs
 
-    if data is not None:
+    if data is not None and epsilon is not None:
+        from vaultgemma.evals.scores import private_loss
+
+        score = private_loss(
+            runs.load_model(model, dtype=dtype),
+            data,
+            epsilon=epsilon,
+            delta=delta,
+            completions_only=loss_on == "completions",
+            name=f"the loss of {model}",
+            account=account,
+        )
+        values = {name: value for name, value in vars(score).items() if name != "votes"}
+        show(as_json, values, wrap(_score_in_words(score, data)))
+    elif data is not None:
         from vaultgemma.evals.loss import evaluate_loss
 
         loaded = runs.load_model(model, dtype=dtype)
@@ -163,7 +187,21 @@ def _loss_in_words(loss: Any) -> str:
     words = f"Loss {loss.loss:.4f} nats per token{per_byte}, on {loss.tokens:,} tokens ({loss.bytes:,} bytes)."
     if loss.training_data:
         words += "\nThis is the model's training data, so the figures are outside its guarantee."
+    if loss.as_private_as_text:
+        words += "\nNo noise was added: keep this as private as the text. For a loss that may be shown, give --epsilon."
     return words
+
+
+def _score_in_words(score: Any, folder: str) -> str:
+    from vaultgemma.privacy.statement import claim
+
+    (least, most), (low, high) = score.interval, score.clipped_to
+    return (
+        f"Loss {score.loss:.3f} nats per token, and with 95% confidence between {least:.3f} and {most:.3f}. It is the "
+        f"mean over {score.unit}s, each of which counts as between {low:.2f} and {high:.2f}.\n"
+        f"This score has {claim(score.epsilon, score.delta)}, for each {score.unit}. `vaultgemma report {folder}` has "
+        "the total."
+    )
 
 
 def _table(scores: Any) -> str:

@@ -11,7 +11,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from vaultgemma.data import tokenizer_json
+from vaultgemma.data import public, tokenizer_json
+from vaultgemma.data.accounts import Accounts
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.errors import InputError, RunError, check_range
@@ -33,6 +34,7 @@ class Loss:
     tokens: int
     bytes: int
     training_data: bool | None  # Whether a run behind the model trained on this folder. None if no run is known.
+    as_private_as_text: bool = False  # The folder is not declared public.
 
 
 def evaluate_loss(
@@ -40,7 +42,7 @@ def evaluate_loss(
 ) -> Loss:
     """The model's loss on a prepared folder.
 
-    No noise is added, so a figure from a folder that any run behind the model trained on is marked, and gets a warning.
+    No noise is added, so a figure from a private folder is marked, and as private as the text. See `evals.scores`.
 
     Args:
         limit: Score only so many evenly spaced sequences.
@@ -48,7 +50,8 @@ def evaluate_loss(
     """
     check_range("--limit", limit, at_least=1)
     data = Sequences(folder, completions_only=completions_only)
-    _check_fit(model, data, completions_only)
+    check_fit(model, data, completions_only)
+    is_private = check_exact(data)
     chosen = evenly_spaced(data, limit)
     tokens, size = _tokens_and_bytes(data, chosen)
     if not tokens:
@@ -62,8 +65,7 @@ def evaluate_loss(
         )
     _log.info("Scoring %s tokens.", f"{tokens:,}")
     mesh = sharding.make_mesh(jax.local_devices())
-    rows = max(_TOKENS_PER_MICROBATCH // data.sequence_length, 1)
-    loss = heldout_loss(model.config, model.weights, data, mesh, microbatch_size=rows, limit=limit)
+    loss = heldout_loss(model.config, model.weights, data, mesh, microbatch_size=microbatch_size(data), limit=limit)
     if not math.isfinite(loss):
         raise RunError("The loss is not finite. The weights may have diverged in training.")
     bits = loss * tokens / math.log(2) / size if size else None
@@ -74,10 +76,27 @@ def evaluate_loss(
         tokens=tokens,
         bytes=size,
         training_data=training_data if model.lineage.runs else None,
+        as_private_as_text=is_private,
     )
 
 
-def _check_fit(model: Model, data: Sequences, completions_only: bool) -> None:
+def check_exact(data: Sequences) -> bool:
+    """Whether the data is private. Guarantee: a loss without noise would pass any cap, and is refused under one."""
+    if public.is_declared(data):
+        return False
+    if Accounts(data).is_capped:
+        raise InputError(
+            f"{data.folder} has a cap on its total ε, which a loss without noise would pass. Give --epsilon, for a "
+            "private score."
+        )
+    return True
+
+
+def microbatch_size(data: Sequences) -> int:
+    return max(_TOKENS_PER_MICROBATCH // data.sequence_length, 1)
+
+
+def check_fit(model: Model, data: Sequences, completions_only: bool) -> None:
     if data.tokenizer.identity != model.tokenizer.identity:
         raise InputError(
             f"{data.folder} was prepared with another tokenizer than the model's, so its ids mean nothing to the "

@@ -1,4 +1,4 @@
-"""Losses on the held-out text, which is declared public."""
+"""Losses without noise: on the held-out text, which is declared public, and of each sequence for a private score."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ def heldout_loss(
     chosen = evenly_spaced(data, limit)
     indices = np.full(sharding.batch_shape(len(chosen), microbatch_size, mesh), NO_SEQUENCE)
     indices.flat[: len(chosen)] = chosen
-    nats, tokens = _totals(config, weights, mesh, indices, data.read)
+    nats, tokens = by_sequence(config, weights, mesh, indices, data.read).sum(1)
     if not tokens:
         raise InputError(
             f"The sequences read from {data.folder} hold nothing but prompts. Evaluate on more of them "
@@ -45,18 +45,18 @@ def random_loss(config: ModelConfig, weights: decoder.Weights, mesh: Mesh) -> fl
     """Nats per token of a fixed random sequence, which shows a broken model where there is no held-out text."""
     row = np.random.default_rng(0).integers(config.vocab_size, size=min(config.sequence_length, 64), dtype=np.int32)
     indices = np.zeros(sharding.batch_shape(1, 1, mesh), int)
-    nats, tokens = _totals(config, weights, mesh, indices, lambda rows: example.from_tokens(row[None][rows]))
+    nats, tokens = by_sequence(config, weights, mesh, indices, lambda rows: example.from_tokens(row[None][rows])).sum(1)
     return float(nats / tokens)
 
 
-def _totals(
+def by_sequence(
     config: ModelConfig,
     weights: decoder.Weights,
     mesh: Mesh,
     indices: np.ndarray,
     read: Callable[[np.ndarray], Example],
 ) -> np.ndarray:
-    """The sum of the nats, and the number of scored tokens. Each row of `indices` is a microbatch for `read`."""
+    """Two rows: each sequence's nats, and its number of scored tokens. Each row of `indices` is a microbatch for `read`."""
     placement = NamedSharding(mesh, P(sharding.ROWS))
     placements = sharding.shardings(weights, decoder.declarations(config), mesh, gathered=True)
     gathered = jax.device_put(decoder.for_compute(config, weights), placements)
@@ -71,9 +71,9 @@ def _totals(
             return jax.make_array_from_process_local_data(placement, local, (len(microbatch), local.shape[1]))
 
         rows = read(microbatch[own]).map(on_devices)
-        return np.array(jax.device_get(_nats_and_tokens(config, gathered, rows)), float)
+        return np.array(jax.device_get(_nats_and_tokens(config, mesh, gathered, rows)), float)
 
-    return sum(map(of_microbatch, indices), np.zeros(2))
+    return np.concatenate(list(map(of_microbatch, indices)), axis=1)
 
 
 def evenly_spaced(data: Sequences, limit: int | None) -> np.ndarray:
@@ -90,7 +90,10 @@ def unigram_loss(data: Sequences) -> float:
     return float(-np.sum(shares * np.log(shares)))
 
 
-@functools.partial(jax.jit, static_argnames="config")
-def _nats_and_tokens(config: ModelConfig, weights: decoder.Weights, rows: Example) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnames=("config", "mesh"))
+def _nats_and_tokens(
+    config: ModelConfig, mesh: Mesh, weights: decoder.Weights, rows: Example
+) -> tuple[jax.Array, jax.Array]:
     with decoder.full_precision(config):
-        return jax.vmap(functools.partial(decoder.token_losses, config, weights))(rows).sum(), rows.loss_mask.sum()
+        nats = jax.vmap(functools.partial(decoder.token_losses, config, weights))(rows).sum(1)
+    return jax.lax.with_sharding_constraint((nats, rows.loss_mask.sum(1)), NamedSharding(mesh, P()))

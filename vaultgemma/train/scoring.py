@@ -1,0 +1,72 @@
+"""What `eval` and `train` need for a private score: its mechanism, and each unit's loss before any noise."""
+
+import math
+
+import numpy as np
+from jax.sharding import Mesh
+
+from vaultgemma.data import public
+from vaultgemma.data.sequences import NO_SEQUENCE, Sequences
+from vaultgemma.errors import InputError
+from vaultgemma.model import decoder
+from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy import calibration
+from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.privacy.settings import PrivacyConfig
+from vaultgemma.runtime import sharding
+from vaultgemma.train import heldout
+
+_WORSE_THAN_GUESSING = 1.5
+
+
+def mechanism_for(data: Sequences, epsilon: float, delta: float | None = None) -> Mechanism:
+    """One draw that takes every unit. Guarantee: of the data, it reads only the padded number of units."""
+    units = data.units
+    asked = PrivacyConfig(batch_size=units, max_batch_size=units, steps=1, epsilon=epsilon, delta=delta, bands=1)
+    return calibration.plan(asked, units, data.unit, data.paddings)
+
+
+def check_private(data: Sequences) -> None:
+    public.check_still_declared(data)
+    if data.not_private:
+        raise InputError(f"No score on {data.folder} can be private. {data.not_private[0]} Prepare it again.")
+
+
+def max_loss(data: Sequences) -> float:
+    """The most that a unit's loss counts as."""
+    return _WORSE_THAN_GUESSING * math.log(data.tokenizer.vocab_size)
+
+
+def unit_losses(
+    config: ModelConfig,
+    weights: decoder.Weights,
+    data: Sequences,
+    mesh: Mesh,
+    *,
+    microbatch_size: int,
+    most: int | None = None,
+    steady: bool = False,
+) -> np.ndarray:
+    """Nats per scored token, for each unit that has any. They are as private as the text.
+
+    Args:
+        most: Of a unit with more sequences, so many evenly spaced ones are scored.
+        steady: Do the work of `most` sequences for every unit, so that the time taken shows nothing.
+
+    Guarantee: a unit's loss reads no other unit, and whether it has one does not depend on the model.
+    """
+    chosen = [_spaced(owned, most) for owned in data.spans(np.arange(data.units))]
+    owners = np.repeat(np.arange(data.units), [len(own) for own in chosen])
+    rows = data.units * (most or 1) if steady else len(owners)
+    indices = np.full(sharding.batch_shape(max(rows, 1), microbatch_size, mesh), NO_SEQUENCE)
+    if steady:
+        indices.flat = data.decoys("sequences", indices.size)
+    indices.flat[: len(owners)] = np.concatenate(chosen)
+    by_row = heldout.by_sequence(config, weights, mesh, indices, data.read)[:, : len(owners)]
+    nats, tokens = (np.bincount(owners, values, data.units) for values in by_row)
+    return nats[tokens > 0] / tokens[tokens > 0]
+
+
+def _spaced(owned: range, most: int | None) -> np.ndarray:
+    count = min(most or len(owned), len(owned))
+    return owned.start + np.arange(count) * len(owned) // max(count, 1)
