@@ -39,7 +39,8 @@ class Recorded(scores.Budget):
 def test_one_unit_moves_all_the_sums_together_by_no_more_than_the_mechanism_allows(unit, share):
     others = losses_of(2000, len(unit))
     found = scores.estimates(np.column_stack([others, unit]), MAX_LOSS, real := Recorded(share))
-    assert scores.estimates(others, MAX_LOSS, blanked := Recorded(share, real.answers)) == found
+    blanked = Recorded(share, real.answers)
+    assert scores.estimates(others, MAX_LOSS, blanked) == found
     moved = np.linalg.norm(np.concatenate(real.sums) - np.concatenate(blanked.sums)) * NOISE / np.sqrt(share)
     assert moved <= 1 + 1e-9
     assert moved == pytest.approx(1) or unit == [3.0] or len(unit) > 1

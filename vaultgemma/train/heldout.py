@@ -56,7 +56,7 @@ def by_sequence(
     indices: np.ndarray,
     read: Callable[[np.ndarray], Example],
 ) -> np.ndarray:
-    """Two rows: each sequence's nats, and its number of scored tokens. Each row of `indices` is a microbatch for `read`."""
+    """Each sequence's nats, and below them its scored tokens. Each row of `indices` is a microbatch for `read`."""
     placement = NamedSharding(mesh, P(sharding.ROWS))
     placements = sharding.shardings(weights, decoder.declarations(config), mesh, gathered=True)
     gathered = jax.device_put(decoder.for_compute(config, weights), placements)
