@@ -9,7 +9,8 @@ import numpy as np
 from vaultgemma import config
 from vaultgemma.model import decoder
 from vaultgemma.scaling import fitting
-from vaultgemma.scaling.law import Family, Observation, Origin
+from vaultgemma.scaling.law import Family, Origin
+from vaultgemma.scaling.recipes import Observation, Recipe
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import RunConfig
 
@@ -48,6 +49,17 @@ def observe(*, noise=0.0, rates=RATES, sizes=SIZES, seed=0):
             loss = true_loss(size, steps, ratio) + 0.05 * math.log(rate / true_rate(size, steps, ratio)) ** 2
             seen.append(Observation(size, ratio, steps, rate, loss * (1 + noise * (0.8 * shared + 0.6 * rng.normal()))))
     return seen
+
+
+def recipe(name, settings, *, noise=1.0, steps=1.0, rate=1.0):
+    """One that truly has these factors, as its runs in three shapes would show it."""
+    seen = []
+    for size, length, ratio in ((SIZES[1], 600, 3e-3), (SIZES[2], 150, 4e-4), (SIZES[1], 200, 1e-3)):
+        place = size, steps * length, noise * ratio
+        for each in RATES:
+            loss = true_loss(*place) + 0.05 * math.log(each / (rate * true_rate(*place))) ** 2
+            seen.append(Observation(size, ratio, length, each, loss))
+    return Recipe(name=name, settings=tuple(settings.split()), observations=tuple(seen))
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The fit, against a known law, and the law's file."""
 
+import dataclasses
 import itertools
 import json
 import math
@@ -58,6 +59,26 @@ def test_the_loss_never_falls_with_more_noise_nor_rises_with_more_steps(size):
 def test_a_rate_that_is_not_bracketed_is_warned_of(rates, fix):
     warning, *_ = fitting.fit(synthetic.observe(rates=rates), ORIGIN).warnings
     assert "not bracketed in 80 of 80 cells" in warning and f"Add a {fix} one" in warning
+
+
+def test_a_largest_size_that_stops_early_is_continued():
+    seen = [each for each in synthetic.observe() if each.parameters < SIZES[-1] or each.steps <= 400]
+    law = fitting.fit(seen, ORIGIN)
+    assert (law.longest(SIZES[0]), law.longest(10**9)) == (1600, 400)
+    assert law.warnings == [] and fitting.plot(law).startswith(b"\x89PNG")
+    for place in PLACES:
+        low, high = law.interval(*place)
+        assert low <= law.loss(*place) == pytest.approx(true_loss(*place), rel=0.01) and high < 1.04 * low
+
+
+def test_a_recipes_factors_are_recovered_and_stored(tmp_path):
+    truth = synthetic.recipe("quiet", "optimizer.momentum=0.5", noise=0.4, steps=1.8, rate=2)
+    found = fitting.place_recipe(synthetic.law(), truth)
+    assert (found.noise_factor, found.steps_factor, found.rate_factor) == pytest.approx((0.4, 1.8, 2), rel=0.15)
+    assert found.misfit < 0.005
+    law = dataclasses.replace(synthetic.law(), recipes=(*synthetic.law().recipes, found))
+    law.save(tmp_path / "law.json")
+    assert Law.load(tmp_path).recipes == law.recipes
 
 
 def test_a_cell_in_which_every_run_diverged_is_refused():

@@ -12,7 +12,7 @@ from vaultgemma.cli import main as cli
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
 from vaultgemma.privacy import accounting, calibration
-from vaultgemma.scaling import planning, search
+from vaultgemma.scaling import fitting, planning, recipes, search
 from vaultgemma.scaling.planning import Budget
 from vaultgemma.train.settings import RunConfig
 
@@ -43,15 +43,36 @@ def test_the_config_keeps_the_budget_and_gets_the_planned_noise(planned):
 @pytest.mark.parametrize(("width", "batch"), [(2, 1), (1, 3), (1, 1 / 3)])
 def test_by_the_true_law_other_runs_of_equal_compute_are_worse(planned, width, batch):
     fixed = search.Fixed(width * planned.width, round(batch * planned.batch_size))
-    other, noise = search.best(synthetic.law(), BUDGET, fixed)
+    other, mechanism = search.best(synthetic.law(), BUDGET, fixed)
+    noise = mechanism.phases[0].noise_multiplier
     assert other.flops == pytest.approx(planned.flops, rel=0.03)
-    assert synthetic.true_loss(other.parameters, other.steps, noise / other.batch_size) > true_loss(planned)
+    assert synthetic.true_loss(other.size, other.steps, noise / other.batch_size) > true_loss(planned)
 
 
 def test_more_of_anything_buys_a_lower_loss(planned):
     assert set(planned.more) == {"data", "compute", "epsilon"}
     assert all(true_loss(run) < true_loss(planned) for run in planned.more.values())
     assert not planned.extrapolates_far and "EXTRAPOLATES" not in planning.in_words(planned)
+
+
+def test_the_best_recipe_is_chosen_and_written_with_its_own_rate(planned, tmp_path):
+    law = synthetic.law()
+    worse = synthetic.recipe("worse", "optimizer.name=sgd", noise=3)
+    banded = synthetic.recipe("banded", "privacy.bands=auto optimizer.momentum=0.7", rate=2)
+    law = dataclasses.replace(
+        law, recipes=(*law.recipes, *(fitting.place_recipe(law, each) for each in (worse, banded)))
+    )
+    best = planning.plan(law, BUDGET, width=planned.width, out=tmp_path / "planned.yaml")
+    losses = {name: run.predicted_loss for name, run in best.recipes.items()}
+    assert best.predicted_loss == losses["banded"] < losses["base"] < losses["worse"]
+    assert best.batch_size < planned.batch_size and "recipe worse" in planning.in_words(best)
+
+    written = config.load(RunConfig, best.path)
+    mechanism = calibration.plan(written.privacy, BUDGET.dataset_size)
+    assert (written.privacy.bands, written.optimizer.momentum) == ("auto", 0.7) and mechanism.bands == best.bands > 1
+    place = best.parameters, best.steps, recipes.ratio_of(mechanism, 1)
+    assert written.optimizer.learning_rate == pytest.approx(2 * synthetic.true_rate(*place), rel=0.05)
+    assert search.best(law, BUDGET, search.Fixed(planned.width, recipe="worse"))[0].recipe.name == "worse"
 
 
 def test_the_command_says_loudly_that_a_pod_is_far_from_the_shipped_law():
@@ -73,6 +94,7 @@ def test_the_command_says_loudly_that_a_pod_is_far_from_the_shipped_law():
         ({}, {"width": 20}, "multiple of 16"),
         ({}, {"batch_size": 100_001}, "at most 100,000"),
         ({}, {"steps": 0}, "steps"),
+        ({}, {"recipe": "other"}, "Choose from: base"),
         ({}, {"out": __file__}, "exists"),
     ],
 )

@@ -1,6 +1,7 @@
 """A small real sweep, from its runs to a planned run that trains."""
 
 import json
+import math
 import shutil
 import threading
 
@@ -12,9 +13,12 @@ from vaultgemma import config, runs
 from vaultgemma.data import public
 from vaultgemma.errors import InputError
 from vaultgemma.scaling import planning
+from vaultgemma.scaling import sweep as sweeps
 from vaultgemma.scaling.law import Law
 from vaultgemma.scaling.settings import SweepConfig
 from vaultgemma.scaling.sweep import sweep
+from vaultgemma.scaling.trials import Outcome
+from vaultgemma.storage import files
 from vaultgemma.train import loop
 from vaultgemma.train.settings import RunConfig
 
@@ -22,6 +26,10 @@ SMALL = (
     "model.layers=1 model.mlp_width=64 sweep.widths=16 sweep.ratios=0.1,0.5 sweep.learning_rates=0.02 "
     "sweep.steps=2,3,5 sweep.batch_size=8 sweep.label=null optimizer.warmup_steps=2"
 ).split()
+RECIPE = (
+    "recipes.quiet.settings=privacy.bands=2,optimizer.decay=linear recipes.quiet.epsilon=8 recipes.quiet.widths=16,16 "
+    "recipes.quiet.batch_sizes=8,12 recipes.quiet.steps=4,3"
+)
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +48,55 @@ def swept(corpus, out, *overrides, **options):
 def whole(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("sweep")
     return out, swept(corpus, out)
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """The configs of a sweep's runs, whose losses come from a formula. The best rate falls with the width."""
+    configs = []
+
+    def by_formula(settings, trial, *_):
+        configs.append(settings)
+        off = math.log(trial.learning_rate / (0.04 * (16 / settings.model.width) ** 3))
+        ratio = trial.curve.ratio or 1 / settings.privacy.batch_size
+        return Outcome({str(step): 3 + ratio + 1 / step + 0.1 * off**2 for step in trial.steps}, ratio)
+
+    monkeypatch.setattr(sweeps, "_train", by_formula)
+    monkeypatch.setattr(sweeps.fitting, "_REPLICATES", 2)
+    monkeypatch.setattr(sweeps.fitting, "plot", lambda _: b"")
+    return configs
+
+
+def test_rates_are_searched_beyond_the_list_on_an_uneven_grid_and_for_a_recipe(corpus, tmp_path, made):
+    grid = "sweep.widths=16,32 sweep.learning_rates=0.02,0.04 sweep.large_from=32 sweep.large_steps=1,2,3"
+    grid += " sweep.large_batch_sizes=8,4"
+    result = swept(corpus, tmp_path, *grid.split(), *RECIPE.split())
+    assert not any("bracketed" in warning for warning in result.warnings) and result.runs == len(made)
+    wide = [each for each in made if each.model.width == 32]
+    first, second = [0.04, 0.08, 0.02, 0.01, 0.005, 0.0025], [0.005, 0.01, 0.0025]  # Each begins at the last best.
+    assert [each.optimizer.learning_rate for each in wide] == first + second
+    assert {(each.privacy.batch_size, each.privacy.steps) for each in wide} == {(8, 3), (4, 3)}
+    assert {each.privacy.noise_multiplier for each in wide} == {0.8, 2.0}
+
+    last, (_, quiet) = made[-1], Law.load(tmp_path).recipes
+    assert (last.privacy.bands, last.privacy.epsilon, last.optimizer.decay) == (2, 8, "linear")
+    assert quiet.name == "quiet" and len(quiet.observations) == 6
+    assert swept(corpus, tmp_path, *grid.split(), *RECIPE.split()) == result and len(made) == result.runs
+    swept(corpus, tmp_path, *grid.split(), *RECIPE.split(), "recipes.quiet.epsilon=4")
+    assert len(made) == result.runs + 6
+
+
+def test_a_sweep_of_format_1_goes_on_with_its_whole_grid_and_no_more(corpus, tmp_path, made):
+    rates = "sweep.learning_rates=0.001,0.002,0.004,0.008"
+    stop = threading.Event()
+    stop.set()
+    swept(corpus, tmp_path, rates, stop=stop)
+    shared = files.read_sealed(tmp_path / "sweep.json", 2)["recipe"]
+    (tmp_path / "sweep.json").write_text(json.dumps(files.seal({"version": 1, "recipe": shared})))
+    done = {"version": 1, "recipe": files.digest(shared), "losses": {"2": 9.0, "3": 8.0, "5": None}}
+    files.write_sealed(tmp_path / "results" / "1x16-ratio0.1-rate0.001-steps5.json", done)
+    result = swept(corpus, tmp_path, rates)
+    assert (result.runs, len(made)) == (8, 7) and "Add a higher one" in result.warnings[0]
 
 
 @pytest.mark.slow
@@ -99,6 +156,15 @@ def test_train_accepts_the_plan_and_spends_what_it_said(whole, corpus, tmp_path)
         ("sweep.ratios=0.1", "2 or more"),
         ("sweep.ratios=0,0.1", "sweep.ratios"),
         ("sweep.layers=1,2", "one value for each"),
+        ("sweep.large_steps=1,2,3", "sweep.large_from goes with"),
+        ("sweep.large_steps=1,2,3 sweep.large_from=32", "sweep.large_from is"),
+        ("sweep.widths=16,32 sweep.large_from=32 sweep.large_batch_sizes=4", "one value for each"),
+        (f"{RECIPE} recipes.quiet.settings=privacy.epsilon=9", "which a plan chooses"),
+        (f"{RECIPE} recipes.quiet.settings=train.loss=os:system", "keys of model, privacy and optimizer"),
+        (f"{RECIPE} recipes.quiet.settings=optimizer.momentun=0", "recipe quiet.*Did you mean momentum"),
+        (f"{RECIPE} recipes.quiet.steps=4", "two or more shapes"),
+        (f"{RECIPE} recipes.quiet.batch_sizes=8,5000", "Lower recipes.quiet.batch_sizes"),
+        (RECIPE.replace("quiet", "base"), "another name"),
         ("sweep.batch_size=5000", "Lower sweep.batch_size"),
         ("data.heldout=null", "data.heldout is not set"),
         ("train.stop_after=1", "train.stop_after=null"),
@@ -107,7 +173,7 @@ def test_train_accepts_the_plan_and_spends_what_it_said(whole, corpus, tmp_path)
 )
 def test_bad_settings_are_refused_before_any_run(corpus, tmp_path, override, message):
     with pytest.raises(InputError, match=message):
-        swept(corpus, tmp_path, override)
+        swept(corpus, tmp_path, *override.split())
     assert not list(tmp_path.iterdir())
 
 

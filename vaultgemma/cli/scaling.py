@@ -18,7 +18,7 @@ def sweep(
         list[str] | None,
         typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config, such as sweep.widths=32,64."),
     ] = None,
-    share: Annotated[str, typer.Option(metavar="K/N", help="Make only the K-th of every N runs.")] = "1/1",
+    share: Annotated[str, typer.Option(metavar="K/N", help="Make only the runs of the K-th of every N cells.")] = "1/1",
     as_json: Json = False,
 ) -> None:
     """Fit a scaling law to a grid of runs on PUBLIC text. Tuning on private text would spend privacy."""
@@ -35,7 +35,7 @@ def sweep(
         outcome = f"The law is in {swept.law}, and its plot in {swept.plot}. Give it to `vaultgemma plan --law`."
     else:
         outcome = "Run the command again to go on. The start that finds all the runs done fits the law."
-    lines = [f"\n{swept.runs_done:,} of {swept.runs:,} runs are done. {outcome}"]
+    lines = [f"\n{swept.runs_done:,} of {'' if swept.law else 'at least '}{swept.runs:,} runs are done. {outcome}"]
     lines += [f"Warning: {warning}" for warning in swept.warnings]
     show(as_json, dataclasses.asdict(swept), wrap("\n".join([*lines, swept.notice])))
 
@@ -53,16 +53,19 @@ def plan(
     width: Annotated[int | None, typer.Option(help="Fix the model's width.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Fix the expected batch size.")] = None,
     steps: Annotated[int | None, typer.Option(help="Fix the number of steps.")] = None,
+    recipe: Annotated[str | None, typer.Option(help="Fix the recipe, by its name in the law.")] = None,
     out: Annotated[Path | None, typer.Option(help="Write the config to this new file, instead of showing it.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Choose the model size, batch, steps, noise and learning rate for a budget, as a config that `train` accepts."""
+    """Choose the recipe, model size, batch, steps and learning rate for a budget, as a config that `train` accepts."""
     from vaultgemma.scaling import planning
     from vaultgemma.scaling.law import Law
 
     compute = planning.compute(flops=flops, chips=chips, hours=hours, chip_flops=chip_flops, utilization=utilization)
     budget = planning.Budget(epsilon=epsilon, delta=delta, dataset_size=dataset_size, flops=compute)
-    planned = planning.plan(Law.load(law), budget, width=width, batch_size=batch_size, steps=steps, out=out)
+    planned = planning.plan(
+        Law.load(law), budget, width=width, batch_size=batch_size, steps=steps, recipe=recipe, out=out
+    )
     show(as_json, dataclasses.asdict(planned), planning.in_words(planned))
 
 

@@ -71,11 +71,11 @@ def with_best_bands(draft: Mechanism, config: PrivacyConfig, most: int = MOST_BA
     return band_choice.best(draft, epsilon, min(most, draft.bands))
 
 
-def noise_without_cap(config: PrivacyConfig, dataset_size: int) -> float:
-    """The noise multiplier that `plan` would choose for a config with an epsilon and no cap, found sooner."""
+def without_cap(config: PrivacyConfig, dataset_size: int) -> Mechanism:
+    """The bands and the noise that `plan` would choose for a config with an epsilon and no cap, found sooner."""
     target = _SHARE_WITHOUT_CAP * (config.alone().epsilon or math.inf)
     draft = with_best_bands(uncalibrated(config, dataset_size), config)
-    return _least_noise(draft, target).phases[0].noise_multiplier
+    return _least_noise(draft, target)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,10 @@
-"""A law from a sweep's losses, in three steps: over learning rates, over steps, and then over size and ratio."""
+"""A law from a sweep's losses, in three steps: over learning rates, over steps, and then over size and ratio.
+
+Each other recipe is then placed on it by the few runs of its own.
+"""
 
 import collections
+import dataclasses
 import io
 import itertools
 import math
@@ -10,16 +14,22 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
+from scipy import optimize
 
 from vaultgemma.errors import InputError
-from vaultgemma.scaling.law import CONFIDENCE, DIGITS, Grid, Law, Observation, Origin, Surface
+from vaultgemma.scaling.law import CONFIDENCE, DIGITS, Grid, Law, Origin, Surface
+from vaultgemma.scaling.recipes import Observation, Recipe
 
 _REPLICATES = 200
 _REPLICATES_PLOTTED = 50
+_POOR_FIT = 0.01
+_DOUBT = (
+    0.003  # A recipe's factor of e counts as much against it as missing a loss by this share, about a seed's effect.
+)
 
 
 class Cell(NamedTuple):
-    """A point of the sweep's grid, at which every learning rate was tried."""
+    """A point of the sweep's grid, at which the learning rate was tuned."""
 
     size: int
     ratio: float
@@ -32,17 +42,23 @@ class Best(NamedTuple):
     is_bracketed: bool  # Whether a lower and a higher rate were both tried.
 
 
-def fit(observations: Sequence[Observation], origin: Origin) -> Law:
+def fit(observations: Sequence[Observation], origin: Origin, recipes: Sequence[Recipe] = ()) -> Law:
+    """`recipes` are the others than the sweep's own, with their observations."""
     grid, best = best_cells(observations)
-    losses = np.array([cell.loss for cell in best.values()]).reshape(*map(len, grid))
+    cells = [Cell(*point) for point in itertools.product(*grid)]
+    losses = np.array([best[cell].loss if cell in best else np.nan for cell in cells]).reshape(*map(len, grid))
     surface = Surface.fit(grid, losses)
-    fitted = np.array([surface.at(cell.size, cell.steps)(cell.ratio) for cell in best]).reshape(losses.shape)
+    fitted = np.array([surface.at(cell.size, cell.steps)(cell.ratio) for cell in cells]).reshape(losses.shape)
+    fitted[np.isnan(losses)] = np.nan
 
     # The fit has absorbed a part of the errors, the more the more coefficients it has.
     coefficients = len(grid.ratios) * 3 * min(len(grid.sizes), 3)
-    inflation = math.sqrt(losses.size / max(losses.size - coefficients, 1))
+    inflation = math.sqrt(len(best) / max(len(best) - coefficients, 1))
     # The errors at one size and ratio come from the same runs, so they are drawn together, as a row.
     errors = np.log(losses / fitted).reshape(-1, len(grid.steps)) * inflation
+    for row in errors:  # It may be drawn for a size that was run to other lengths.
+        known = np.flatnonzero(~np.isnan(row))
+        row[:] = np.interp(np.arange(len(row)), known, row[known])
     rng = np.random.default_rng(0)
 
     def resampled() -> np.ndarray:
@@ -50,37 +66,67 @@ def fit(observations: Sequence[Observation], origin: Origin) -> Law:
         signs = rng.choice([-1, 1], (len(errors), 1))
         return (rows * signs).reshape(losses.shape)
 
-    return Law(
+    law = Law(
         origin=origin,
         observations=list(observations),
         surface=surface,
         replicates=[Surface.fit(grid, fitted * np.exp(resampled())) for _ in range(_REPLICATES)],
         errors=[round(float(rng.choice(resampled().ravel())), DIGITS) for _ in range(_REPLICATES)],
         rate_law=_rate_law(best),
-        warnings=_warnings(best, observations, float(np.abs(losses / fitted - 1).max())),
+        warnings=_warnings(best, observations, float(np.nanmax(np.abs(losses / fitted - 1)))),
     )
+    placed = [place_recipe(law, recipe) for recipe in recipes]
+    warnings = [warning for recipe in placed for warning in _recipe_warnings(recipe)]
+    return dataclasses.replace(law, recipes=(Recipe(), *placed), warnings=[*law.warnings, *warnings])
+
+
+def place_recipe(law: Law, recipe: Recipe) -> Recipe:
+    """With the factors at which the law comes nearest to its runs. Where they cannot tell, a factor stays near 1."""
+    best = _tuned(recipe.observations, f"recipes.{recipe.name}")
+
+    def scaled(logs: np.ndarray) -> Recipe:
+        noise, steps = np.exp(logs).round(DIGITS).tolist()
+        return dataclasses.replace(recipe, noise_factor=noise, steps_factor=steps)
+
+    def misses(trial: Recipe) -> list[float]:
+        return [law.loss(*trial.place(cell.size, cell.steps, cell.ratio)) / best[cell].loss - 1 for cell in best]
+
+    def cost(logs: np.ndarray) -> float:
+        return float(np.sum(np.square([*misses(scaled(logs)), *(_DOUBT * logs)])))
+
+    simplex = {"initial_simplex": [[0, 0], [-0.5, 0], [0, 0.5]], "xatol": 1e-3}
+    found = scaled(optimize.minimize(cost, np.zeros(2), method="Nelder-Mead", bounds=[(-5, 5)] * 2, options=simplex).x)
+    swept_rates = [law.learning_rate(*found.place(cell.size, cell.steps, cell.ratio)) for cell in best]
+    rate_factor = np.exp(np.mean(np.log([cell.learning_rate for cell in best.values()]) - np.log(swept_rates)))
+    misfit = max(map(abs, misses(found)))
+    return dataclasses.replace(found, rate_factor=round(float(rate_factor), DIGITS), misfit=round(misfit, DIGITS))
 
 
 def best_cells(observations: Sequence[Observation]) -> tuple[Grid, dict[Cell, Best]]:
     """The grid, and the best over the learning rates at each size, ratio and number of steps, in that order."""
+    best = _tuned(observations, "sweep")
+    grid = Grid(
+        sizes=tuple(sorted({cell.size for cell in best})),
+        ratios=tuple(sorted({cell.ratio for cell in best})),
+        steps=tuple(sorted({cell.steps for cell in best})),
+    )
+    lengths = collections.Counter((cell.size, cell.ratio) for cell in best)
+    if len(grid.ratios) < 2 or min(lengths[pair] for pair in itertools.product(grid.sizes, grid.ratios)) < 3:
+        raise InputError("A law needs at least two ratios and three numbers of steps. Add some to the sweep.")
+    return grid, best
+
+
+def _tuned(observations: Sequence[Observation], section: str) -> dict[Cell, Best]:
     tried: dict[Cell, dict[float, float]] = collections.defaultdict(dict)
     for each in observations:
         tried[Cell(each.parameters, each.ratio, each.steps)][each.learning_rate] = each.loss or math.inf
-    grid = Grid(
-        sizes=tuple(sorted({cell.size for cell in tried})),
-        ratios=tuple(sorted({cell.ratio for cell in tried})),
-        steps=tuple(sorted({cell.steps for cell in tried})),
-    )
-    if len(grid.ratios) < 2 or len(grid.steps) < 3:
-        raise InputError("A law needs at least two ratios and three numbers of steps. Add some to the sweep.")
-    cells = [Cell(*point) for point in itertools.product(*grid)]
-    for cell in cells:
-        if math.isinf(min(tried[cell].values(), default=math.inf)):
+    for cell, losses in tried.items():
+        if math.isinf(min(losses.values())):
             raise InputError(
                 f"No run has a finite loss at {cell.size:,} parameters, ratio {cell.ratio:g} and {cell.steps:,} steps. "
-                "Add a lower rate to sweep.learning_rates, and run the sweep again."
+                f"Add a lower rate to {section}.learning_rates, and run the sweep again."
             )
-    return grid, {cell: best_rate(tried[cell]) for cell in cells}
+    return {cell: best_rate(tried[cell]) for cell in sorted(tried)}
 
 
 def best_rate(losses: dict[float, float]) -> Best:
@@ -108,19 +154,35 @@ def _rate_law(best: dict[Cell, Best]) -> list[float]:
     return [level - float(np.dot(slopes, logs.mean(0))), *slopes]
 
 
-def _warnings(best: dict[Cell, Best], observations: Sequence[Observation], misfit: float) -> list[str]:
-    warnings, rates = [], sorted({each.learning_rate for each in observations})
-    for edge, name, fix in ((rates[0], "lowest", "lower"), (rates[-1], "highest", "higher")):
-        cells = [cell for cell, found in best.items() if not found.is_bracketed and found.learning_rate == edge]
+def _unbracketed(observations: Sequence[Observation], section: str) -> list[str]:
+    best, warnings = _tuned(observations, section), []
+    for edge, name, fix in ((min, "lowest", "lower"), (max, "highest", "higher")):
+        cells = []
+        for cell, found in best.items():
+            tried = [each.learning_rate for each in observations if (each.parameters, each.ratio, each.steps) == cell]
+            if not found.is_bracketed and found.learning_rate == edge(tried):
+                cells.append(cell)
         if cells:
             warnings.append(
                 f"The best learning rate is not bracketed in {len(cells)} of {len(best)} cells, such as "
-                f"{cells[0].size:,} parameters at ratio {cells[0].ratio:g} and {cells[0].steps:,} steps: "
-                f"it is the {name} that was tried, {edge:g}. Add a {fix} one to sweep.learning_rates."
+                f"{cells[0].size:,} parameters at ratio {cells[0].ratio:g} and {cells[0].steps:,} steps: it is the "
+                f"{name} that was tried, {best[cells[0]].learning_rate:g}. Add a {fix} one to {section}.learning_rates."
             )
+    return warnings
+
+
+def _recipe_warnings(recipe: Recipe) -> list[str]:
+    warnings = _unbracketed(recipe.observations, f"recipes.{recipe.name}")
+    if recipe.misfit > _POOR_FIT:
+        warnings.append(f"The law misses the losses of the recipe {recipe.name} by up to {recipe.misfit:.1%}.")
+    return warnings
+
+
+def _warnings(best: dict[Cell, Best], observations: Sequence[Observation], misfit: float) -> list[str]:
+    warnings = _unbracketed(observations, "sweep")
     if len({cell.size for cell in best}) < 3:
         warnings.append("With under three widths the law cannot find a best model size. Add some to sweep.widths.")
-    if misfit > 0.01:
+    if misfit > _POOR_FIT:
         warnings.append(f"The law misses the sweep's own losses by up to {misfit:.1%}. Look at its plot.")
     return warnings
 
@@ -140,8 +202,8 @@ def plot(law: Law) -> bytes:
             band = np.quantile(losses, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2], axis=1)
             axes.fill_between(lengths, *band, color=line.get_color(), alpha=0.2, linewidth=0)
             for steps in grid.steps:
-                cell = best[Cell(size, ratio, steps)]
-                axes.plot(steps, cell.loss, "o" if cell.is_bracketed else "x", color=line.get_color(), markersize=4)
+                if cell := best.get(Cell(size, ratio, steps)):
+                    axes.plot(steps, cell.loss, "o" if cell.is_bracketed else "x", color=line.get_color(), markersize=4)
         axes.set(xscale="log", xlabel="steps", title=f"{size:,} parameters")
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3, which="both")

@@ -14,25 +14,16 @@ from scipy import interpolate, optimize
 
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.model.settings import ModelConfig
+from vaultgemma.scaling.recipes import Observation, Recipe
 from vaultgemma.storage import files
 from vaultgemma.train.optimizer import OptimizerConfig
 
-_VERSION = 1
+_VERSION = 2
 _SHIPPED = Path(__file__).parent / "laws"
 CONFIDENCE = 0.95
 DIGITS = 6  # That a law's file keeps.
 _STEP_EXPONENTS = np.geomspace(0.02, 2, 400)
 _SIZE_EXPONENTS = np.geomspace(0.1, 2, 14)
-
-
-class Observation(NamedTuple):
-    """The held-out loss of one run of a sweep, after so many steps."""
-
-    parameters: int
-    ratio: float
-    steps: int
-    learning_rate: float
-    loss: float | None  # None if the run diverged.
 
 
 @dataclass(frozen=True)
@@ -68,7 +59,7 @@ class Family:
 
 @dataclass(frozen=True, kw_only=True)
 class Origin:
-    """The text and the recipe of the sweep. The law says nothing about others."""
+    """The text and the recipe of the sweep. The law says nothing about other text."""
 
     data: str
     unit: str
@@ -100,7 +91,13 @@ class Surface:
 
     @classmethod
     def fit(cls, grid: Grid, losses: np.ndarray) -> Self:
-        """To the loss at each size, ratio and number of steps."""
+        """To the loss at each size, ratio and number of steps. It is NaN where a size was not run to that length."""
+        power_laws = np.empty((len(grid.sizes), len(grid.ratios), 3))
+        for size_and_ratio in np.ndindex(power_laws.shape[:2]):
+            known = ~np.isnan(losses[size_and_ratio])
+            power_laws[size_and_ratio] = power_law(np.array(grid.steps)[known].tolist(), losses[size_and_ratio][known])
+        continued = np.stack([_loss(power_laws, steps) for steps in grid.steps], axis=-1)
+        losses = np.where(np.isnan(losses), continued, losses)
 
         def misfit(exponent: float) -> float:
             terms = _size_terms(grid.sizes, grid.sizes, exponent)
@@ -108,9 +105,6 @@ class Surface:
             # Three sizes fit almost any exponent, and a half then decides.
             return squares + 1e-6 * math.log(2 * exponent) ** 2
 
-        power_laws = np.empty((len(grid.sizes), len(grid.ratios), 3))
-        for size_and_ratio in np.ndindex(power_laws.shape[:2]):
-            power_laws[size_and_ratio] = power_law(grid.steps, losses[size_and_ratio])
         size_exponent = float(min(_SIZE_EXPONENTS, key=misfit))
         return cls(grid, power_laws.round(DIGITS), round(size_exponent, DIGITS))
 
@@ -179,6 +173,7 @@ class Law:
     errors: list[float]  # A resampled error of one run, relative to its loss, for each of them.
     rate_law: list[float]  # The log of the best learning rate is linear in 1 and the logs of size, steps and ratio.
     warnings: list[str]
+    recipes: tuple[Recipe, ...] = (Recipe(),)  # The sweep's own is the first. The methods below are about that one.
 
     def loss(self, parameters: float, steps: float, ratio: float) -> float:
         """Held-out nats per token, at the best learning rate."""
@@ -206,6 +201,12 @@ class Law:
             ranges[name] = min(seen), max(seen)
         return ranges
 
+    def longest(self, parameters: float) -> float:
+        """The most steps that the sweep made near this size."""
+        sizes = self.surface.grid.sizes
+        steps = [max(each.steps for each in self.observations if each.parameters == size) for size in sizes]
+        return round(math.exp(np.interp(math.log(parameters), np.log(sizes), np.log(steps))))
+
     def save(self, path: Path) -> None:
         def stored(surface: Surface) -> dict[str, Any]:
             return {"power_laws": surface.power_laws.tolist(), "size_exponent": surface.size_exponent}
@@ -217,6 +218,7 @@ class Law:
             "warnings": self.warnings,
             "grid": self.surface.grid._asdict(),
             "rate_law": self.rate_law,
+            "recipes": [dataclasses.asdict(recipe) for recipe in self.recipes[1:]],
             "fit": stored(self.surface),
             "observations": self.observations,
             "errors": self.errors,
@@ -258,4 +260,5 @@ class Law:
             errors=record["errors"],
             rate_law=record["rate_law"],
             warnings=record["warnings"],
+            recipes=(Recipe(), *map(Recipe.from_dict, record.get("recipes", ()))),
         )

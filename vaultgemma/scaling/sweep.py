@@ -2,57 +2,42 @@
 
 import contextlib
 import dataclasses
-import itertools
-import json
 import logging
 import math
 import threading
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from vaultgemma.data import public, speeches
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import DivergedError, InputError
 from vaultgemma.model import decoder
-from vaultgemma.privacy.settings import PrivacyConfig
 from vaultgemma.runtime import signals
-from vaultgemma.scaling import fitting
-from vaultgemma.scaling.law import Family, Observation, Origin
+from vaultgemma.scaling import fitting, rates, recipes, trials
+from vaultgemma.scaling.law import Law, Origin
+from vaultgemma.scaling.recipes import Observation, Recipe
 from vaultgemma.scaling.settings import SweepConfig
+from vaultgemma.scaling.trials import Curve, Outcome, Results, Trial
 from vaultgemma.storage import files
 from vaultgemma.train import loop, steering, texts
-from vaultgemma.train.settings import DebugConfig, OutputConfig, RunConfig, check_unchanged
-from vaultgemma.train.stand_ins import stand_in_mechanism
+from vaultgemma.train.settings import RunConfig, check_unchanged
 from vaultgemma.train.start import Options
 
 _log = logging.getLogger(__name__)
-_VERSION = 1
+_VERSION = 2  # A sweep of version 1 tries every rate that is listed, and no other.
 NOTICE = (
     "A sweep has no privacy guarantee, so its text must be public. Tuning on private text would spend privacy that no "
     "ledger counts, and the law and every plan made from it would reveal something of that text."
 )
 
 
-class _Trial(NamedTuple):
-    width: int
-    layers: int
-    ratio: float
-    learning_rate: float
-    steps: tuple[int, ...]  # At which its loss is taken. It ends with the last.
-
-    @property
-    def name(self) -> str:
-        return f"{self.layers}x{self.width}-ratio{self.ratio!r}-rate{self.learning_rate!r}-steps{self.steps[-1]}"
-
-
 @dataclass(frozen=True, kw_only=True)
 class Swept:
     law: str | None  # The file, once every run is done.
     plot: str | None
-    runs: int
+    runs: int  # Those done and those known to be needed. The search for rates may add some.
     runs_done: int
     warnings: list[str]
     notice: str = NOTICE
@@ -68,7 +53,7 @@ def sweep(
     """Make the runs that are not done yet. Once all are done, fit the law and plot it.
 
     Args:
-        share: With (K, N), make only every N-th run from the K-th, so that N machines can divide a sweep.
+        share: With (K, N), tune only every N-th cell from the K-th, so that N machines can divide a sweep.
         devices: The JAX devices to train on, by default all.
         stop: An event that, once set, saves the current run and returns.
     """
@@ -76,28 +61,56 @@ def sweep(
         raise InputError(f"The share is {share[0]}/{share[1]}; write K/N, with K from 1 to N.")
     out = files.stored_path(config.run.dir or "")
     with signals.stop_requests(stop) as stop:
-        config, data, recipe = _open(config, out)
-        family = Family(config.model, config.sweep.widths, _layers(config))
-        trials = _trials(config, family)
-        for trial in trials[share[0] - 1 :: share[1]]:
-            if stop.is_set() or _read(out, trial, recipe):
-                continue
-            _log.info("Run %d of %d: %s.", trials.index(trial) + 1, len(trials), trial.name)
-            losses = _train(_run_config(config, family, trial, out, data), trial, devices, stop)
-            if losses:
-                record = {"version": _VERSION, "recipe": files.digest(recipe), "losses": losses}
-                files.write(_result(out, trial), json.dumps(files.seal(record)).encode(), replace=True)
+        config, data, record = _open(config, out)
+        curves, results = trials.curves(config), Results(out, record["recipe"])
 
-    results = {trial: losses for trial in trials if (losses := _read(out, trial, recipe))}
-    if len(results) < len(trials):
-        return Swept(law=None, plot=None, runs=len(trials), runs_done=len(results), warnings=[])
+        def wanted(curve: Curve) -> list[Trial]:
+            return _wanted(curve, curves, results, searches=record["version"] > 1)
 
-    sizes = {width: decoder.count_parameters(family.at(width)) for width in family.widths}
-    observations = []
-    for trial, losses in results.items():
-        for step in trial.steps:
-            loss = losses[str(step)]
-            observations.append(Observation(sizes[trial.width], trial.ratio, step, trial.learning_rate, loss))
+        for curve in curves[share[0] - 1 :: share[1]]:
+            while not stop.is_set() and (needed := wanted(curve)):
+                _log.info("Cell %d of %d: %s.", curves.index(curve) + 1, len(curves), needed[0].name)
+                settings = trials.run_config(config, needed[0], out, data.units)
+                if outcome := _train(settings, needed[0], config.sweep.bands, devices, stop):
+                    results.write(needed[0], outcome)
+
+    outcomes = {curve: results.of(curve) for curve in curves}
+    done, left = sum(map(len, outcomes.values())), sum(len(wanted(curve)) for curve in curves)
+    if left:
+        return Swept(law=None, plot=None, runs=done + left, runs_done=done, warnings=[])
+    law = _fit(config, data, outcomes)
+    path, picture = out / "law.json", out / "law.png"
+    law.save(path)
+    files.write(picture, fitting.plot(law), replace=True)
+    return Swept(law=str(path), plot=str(picture), runs=done, runs_done=done, warnings=law.warnings)
+
+
+def _wanted(curve: Curve, curves: list[Curve], results: Results, *, searches: bool) -> list[Trial]:
+    """The runs that a curve is known to need. Its search begins at the best rate of the last one before it."""
+    tried = trials.tried(curve, results.of(curve))
+    if not searches:
+        missing = [rate for rate in curve.rates if any(rate not in losses for losses in tried.values())]
+        return [Trial(curve, rate, curve.steps[-1]) for rate in missing]
+    first = curve.rates[(len(curve.rates) - 1) // 2]
+    earlier = [each for each in curves[: curves.index(curve)] if each.recipe == curve.recipe]
+    for other in reversed([] if any(tried.values()) else earlier):
+        if losses := trials.tried(other, results.of(other))[other.steps[-1]]:
+            first = rates.best(losses)
+            break
+    return [Trial(curve, *each) for each in rates.wanted(rates.ladder(curve.rates), first, tried).items()]
+
+
+def _fit(config: SweepConfig, data: Sequences, outcomes: dict[Curve, dict[Trial, Outcome]]) -> Law:
+    observations: dict[Recipe, list[Observation]] = {}
+    for curve, found in outcomes.items():
+        size = decoder.count_parameters(config.family.at(curve.width))
+        ratio = curve.ratio or min(outcome.ratio or math.inf for outcome in found.values())
+        for steps, losses in trials.tried(curve, found).items():
+            seen = [
+                Observation(size, ratio, steps, rate, None if math.isinf(loss) else loss)
+                for rate, loss in losses.items()
+            ]
+            observations.setdefault(curve.recipe, []).extend(seen)
     origin = Origin(
         data=config.sweep.label or data.folder.name,
         unit=data.unit,
@@ -107,18 +120,16 @@ def sweep(
         clip_norm=config.sweep.clip_norm,
         bands=config.sweep.bands,
         loss_on=config.train.loss_on,
-        family=family,
+        family=config.family,
         optimizer=config.optimizer,
     )
-    law = fitting.fit(observations, origin)
-    path, picture = out / "law.json", out / "law.png"
-    law.save(path)
-    files.write(picture, fitting.plot(law), replace=True)
-    return Swept(law=str(path), plot=str(picture), runs=len(trials), runs_done=len(trials), warnings=law.warnings)
+    own = observations.pop(Recipe())
+    others = [dataclasses.replace(recipe, observations=tuple(seen)) for recipe, seen in observations.items()]
+    return fitting.fit(own, origin, others)
 
 
 def _open(config: SweepConfig, out: Path) -> tuple[SweepConfig, Sequences, dict[str, Any]]:
-    """The config with its real folders and vocabulary, the text, and all that its runs must have in common."""
+    """The config with its real folders and vocabulary, the text, and the record of all that its runs must share."""
     if out.is_file() or set(files.entries(out)) - {"sweep.json", "text", "runs", "results", "law.json", "law.png"}:
         raise InputError(f"{out} holds files that are not a sweep's. Choose another run.dir.")
     steering.refuse_unsteered(config.train, config.optimizer)  # Or the recipe would hold the sweep to such a setting.
@@ -134,9 +145,17 @@ def _open(config: SweepConfig, out: Path) -> tuple[SweepConfig, Sequences, dict[
     config = dataclasses.replace(config, data=folders, model=config.model.resolved(**texts.fixed_by(data)))
     grid = config.sweep
     # This refuses widths that do not all hold a whole number of heads.
-    Family(config.model, grid.widths, _layers(config)).at(math.gcd(*grid.widths))
+    config.family.at(math.gcd(*grid.widths))
     if grid.batch_size * grid.bands > data.units:
         raise InputError(f"data.train has only {data.units:,} {data.unit}s. Lower sweep.batch_size or sweep.bands.")
+    for curve in trials.curves(config):
+        if curve.batch_size > data.units:
+            raise InputError(
+                f"data.train has only {data.units:,} {data.unit}s. Lower recipes.{curve.recipe.name}.batch_sizes."
+            )
+        trials.run_config(
+            config, Trial(curve, curve.rates[0], curve.steps[-1]), out, data.units
+        )  # Or it would be refused hours from now.
 
     sections: dict[str, dict[str, Any]] = {
         "data": {
@@ -152,59 +171,19 @@ def _open(config: SweepConfig, out: Path) -> tuple[SweepConfig, Sequences, dict[
     }
     with contextlib.suppress(FileExistsError):
         files.write_sealed(out / "sweep.json", {"version": _VERSION, "recipe": sections})
-    recipe = _read_sealed(out / "sweep.json")["recipe"]
+    record = trials.read_sealed(out / "sweep.json", _VERSION)
+    recipe = record["recipe"]
     if any(recipe["data"][part] != sections["data"][part] for part in ("train", "heldout", "unit")):
         raise InputError(f"The sweep in {out} began with other text. Name that text, or choose another run.dir.")
     for name, recorded in recipe.items():
         check_unchanged(name, recorded, sections[name])
-    return config, data, recipe
-
-
-def _layers(config: SweepConfig) -> tuple[int, ...]:
-    return config.sweep.layers or (config.model.layers,) * len(config.sweep.widths)
-
-
-def _trials(config: SweepConfig, family: Family) -> list[_Trial]:
-    """Without a decay a run does not depend on its length, so one run serves for all the lengths."""
-    grid = config.sweep
-    lengths = [grid.steps] if config.optimizer.decay == "none" else [(steps,) for steps in grid.steps]
-    sizes = zip(family.widths, family.layers, strict=True)
-    return [
-        _Trial(*size, ratio, rate, steps)
-        for size, steps, ratio, rate in itertools.product(sizes, lengths, grid.ratios, grid.learning_rates)
-    ]
-
-
-def _run_config(config: SweepConfig, family: Family, trial: _Trial, out: Path, data: Sequences) -> RunConfig:
-    grid = config.sweep
-    privacy = PrivacyConfig(
-        batch_size=grid.batch_size,
-        max_batch_size=stand_in_mechanism(grid.batch_size, None).max_batch_size,
-        noise_multiplier=trial.ratio * grid.batch_size,
-        steps=trial.steps[-1],
-        delta=0.5 / data.units,
-        clip_norm=grid.clip_norm,
-        bands=grid.bands,
-    )
-    # Learning rates meet the same weights, samples and noise, so that their curve is smooth. Cells do not, so that
-    # the bootstrap sees how much a seed matters.
-    seed = zlib.crc32(f"{config.train.seed} {trial.width} {trial.ratio!r}".encode())
-    return RunConfig(
-        run=OutputConfig(dir=str(out / "runs" / trial.name)),
-        data=config.data,
-        model=family.at(trial.width),
-        privacy=privacy,
-        optimizer=dataclasses.replace(config.optimizer, learning_rate=trial.learning_rate),
-        train=dataclasses.replace(config.train, seed=seed),
-        debug=DebugConfig(seed=seed),
-        mesh=config.mesh,
-    )
+    return config, data, record
 
 
 def _train(
-    config: RunConfig, trial: _Trial, devices: Sequence[Any] | None, stop: threading.Event
-) -> dict[str, float | None] | None:
-    """The loss at each of the trial's steps, and None from where it diverged. Nothing if it was stopped."""
+    config: RunConfig, trial: Trial, swept_bands: int, devices: Sequence[Any] | None, stop: threading.Event
+) -> Outcome | None:
+    """Nothing if it was stopped."""
     path = files.stored_path(config.run.dir or "")
     try:
         with loop.opened(config, Options(devices=devices, stop=stop, all_public=True)) as (run, paid, advance):
@@ -220,27 +199,6 @@ def _train(
         _log.warning("The run %s diverged.", trial.name)
     if not usable:
         files.remove(path)
-        return _train(config, trial, devices, stop)
-    return {str(step): run.metrics.losses.get(step) for step in trial.steps}
-
-
-def _result(out: Path, trial: _Trial) -> Path:
-    return out / "results" / f"{trial.name}.json"
-
-
-def _read(out: Path, trial: _Trial, recipe: dict[str, Any]) -> dict[str, float | None] | None:
-    """A trial's losses by step, or None if it has yet to be made."""
-    path = _result(out, trial)
-    if not path.exists():
-        return None
-    record = _read_sealed(path)
-    if record["recipe"] != files.digest(recipe):
-        raise InputError(f"{path} comes from a sweep with other text or settings. Move it out of that folder.")
-    return record["losses"] if all(str(step) in record["losses"] for step in trial.steps) else None
-
-
-def _read_sealed(path: Path) -> dict[str, Any]:
-    try:
-        return files.read_sealed(path, _VERSION)
-    except files.DamagedError as error:
-        raise InputError(f"{error}. Delete it, and run the sweep again to have it made anew.") from None
+        return _train(config, trial, swept_bands, devices, stop)
+    losses = {str(step): run.metrics.losses.get(step) for step in trial.steps}
+    return Outcome(losses, None if trial.curve.ratio else recipes.ratio_of(run.mechanism, swept_bands))
