@@ -128,7 +128,7 @@ def check_agreement(values: dict[str, Any]) -> None:
     together(compare)
 
 
-def check_shared(folder: Path) -> None:
+def check_shared(folder: Path, key: str = "run.dir") -> None:
     """Refuse a folder of which each host has a copy: a checkpoint would be charged for, and never be whole."""
     if jax.process_count() == 1:
         return
@@ -137,7 +137,7 @@ def check_shared(folder: Path) -> None:
 
     def look() -> None:
         if not probe.exists():
-            raise InputError(f"The hosts do not share {folder}. Put run.dir in a bucket or on a shared file system.")
+            raise InputError(f"The hosts do not share {folder}. Put {key} in a bucket or on a shared file system.")
 
     try:
         together(look)

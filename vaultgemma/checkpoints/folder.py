@@ -40,6 +40,7 @@ class RunFolder:
         self._rollbacks = self.path / "rollbacks.json"
         self.metrics = self.path / "metrics.jsonl"
         self.evaluations = self.path / "evaluations"  # Samples and benchmark scores of milestones.
+        self.public = self.path / "public"  # Checkpoints of the steps on data.public.
         self.frozen = self.path / "frozen"  # The weights that LoRA does not train, saved once.
         self._accounts: dict[str, Account] = {}  # So that each report reads only their new entries.
 

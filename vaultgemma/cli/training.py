@@ -89,8 +89,9 @@ def train(
     if job.is_leader():
         show(as_json, result.summary(), "" if as_json else _outcome(result, stop_after=settings.train.stop_after))
     elif print_on_every_host:
-        say(f"Step {result.step:,} is saved in {result.run_dir}.", sys.stderr)
-    if not result.finished and (settings.train.stop_after is None or result.step < settings.train.stop_after):
+        say(_saved(result), sys.stderr)
+    is_at_its_stop = settings.train.stop_after is not None and result.step >= settings.train.stop_after
+    if result.public_steps_left or not (result.finished or is_at_its_stop):
         raise typer.Exit(stopped_status)
 
 
@@ -165,20 +166,33 @@ def bench(
     show(as_json, {"cases": [dataclasses.asdict(case) for case in cases]}, "\n".join(map(str, cases)))
 
 
+def _saved(result: "Result") -> str:
+    if left := result.public_steps_left:
+        return f"The run in {result.run_dir} is saved with {left:,} public steps left, and has spent no privacy."
+    return f"Step {result.step:,} is saved in {result.run_dir}."
+
+
 def _outcome(result: "Result", *more: str, stop_after: int | None = None) -> str:
     from vaultgemma import runs
     from vaultgemma.privacy.report import in_words
 
     report = runs.read_report(result.run_dir)
     ending = "Run `train` or `demo` on it again to resume."
+    if result.public_steps_left:
+        return wrap(f"\n{_saved(result)} {ending}")
     if stop_after is not None and result.step >= stop_after:
         ending = "To resume, raise train.stop_after or leave it out."
     if result.finished:
         ending = "The budget is spent." if result.steps_charged == report["steps_planned"] else "It has cooled down."
-    loss = [] if result.heldout_loss is None else [f"Held-out loss: {result.heldout_loss:.3f} nats per token."]
+    before = ""
+    if result.step and result.first_heldout_loss is not None:
+        before = (
+            f", from {result.first_heldout_loss:.3f} before the {'private steps' if result.private else 'first step'}"
+        )
+    loss = [] if result.heldout_loss is None else [f"Held-out loss: {result.heldout_loss:.3f} nats per token{before}."]
     if result.best_step not in (None, result.step):
         loss.append(f"It was lower at step {result.best_step:,}. To use that model, name it as {result.run_dir}@best.")
-    lines = [f"\nStep {result.step:,} is saved in {result.run_dir}. {ending}", *loss, *more]
+    lines = [f"\n{_saved(result)} {ending}", *loss, *more]
     return wrap("\n".join([*lines, "", in_words(report)]))
 
 

@@ -136,7 +136,9 @@ def mix(
     manifest |= {key: earlier[key] for key in _KEPT_KEYS} if earlier else {}
     mixed = _summary(str(out), manifest, inputs, weights, parts)
     if manifest != earlier:
-        _write(folder, manifest, inputs[0], _card(mixed, manifest))
+        _write(
+            folder, manifest, inputs[0], _card(mixed, manifest, public.not_private(manifest["not_private"], sources))
+        )
     return mixed
 
 
@@ -396,7 +398,7 @@ def _summary(
     return Mixed(path=out, tokens=total, sources=sources, padded="paddings" in manifest, **counts)
 
 
-def _card(mixed: Mixed, manifest: dict[str, Any]) -> str:
+def _card(mixed: Mixed, manifest: dict[str, Any], not_private: list[str]) -> str:
     rows = [["Source", "Id", "Weight", "Tokens", "Share of the mix", "Units", "Share of the source"], ["---"] * 7]
     for source in mixed.sources:
         named = [in_markdown(source.path), f"`{source.id}`", "none" if source.weight is None else f"{source.weight:g}"]
@@ -407,7 +409,7 @@ def _card(mixed: Mixed, manifest: dict[str, Any]) -> str:
         f"The mix `{mixed.id}`, with the **{mixed.unit}** as the unit of privacy. It holds no tokens, so keep its "
         "sources, whose own cards say how they were prepared. This card is as private as the text: a run discloses "
         f"only the ids and the number of {mixed.unit}s.",
-        *(f"**A run that trains on this data is not private.** {reason}" for reason in manifest["not_private"]),
+        *(f"**A run that trains on this data is not private.** {reason}" for reason in not_private),
         "## Sources",
         "\n".join(f"| {' | '.join(row)} |" for row in rows),
     ]

@@ -1,13 +1,15 @@
-"""Prepared data that its owner has declared public, and the checks that held-out data must pass."""
+"""Prepared data that its owner has declared public, and the checks that it must pass to be used without noise."""
 
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from vaultgemma.data import passages
-from vaultgemma.data.sequences import Sequences, Source
+from vaultgemma.data.sequences import Sequences, Source, is_same_text
 from vaultgemma.errors import InputError
+from vaultgemma.privacy import statement
 from vaultgemma.storage import files
 
 _NAME = "public.json"
@@ -44,6 +46,17 @@ def is_public(source: Source) -> bool:
         return False
 
 
+def protected(sources: Sequence[Source]) -> list[Source]:
+    """Those that a run's ε is about: the private ones or, where all are declared public, all."""
+    return [source for source in sources if not is_public(source)] or list(sources)
+
+
+def not_private(reasons: Sequence[str], sources: Sequence[Source]) -> list[str]:
+    """Of a manifest's reasons, those that hold. Guarantee: a tokenizer is excused only for quoting a public source."""
+    own = {reason for source in protected(sources) for reason in source.manifest["not_private"]}
+    return [reason for reason in reasons if reason in own or not statement.is_about_tokenizer(reason)]
+
+
 def check_declared(key: str, data: Sequences, reason: str) -> None:
     if not is_declared(data):
         raise InputError(
@@ -72,6 +85,18 @@ def shares_text(heldout: Sequences, private: Sequences) -> bool:
         return True
     held = [passages_of(source) for source in heldout.sources]
     return any(passages.overlap(ours, theirs) for theirs in map(passages_of, private.sources) for ours in held)
+
+
+def protected_source_sharing(text: Sequences, data: Sequences) -> Source | None:
+    """A protected source of the data that has some of this text. Either of the two may be much the larger."""
+    tables = [(source, passages_of(source)) for source in text.sources]
+    for source in protected(data.sources):
+        theirs = passages_of(source)
+        for own, ours in tables:
+            is_same = own.id == source.id or is_same_text(own.manifest, source.manifest)
+            if is_same or passages.overlap(ours, theirs) or passages.overlap(theirs, ours):
+                return source
+    return None
 
 
 def passages_of(source: Source) -> np.ndarray:

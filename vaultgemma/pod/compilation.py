@@ -6,6 +6,7 @@ import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -19,7 +20,7 @@ from vaultgemma.privacy import calibration
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.runtime import sharding
 from vaultgemma.storage import files
-from vaultgemma.train import clipping, memory, origin, own_loss, texts
+from vaultgemma.train import clipping, memory, origin, own_loss, public_text, texts
 from vaultgemma.train import mesh as meshes
 from vaultgemma.train.mesh import for_mesh
 from vaultgemma.train.settings import ResolvedConfig, RunConfig
@@ -118,8 +119,10 @@ def compile_for(config: RunConfig, topology_name: str, slices: int = 1, hlo: str
             resolved, mechanism, row, mesh, chip.hbm_bytes, own_loss.find(resolved, row), options=chip.compiler_options
         )
         needed = memory.peak(compiled)
+        if config.data.public is not None:
+            needed = max(needed, _public_step_bytes(resolved, mesh, chip.hbm_bytes, chip.compiler_options))
     except memory.DoesNotFitError as refusal:
-        size, needed = refusal.microbatch_size, refusal.needed
+        compiled, size, needed = None, refusal.microbatch_size, refusal.needed
     microbatches, _ = sharding.batch_shape(cap, size, mesh)
     result = Compiled(
         chips=mesh.size,
@@ -209,6 +212,13 @@ def _with_costs(
         estimated_step_seconds=seconds,
         estimated_run_seconds=seconds * config.privacy.steps,
     )
+
+
+def _public_step_bytes(config: ResolvedConfig, mesh: Mesh, room: int, options: dict[str, Any] | None) -> int:
+    _log.info("Compiling the step on data.public too. It counts in the memory, and in no other figure.")
+    step_config, mechanism = public_text.for_step(config, config.public.steps or 1, "sequence")
+    row = (1, config.model.sequence_length)
+    return memory.peak(memory.fit_run(step_config, mechanism, row, mesh, room, options=options)[1])
 
 
 def _mechanism(config: RunConfig, data: Sequences | None, most_bands: int) -> Mechanism:

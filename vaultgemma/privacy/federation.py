@@ -117,6 +117,7 @@ def report_of(lineage: Lineage) -> FederationReport:
         steps_charged=sum(run.draws for run in silos),
         steps_planned=sum(run.mechanism.steps for run in silos),
         mechanism={"name": f"{methods}, in each silo"},
+        public_ids=chain.public_ids,
         earlier_runs=earlier,
         data_sets=report.data_totals(lineage, report.histories(start) + histories),
         starting_weights=statement.about_starting_weights(lineage.foreign, earlier, unit),

@@ -46,15 +46,16 @@ class Plan:
     settings: dict[str, Any]  # The request that the mechanism was calibrated from.
     start: Start | None = None
     silo: str | None = None  # Its name in a federation, whose server replaces the weights between rounds.
-    sources: tuple[str, ...] = ()  # These two are a mix's, as in a `Spending`.
+    sources: tuple[str, ...] = ()  # These three are as in a `Spending`.
     assumptions: tuple[str, ...] = ()
+    public_ids: tuple[str, ...] = ()
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`."""
         if start := record.get("start"):
             start = Start(**start | {"lineage": Lineage.from_dict(start["lineage"])})
-        lists = {name: tuple(record.get(name, ())) for name in ("sources", "assumptions")}
+        lists = {name: tuple(record.get(name, ())) for name in ("sources", "assumptions", "public_ids")}
         return cls(**{**record, **lists, "mechanism": Mechanism.from_dict(record["mechanism"]), "start": start})
 
 
@@ -157,6 +158,7 @@ class Ledger:
             silo=plan.silo,
             sources=plan.sources,
             assumptions=plan.assumptions,
+            public_ids=plan.public_ids,
         )
 
     def lineage(self) -> Lineage:

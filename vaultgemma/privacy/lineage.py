@@ -13,6 +13,7 @@ from vaultgemma.privacy.mechanism import Mechanism
 # What the user declares about the data of the runs before a run: that it may share units with this run's, that it
 # shares none, or that it needs no protection.
 EarlierData = Literal["overlapping", "disjoint", "public"]
+_LISTS = ("not_private", "sources", "assumptions", "public_ids")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class Spending:
     silo: str | None = None  # Its name, if the run was part of a federation.
     sources: tuple[str, ...] = ()  # If the data is a mix, the ids of the prepared folders in it.
     assumptions: tuple[str, ...] = ()  # What that mix takes as given.
+    public_ids: tuple[str, ...] = ()  # Of the folders that it first trained on without noise, as declared public.
 
     @property
     def data_ids(self) -> frozenset[str]:
@@ -61,6 +63,10 @@ class Lineage:
         sets = tuple(dict.fromkeys((*self.together, *together)))
         return Lineage(self.foreign, (*self.runs, *beside), together=sets)
 
+    @property
+    def public_ids(self) -> frozenset[str]:
+        return frozenset(data_id for run in self.runs for data_id in run.public_ids)
+
     def protected(self) -> tuple[Spending, ...]:
         """The runs whose data no later run has declared public."""
         first = max((index for index, run in enumerate(self.runs) if run.earlier_data == "public"), default=0)
@@ -89,7 +95,7 @@ class Lineage:
         """The inverse of `dataclasses.asdict`."""
         runs = []
         for run in record["runs"]:
-            lists = {name: tuple(run.get(name, ())) for name in ("not_private", "sources", "assumptions")}
+            lists = {name: tuple(run.get(name, ())) for name in _LISTS}
             runs.append(Spending(**(run | lists | {"mechanism": Mechanism.from_dict(run["mechanism"])})))
         return cls(
             tuple(record["foreign"]),

@@ -72,6 +72,7 @@ class Report:
     accountant: str = "privacy loss distributions (dp-accounting)"
     data_id: str | None = None
     sources: list[str] = field(default_factory=list)
+    public_ids: list[str] = field(default_factory=list)  # Of the text that any run behind these had as data.public.
     earlier_runs: list[RunSummary] = field(default_factory=list)
     data_sets: list[DataTotal] = field(default_factory=list)
     accounts: list[AccountTotal] = field(default_factory=list)  # As they stood when this report was made.
@@ -144,6 +145,7 @@ def of_lineage(lineage: Lineage) -> Report:
         mechanism={"name": schemes.of(mechanism).name, "bands": mechanism.bands, **dataclasses.asdict(mechanism)},
         data_id=own.data_id,
         sources=list(own.sources),
+        public_ids=sorted(lineage.public_ids),
         earlier_runs=summaries,
         data_sets=data_totals(lineage, histories(lineage)),
         starting_weights=about_start,
@@ -215,7 +217,7 @@ def data_totals(lineage: Lineage, histories: Sequence[Lineage]) -> list[DataTota
     last_runs = {data_id: run for run in lineage.protected() for data_id in run.sources or [run.data_id]}
     public = {data_id for run in lineage.runs if run not in lineage.protected() for data_id in run.data_ids}
     for data_id, last in last_runs.items():
-        if last.sources and data_id in public:
+        if last.sources and data_id in public | lineage.public_ids:
             continue
         met: set[str] = set()
         for history in histories:
@@ -239,6 +241,8 @@ def _why_not_private(lineage: Lineage) -> list[str]:
         inherited = list(run.not_private)
         if run in lineage.protected():
             inherited += _lack_of_noise(run)
+        else:  # What the tokenizer quotes of that run's text is public. It is checked anew against each later text.
+            inherited = [reason for reason in inherited if not statement.is_about_tokenizer(reason)]
         place = f"the silo {run.silo}" if run.silo else "an earlier run behind the starting weights"
         reasons += [f"In {place}: {reason}" for reason in inherited]
     units = sorted({run.mechanism.unit for run in lineage.composed()})

@@ -52,6 +52,8 @@ _EARLIER = {
     "checks that. The weights reveal that data as far as those runs' own ε allows.",
     "public": "The data of {runs} behind the starting weights is declared public, and nothing checks that.",
 }
+_TOKENIZER = "The tokenizer was trained on the training text"  # Stored ledgers end this sentence in two ways.
+PRIVATE_TOKENIZER = f"{_TOKENIZER}, which it quotes."
 UNSEEN = "No run of vaultgemma lies behind these weights, so nothing here bounds what they reveal of their text."
 SILOS = "A person whose text is in several silos bears the composed ε of those silos, which is more than any one's."
 SEVERAL_UNITS = "Its runs protect different units, so the total holds only for text that is one unit in each of them."
@@ -88,6 +90,17 @@ def covers(unit: str | None, padded: Sequence[bool] = ()) -> str:
 
 def outside_the_guarantee(unit: str) -> list[str]:
     return [_PREPARATION.get(unit, _PREPARATION["sequence"]), *_OUTSIDE]
+
+
+def is_about_tokenizer(reason: str) -> bool:
+    return reason.startswith(_TOKENIZER)
+
+
+def public_text(name: str, ids: Sequence[str]) -> str:
+    return (
+        f"The text of data.public, {name!r} ({', '.join(ids)}), which is declared public. The weights were trained on "
+        "it without noise and may quote it, even where it is in the private data too."
+    )
 
 
 def about_starting_weights(foreign: Sequence[str], earlier: Sequence[RunSummary], unit: str) -> list[str]:

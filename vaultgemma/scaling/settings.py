@@ -100,6 +100,7 @@ class SweepConfig:
                 raise InputError(f"{key} is not set, and a sweep needs it. Pass {key}=FOLDER.")
         refused = {
             "train.init_from=null": self.train.init_from,
+            "data.public=null": self.data.public is not None,
             "train.stop_after=null": self.train.stop_after is not None,
             "model.lora_rank=0": self.model.lora_rank,
         }

@@ -25,7 +25,16 @@ from vaultgemma.train.mesh import Machines
 from vaultgemma.train.settings import ResolvedConfig, RunConfig
 from vaultgemma.train.state import abstract_state
 
-_PATHS = ("run.dir", "data.train", "data.heldout", "data.account", "train.init_from", "tracking.benchmark_files")
+_PATHS = (
+    "run.dir",
+    "data.train",
+    "data.heldout",
+    "data.account",
+    "data.public",
+    "public.dir",
+    "train.init_from",
+    "tracking.benchmark_files",
+)
 _ANY_ROOM = 2**62  # Bytes, for devices whose memory is not known.
 
 
@@ -37,6 +46,7 @@ class DryRun:
     is_new: bool
     step: int
     steps_to_make: int
+    public_steps_to_make: int
     steps: int
     steps_charged: int
     private: bool
@@ -122,6 +132,7 @@ def dry_run(config: RunConfig, machines: Machines | None = None, shared: Sequenc
     state = abstract_state(found.config.model, found.config.optimizer, mesh)._replace(frozen={})
     host_count = machines.hosts if machines else jax.process_count()
     copying = cache.outlook(found.config.data.local_cache, found.data, host_count) if steps else []
+    public_steps, about_public = hosts.on_leader(lambda: _public_outlook(found))
     return DryRun(
         run_dir=str(found.folder.path),
         is_new=found.ledger is None,
@@ -146,8 +157,17 @@ def dry_run(config: RunConfig, machines: Machines | None = None, shared: Sequenc
         checkpoints_kept=settings.keep_checkpoints,
         milestones=(step + steps) // settings.keep_every - step // settings.keep_every if settings.keep_every else 0,
         checkpoint_bytes=sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state)),
-        notes=[*found.course.notes, *banding, *copying, *report.not_private_because],
+        public_steps_to_make=public_steps,
+        notes=[*about_public, *found.course.notes, *banding, *copying, *report.not_private_because],
     )
+
+
+def _public_outlook(found: start.Examined) -> tuple[int, list[str]]:
+    if not found.public or found.folder.saved():
+        return 0, []
+    made = found.public.steps_made()
+    kept = f" {made:,} of them are in {found.public.folder} already." if made else ""
+    return found.public.mechanism.steps - made, [found.public.in_words() + kept]
 
 
 def _check_shared(config: RunConfig, shared: Sequence[str]) -> None:
@@ -208,7 +228,7 @@ def _ledger_at_start(found: start.Examined, most_bands: int) -> Ledger:
         entry.check_resume(ledger, reasons)
     else:
         ledger = Ledger(found.folder.ledger, start.new_plan(found, most_bands=most_bands))
-        reasons = [*found.data.not_private, *found.config.debug.not_private()]
+        reasons = found.not_private
         start.check_cap(found, entry, ledger.plan, reasons, most_bands)
     ledger.not_private = tuple(dict.fromkeys([*ledger.not_private, *reasons]))
     return ledger

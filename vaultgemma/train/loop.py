@@ -19,6 +19,7 @@ from vaultgemma.train import (
     memory,
     own_loss,
     profiling,
+    public_steps,
     releases,
     results,
     saving,
@@ -54,7 +55,14 @@ def train(
     every host makes this same call, and a stop on any of them stops all. `loss` is a function for `train.loss`.
     """
     options = Options(devices=devices, stop=stop, loss=loss, steered=True)
-    with opened(own_loss.naming(config, loss), options) as (run, paid, advance):
+    try:
+        return _train(own_loss.naming(config, loss), options)
+    except public_steps.StoppedError as stopped:
+        return stopped.result
+
+
+def _train(config: RunConfig, options: Options) -> Result:
+    with opened(config, options) as (run, paid, advance):
         while True:
             try:
                 paid = advance(paid, None)
@@ -73,14 +81,17 @@ def opened(config: RunConfig, options: Options) -> Iterator[tuple[Run, Paid, Adv
         asked = config.train
         held.enter_context(watchdog.timeouts(asked.host_timeout, asked.step_timeout, asked.work_timeout))
         run, state = start.open_run(config, options, held)
-        held.enter_context(file_times.hidden(run))
         take_step: TakeStep = _no_step
         if run.draws or config.tracking.profile_steps:
             row = texts.row_shape(run.config.data, run.data)
             size, step = memory.compile_for_run(run.config, run.mechanism, row, run.mesh, run.options.loss, run.steady)
             state = profiling.profile(run, step, size, state)  # Before there is a secret, or any text is read.
-            if run.draws:
-                take_step = held.enter_context(_private_steps(run, step, size, state))
+        # After compiling, or a private step that does not fit would be found only when the public ones are over.
+        if run.public and hosts.on_leader(lambda: not run.folder.saved()):
+            state = public_steps.first_state(run, run.public, state)
+        held.enter_context(file_times.hidden(run))
+        if run.draws:
+            take_step = held.enter_context(_private_steps(run, step, size, state))
         held.enter_context(run.progress)
         held.enter_context(watching.watched(run))
         held.enter_context(results.finishing(run))

@@ -113,15 +113,17 @@ def overruled(asked: ModelSettings, used: ModelSettings) -> list[str]:
     return [f"The weights of train.init_from bring their own shape, so {listed}."] if differ else []
 
 
-def check_not_protected(start: Start | None, key: str, *scored: Sequences) -> None:
-    """Guarantee: no loss is released on data that an earlier run protects."""
+def check_not_protected(
+    start: Start | None, key: str, *scored: Sequences, exposure: str = "Its loss is released"
+) -> None:
+    """Guarantee: no loss is released, and no step is made without noise, on data that an earlier run protects."""
     if start is None or start.earlier_data == "public":
         return
     for heldout in scored:
         if any(run.data_ids & heldout.ids for run in start.lineage.protected()):
             raise InputError(
-                f"{key} ({heldout.folder}) is the private data of a run behind the starting weights. Its loss is "
-                f"released without noise, so it must be other, public text. Prepare some, or set {key}=null."
+                f"{key} ({heldout.folder}) is the private data of a run behind the starting weights. {exposure} "
+                f"without noise, so it must be other, public text. Prepare some, or set {key}=null."
             )
 
 
@@ -137,6 +139,11 @@ def _check_earlier_runs(lineage: Lineage, data: Sequences, settings: TrainConfig
     """Guarantee: refuses a declaration that is plainly false, and units that cannot be composed."""
     # A mix may repeat the public text that the weights were pretrained on, beside private text that they never saw.
     private = data.ids - {source.id for source in data.sources if public.is_public(source)} or data.ids
+    if private & lineage.public_ids:
+        raise InputError(
+            "A run behind the starting weights trained on this very data.train without noise, as its data.public, so "
+            "no guarantee for it is left. Start from other weights."
+        )
     if settings.earlier_data != "overlapping":
         own = private if settings.earlier_data == "public" else data.ids
         if any(run.data_ids & own for run in lineage.runs):

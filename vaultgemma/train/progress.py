@@ -31,13 +31,20 @@ class Progress:
     """Shows only public numbers, timings and what has been released. Throughput counts the expected batch."""
 
     def __init__(
-        self, steps: range, *, budget: int, every: int, has_bar: bool = True, peak: float | None = None
+        self,
+        steps: range,
+        *,
+        budget: int,
+        every: int,
+        has_bar: bool = True,
+        peak: float | None = None,
+        is_public: bool = False,
     ) -> None:
         """`steps` are those to be made, with a checkpoint at `every` so many. A terminal has room for one bar.
 
-        `budget` is the step at which the budget ends, and `peak` is in tokens a second.
+        `budget` is the step at which the budget ends, and `peak` is in tokens a second. Public steps have no ε.
         """
-        self._peak = peak
+        self._peak, self._is_public = peak, is_public
         self._step, self._budget, self._end = steps.start, budget, steps.stop
         self.report = Report()  # As of the last charge.
         self._every, self._checkpoints = every, list[float]()  # The seconds that the last few took.
@@ -109,7 +116,9 @@ class Progress:
 
     def _status(self) -> str:
         report, parts = self.report, [f"step {self._step}/{self._budget}"]
-        if report.private:
+        if self._is_public:
+            parts[0] = f"public {parts[0]}"
+        elif report.private:
             parts.append(f"ε {format_epsilon(report.planned_epsilon)} ({format_epsilon(report.epsilon)} spent)")
         else:
             parts.append("NOT PRIVATE")

@@ -1,6 +1,7 @@
 """What a run has reached: its loss on public text, and the record that `train` returns."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Iterator
@@ -49,6 +50,8 @@ class Result:
     planned_epsilon: float | None
     delta: float
     heldout_loss: float | None
+    first_heldout_loss: float | None  # At step 0, and so after any public steps. None if it was scored otherwise.
+    public_steps_left: int  # On data.public. Until there are none, run.dir holds no model.
     best_step: int | None  # Of the kept checkpoint with the lowest held-out loss.
     tokens_per_second: float | None  # None if this start made no step.
     weights_digest: str
@@ -99,12 +102,20 @@ def of(run: Run, state: State, report: Report, heldout_loss: float | None) -> Re
         planned_epsilon=report.planned_epsilon,
         delta=run.mechanism.delta,
         heldout_loss=finite_or_none(evaluate(run, state) if heldout_loss is None else heldout_loss),
+        first_heldout_loss=hosts.on_leader(run.saver.first_loss),
+        public_steps_left=0,
         best_step=hosts.on_leader(best_step),
         tokens_per_second=run.progress.tokens_per_second,
         weights_digest=digests.sha256(state.model),
         run_dir=str(run.folder.path),
         metrics=_rows(run) if hosts.is_leader() else [],
     )
+
+
+def before_private_steps(run: Run, state: State, report: Report, public_steps_left: int) -> Result:
+    """Of a start that was stopped among its public steps."""
+    result = of(run, state, report, None)
+    return dataclasses.replace(result, step=0, finished=False, public_steps_left=public_steps_left)
 
 
 def _rows(run: Run) -> Any:

@@ -38,6 +38,8 @@ class Saver:
         # A change to any of these can move the held-out loss at once, and is no spike.
         scoring = {"loss_on": config.train.loss_on, "loss": config.train.loss, "average": config.optimizer.average}
         self._notes["scoring_digest"] = files.digest(scoring)[:16]
+        if config.data.public is not None:
+            self._notes["public"] = config.public.recipe()
         self._saving: checkpoint.Save | None = None
         self.followers: list[Callable[[Records], None]] = []  # The leader's get the records after each whole save.
         self._known: Records = {}  # Or each checkpoint would read the record of every milestone.
@@ -45,6 +47,8 @@ class Saver:
     def save(self, draws: int, ledger: Ledger, state: State, marks: dict[str, Any]) -> None:
         """Begin to save the state that the ledger's last entry has paid for. The `marks` go into its record."""
         record = self._record(ledger, state) | marks
+        if hosts.is_leader():  # Each record hands it on, since the checkpoint of step 0 is soon deleted.
+            record["first_loss"] = self.first_loss() if record["step"] else record.get("heldout_loss")
         self._saving = checkpoint.Save(self._folder.checkpoint(draws), _saved_arrays(state), record, self._prune)
 
     def try_saving(self, ledger: Ledger, state: State) -> None:
@@ -71,6 +75,11 @@ class Saver:
                 if not record.get("is_spiked"):
                     return path, record
         return None
+
+    def first_loss(self) -> float | None:
+        """The held-out loss at step 0, unless the text or the way of scoring has changed since."""
+        newest = self.records(newest=1).values()
+        return next((record.get("first_loss") for record in newest if self.is_scored_alike(record)), None)
 
     def is_scored_alike(self, record: dict[str, Any]) -> bool:
         """Whether that checkpoint has a held-out loss which can be compared with this start's."""
@@ -154,7 +163,7 @@ def _restore(
     folder: RunFolder, ledger: Ledger, model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh, at: Path | None
 ) -> State:
     abstract = abstract_state(model, optimizer, mesh)._replace(frozen={})
-    placements = {name: array.sharding for name, array in _by_name(abstract).items()}
+    placements = {name: array.sharding for name, array in by_name(abstract).items()}
 
     def load(path: Path) -> State:
         record = hosts.on_leader(lambda: _paid_record(folder, ledger, path))
@@ -194,10 +203,10 @@ def _paid_record(folder: RunFolder, ledger: Ledger, path: Path) -> dict[str, Any
 
 
 def _saved_arrays(state: State) -> dict[str, Any]:
-    return _by_name(state._replace(frozen={}))
+    return by_name(state._replace(frozen={}))
 
 
-def _by_name(state: State) -> dict[str, Any]:
+def by_name(state: State) -> dict[str, Any]:
     """Names such as optimizer/mu/embedding.table. They leave out how optax nests its states, which may change."""
     arrays = {}
     for path, array in jax.tree.leaves_with_path(state):

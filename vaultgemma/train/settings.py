@@ -25,6 +25,7 @@ class OutputConfig:
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
     train: str | None = None
+    public: str | None = None  # Trained on first, without noise. It must be declared public.
     heldout: str | None = None  # It must be declared public.
     heldout_sets: tuple[str, ...] = ()  # Each NAME=FOLDER, or a folder that goes by its own name. They are only shown.
     account: str | None = None  # Where the account of read-only training data is kept.
@@ -47,6 +48,29 @@ class DataConfig:
                 )
             folders[name] = folder
         return folders
+
+
+@dataclass(frozen=True, kw_only=True)
+class PublicConfig:
+    """The steps on data.public."""
+
+    steps: int | None = None  # By default as many sequences as the private steps take units, up to four passes.
+    batch_size: int = 64  # In sequences.
+    optimizer: Literal["adamw", "sgd", "muon"] = "muon"
+    learning_rate: float | None = None  # By default it follows from the width.
+    weight_decay: float = 0.1
+    checkpoint_every: int = 1000
+    dir: str | None = None  # By default in run.dir. Runs that name one folder make the same public steps only once.
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "batch_size", "checkpoint_every"):
+            check_range(f"public.{name}", getattr(self, name), at_least=1, at_most=10**8 - 1)
+        check_range("public.learning_rate", self.learning_rate, above=0)
+        check_range("public.weight_decay", self.weight_decay, at_least=0)
+
+    def recipe(self) -> dict[str, Any]:
+        """The settings that decide the weights."""
+        return {name: value for name, value in vars(self).items() if name not in ("checkpoint_every", "dir")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,6 +179,7 @@ class RunConfig:
     data: DataConfig
     model: ModelSettings
     privacy: PrivacyConfig
+    public: PublicConfig = field(default_factory=PublicConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     tracking: TrackingConfig = field(default_factory=TrackingConfig)

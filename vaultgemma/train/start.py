@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from vaultgemma import hosts
 from vaultgemma.checkpoints.folder import RunFolder
-from vaultgemma.data import cache
+from vaultgemma.data import cache, public
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
@@ -33,6 +33,7 @@ from vaultgemma.train import (
     milestones,
     noise_checks,
     own_loss,
+    public_text,
     saving,
     steering,
     texts,
@@ -82,6 +83,7 @@ class Run:
     data: Sequences
     heldout: Sequences | None
     heldout_sets: dict[str, Sequences]
+    public: public_text.PublicPart | None
     mesh: Mesh
     draws: range  # Those that this start may make. They follow the charged ones, whichever step was restored.
     last_step: int  # Where this start ends, if its draws last.
@@ -109,7 +111,13 @@ class Examined:
     origin: Origin
     ledger: Ledger | None  # None for a new run, whose plan comes from `new_plan`.
     course: steering.Course
+    public: public_text.PublicPart | None
     loss: Loss | None  # None for the decoder's.
+
+    @property
+    def not_private(self) -> list[str]:
+        """Why a new run would have no guarantee."""
+        return [*public.not_private(self.data.not_private, self.data.sources), *self.config.debug.not_private()]
 
 
 def examine(asked: RunConfig, options: Options) -> Examined:
@@ -132,6 +140,7 @@ def examine(asked: RunConfig, options: Options) -> Examined:
     origin = hosts.together(lambda: origins.find(asked, ledger, data, heldout))
     config = texts.resolve(asked, data, origin.start)
     hosts.check_agreement(_shared_by_hosts(config, data, heldout, sets))
+    first = public_text.find(config, data, heldout, origin.start, ledger, folder, is_steered=options.steered)
     if sets:
         hosts.on_leader(lambda: origins.check_not_protected(origin.start, texts.SETS, *sets.values()))
         hosts.on_leader(lambda: texts.check_sets(sets, data))
@@ -156,6 +165,7 @@ def examine(asked: RunConfig, options: Options) -> Examined:
         origin=origin,
         ledger=ledger,
         course=course,
+        public=first,
         loss=hosts.together(lambda: own_loss.find(config, texts.row_shape(config.data, data), options.loss)),
     )
 
@@ -220,6 +230,7 @@ def open_run(asked: RunConfig, options: Options, held: contextlib.ExitStack) -> 
         data=data,
         heldout=heldout if found.is_scored else None,
         heldout_sets=found.heldout_sets,
+        public=found.public,
         mesh=mesh,
         draws=draws if expected else draws[:0],
         last_step=last_step,
@@ -269,7 +280,7 @@ def _claim(found: Examined, entry: budget.Entry, driver: str | None, mesh: Mesh,
         held.enter_context(found.folder.claim())
         found.ledger.check_current()
         return found.ledger
-    most, reasons = most_bands(found, mesh), [*found.data.not_private, *found.config.debug.not_private()]
+    most, reasons = most_bands(found, mesh), found.not_private
     plan = new_plan(found, driver, most)
     check_cap(found, entry, plan, reasons, most)
     held.enter_context(found.folder.claim())
@@ -309,7 +320,8 @@ def new_plan(found: Examined, driver: str | None = None, most_bands: int = MOST_
         _log.info("Calibrating for %s %ss%s.", f"{data.units:,}", data.unit, _blanks_in_words(data))
     mechanism = budget.within_total(config, functools.partial(_calibrated, found, most_bands), data, start)
     plan = Plan(mechanism=mechanism, data_id=data.id, settings=_request(config), start=start, silo=driver)
-    return dataclasses.replace(plan, sources=data.source_ids, assumptions=data.assumptions)
+    plan = dataclasses.replace(plan, sources=data.source_ids, assumptions=data.assumptions)
+    return public_text.named_in(plan, found.public)
 
 
 def _blanks_in_words(data: Sequences) -> str:
@@ -368,7 +380,7 @@ def _shared_by_hosts(
     for name, section in dataclasses.asdict(config).items():
         settings |= {f"{name}.{key}": value for key, value in section.items()}
     settings |= {texts.SETS: [[name, text.id] for name, text in sets.items()], "tracking.benchmark_files": None}
-    settings["data.account"] = None
+    settings |= dict.fromkeys(["data.account", "data.public", "public.dir"])
     settings["data.local_cache"] = cache.is_on(config.data.local_cache, data)
     return settings | {"run.dir": None, "data.train": data.id, "data.heldout": None if heldout is None else heldout.id}
 

@@ -54,20 +54,26 @@ def check_sets(sets: dict[str, Sequences], data: Sequences) -> None:
 
 
 def _open_heldout(key: str, folder: str, train: Sequences, completions_only: bool) -> Sequences:
-    heldout = _open(key, folder, completions_only)
+    heldout = open_like(key, folder, train, completions_only=completions_only)
     if heldout.has_text_of(train):
         raise InputError(
             f"{key} holds the same text as data.train. The loss on {folder} is released without noise, so it must "
             f"be other, public text. Prepare some, or set {key}=null."
         )
-    if (heldout.tokenizer.identity, heldout.sequence_length) != (train.tokenizer.identity, train.sequence_length):
+    return heldout
+
+
+def open_like(key: str, folder: str, train: Sequences, *, completions_only: bool) -> Sequences:
+    """Other text for the same model as the training data."""
+    text = _open(key, folder, completions_only)
+    if (text.tokenizer.identity, text.sequence_length) != (train.tokenizer.identity, train.sequence_length):
         raise InputError(
             f"{key} ({folder}) has another tokenizer or sequence length than data.train. "
             f"Prepare it with the same --tokenizer, and --seq-len {train.sequence_length}."
         )
-    if completions_only and not heldout.has_prompts:
+    if completions_only and not text.has_prompts:
         _log.warning("%s has no prompts, so the loss on %s is on all its tokens.", key, folder)
-    return heldout
+    return text
 
 
 def may_score(heldout: Sequences, data: Sequences, folder: RunFolder) -> bool:

@@ -16,12 +16,12 @@ from vaultgemma.data.stages.group import Run
 from vaultgemma.data.stages.job import Job
 from vaultgemma.data.stages.workers import Workers
 from vaultgemma.errors import RunError
+from vaultgemma.privacy import statement
 from vaultgemma.storage import buckets, files
 
 _RECORDS_PER_SHARD = 2**18
 _SEQUENCES_PER_DIGEST = 2**22  # One SHA-256 of trillions of tokens would take a single task many hours.
 _TOKENS_AT_A_TIME = 2**20
-_PRIVATE_TOKENIZER = "The tokenizer was trained on the training text, which it quotes."
 
 
 class Stretch(NamedTuple):
@@ -65,7 +65,7 @@ def write_all(workers: Workers, runs: list[Run], cleaned: list[dict[str, Any]], 
         "unprompted_digest": f"{sum(part['unprompted_digest'] for part in cleaned) % 2**256:064x}",
         "records_per_shard": _RECORDS_PER_SHARD,
         "split": dataclasses.asdict(job.split) if job.split else None,
-        "not_private": [_PRIVATE_TOKENIZER] if in_tokenizer else [],
+        "not_private": [statement.PRIVATE_TOKENIZER] if in_tokenizer else [],
     }
 
 

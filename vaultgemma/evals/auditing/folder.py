@@ -13,6 +13,7 @@ import numpy as np
 
 from vaultgemma.checkpoints import checkpoint
 from vaultgemma.checkpoints.folder import RunFolder
+from vaultgemma.data import public
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
@@ -147,7 +148,8 @@ def _real_data(config: AuditConfig) -> Sequences | None:
 
 def _shape(config: AuditConfig, real: Sequences | None) -> writing.Shape:
     if real is not None:
-        return writing.Shape(real.tokenizer, real.sequence_length, real.unit, tuple(real.not_private))
+        reasons = public.not_private(real.not_private, real.sources)
+        return writing.Shape(real.tokenizer, real.sequence_length, real.unit, tuple(reasons))
     tokenizer = origin.read(source).tokenizer if (source := config.train.init_from) else ByteTokenizer()
     return writing.Shape(tokenizer, config.model.sequence_length, "sequence")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from vaultgemma.errors import InputError, check_range
-from vaultgemma.train.settings import RunConfig, TrackingConfig
+from vaultgemma.train.settings import PublicConfig, RunConfig, TrackingConfig
 
 FEWEST_CANARIES = 50
 
@@ -39,3 +39,8 @@ class AuditConfig(RunConfig):
         super().__post_init__()
         if self.tracking != TrackingConfig():
             raise InputError("An audit has no use for the section tracking. Leave it out.")
+        if self.data.public is not None or self.public != PublicConfig():
+            raise InputError(
+                "An audit makes only private steps. Leave out data.public and the section public. To audit from the "
+                "weights that they give, make the run with train.stop_after=0, and name it as train.init_from."
+            )
