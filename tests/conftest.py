@@ -73,7 +73,7 @@ def compiled_steps():
     fit_run, steps = memory.fit_run, {}
 
     def remembered(config, mechanism, *rest):
-        of_any_data = dataclasses.replace(mechanism, unit="", dataset_size=2**50, delta=0.5)
+        of_any_data = dataclasses.replace(mechanism, unit="", dataset_size=2**50, delta=0.5, paddings=())
         speed = config.train.microbatch_size, config.train.clipping
         raw = config.debug.raw_metrics or config.debug.nan_check
         key = (config.model, config.optimizer, of_any_data, mechanism.max_batch_size, speed, raw, *rest)

@@ -29,6 +29,7 @@ ARGUMENTS = {
     "--prompt-end": "reading.prompt_end",
     "--prompt-field": "reading.prompt_field",
     "--public": "public=True",
+    "--public-count": "public_count=True",
     "--ray": "ray_address",
     "--seq-len": "sequence_length",
     "--recover": "recover=True",

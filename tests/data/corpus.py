@@ -21,7 +21,13 @@ def write_notes(path, notes):
 
 
 def prepared(inputs, out, unit="sequence", **options):
-    options = {"sequence_length": 32, "tokenizer": ByteTokenizer(), "workers": 1} | options
+    """Users keep their exact number, unless `public_count=False` is given."""
+    options = {
+        "sequence_length": 32,
+        "tokenizer": ByteTokenizer(),
+        "workers": 1,
+        "public_count": unit == "user",
+    } | options
     return prepare(inputs, out, unit=unit, user_field="user" if unit == "user" else None, **options)
 
 

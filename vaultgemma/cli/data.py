@@ -85,6 +85,15 @@ def prepare(
     allow_private_tokenizer: Annotated[
         bool, typer.Option("--allow-private-tokenizer", help="Accept one that was trained on the inputs. NOT PRIVATE.")
     ] = False,
+    declared_units: Annotated[
+        int | None, typer.Option(help="Hide who is present at no cost in ε: pad to this bound, known without the data.")
+    ] = None,
+    count_epsilon: Annotated[
+        float | None, typer.Option(help="The ε of the random padding that hides who is present. For users, 0.1.")
+    ] = None,
+    public_count: Annotated[
+        bool, typer.Option("--public-count", help="Disclose the exact number of users, and so who is present.")
+    ] = False,
     budget: Annotated[float | None, typer.Option(help="A cap on the total ε of all runs on this data.")] = None,
     budget_delta: Annotated[
         float | None, typer.Option(help="The cap's δ. By default the first run's, and at most 1e-5.")
@@ -120,7 +129,10 @@ def prepare(
 ) -> None:
     """Filter, redact and tokenize text, and pack it into the units that `train` samples."""
     from vaultgemma.data import prepare as preparation
+    from vaultgemma.data.sequences import read_manifest
+    from vaultgemma.data.stages import padding
     from vaultgemma.data.stages.card import CARD_NAME
+    from vaultgemma.storage import files
 
     reading = _read_config(encoding, skip_broken, delimiter, header_line, no_quotes, split, max_record_chars)
     if prompt_end:
@@ -141,6 +153,9 @@ def prepare(
         weights=weight or None,
         allow_private_tokenizer=allow_private_tokenizer,
         public=public,
+        declared_units=declared_units,
+        count_epsilon=count_epsilon,
+        public_count=public_count,
         budget=budget,
         budget_delta=budget_delta,
         account=account,
@@ -161,6 +176,8 @@ def prepare(
             lines.append(f"{title}: {listed}.")
     if aside := prepared.validation:
         lines.append(f"Set {aside.units:,} {aside.unit}s ({aside.tokens:,} tokens) aside, in {validation_out}.")
+    if declared_units or count_epsilon or (unit == "user" and not public):
+        lines.append(padding.in_words(read_manifest(files.stored_path(out))))
     lines.append(f"The data card is {out.rstrip('/')}/{CARD_NAME}.")
     show(as_json, dataclasses.asdict(prepared), "\n".join(lines))
 

@@ -15,10 +15,11 @@ from vaultgemma.data import accounts, reuse
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.filters.settings import FilterConfig
 from vaultgemma.data.public import declare
+from vaultgemma.data.sequences import read_manifest
 from vaultgemma.data.sources import own_fields
 from vaultgemma.data.sources.inputs import Inputs, find_by_input, listed
 from vaultgemma.data.sources.record import ReadConfig
-from vaultgemma.data.stages import card, clean, deduplicate, group, parts, read, write
+from vaultgemma.data.stages import card, clean, deduplicate, group, padding, parts, read, write
 from vaultgemma.data.stages.job import Job, check_can_write, remove_work, working
 from vaultgemma.data.stages.workers import Workers
 from vaultgemma.data.tokenizer import Tokenizer
@@ -34,7 +35,7 @@ _IDS_ARE_KEPT = "Ids are kept as they are, without redaction. The data card list
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """As private as the text: only the number of units is ever disclosed."""
+    """As private as the text. Runs disclose only the number of units, with any blanks that hide it."""
 
     documents_read: int
     documents_kept: int
@@ -43,7 +44,7 @@ class Prepared:
     tokens: int
     fingerprint: str
     unit: str = "sequence"
-    units: int = 0
+    units: int = 0  # The true number, without blanks.
     empty_units: int = 0  # They are counted among the units.
     redactions: dict[str, int] = field(default_factory=dict)
     validation: "Prepared | None" = None  # The same for the units that were set aside.
@@ -66,6 +67,9 @@ def prepare(
     weights: Sequence[float] | None = None,
     allow_private_tokenizer: bool = False,
     public: bool = False,
+    declared_units: int | None = None,
+    count_epsilon: float | None = None,
+    public_count: bool = False,
     budget: float | None = None,
     budget_delta: float | None = None,
     account: str | Path | None = None,
@@ -98,6 +102,9 @@ def prepare(
         weights: Each input's share of the mix. Without them, all of every input is kept.
         allow_private_tokenizer: Accept a tokenizer that was trained on the inputs. No run on them is then private.
         public: Declare that nothing in the inputs needs protection.
+        declared_units: Hide the number of users or documents by padding to this bound, known without the data.
+        count_epsilon: The ε of a random padding, which private users get by default, at 0.1.
+        public_count: Let runs disclose the exact number of users, and so who is present.
         budget: A cap on the total ε of all runs and scores on this data.
         budget_delta: The δ of that cap. By default it is the first run's, and at most 1e-5.
         account: A prepared folder with the same people, to share its account, or a place to keep the account in.
@@ -118,6 +125,14 @@ def prepare(
     benchmarks = [decontaminate] if isinstance(decontaminate, str | Path) else decontaminate
     filters = _filter_config(filters)
     filters = filters.settled(unit or "sequence", has_prompts=first.has_prompts, has_benchmarks=bool(benchmarks))
+    hiding = padding.asked(
+        unit or "sequence",
+        declared_units=declared_units,
+        count_epsilon=count_epsilon,
+        public_count=public_count,
+        public=public,
+        has_weights=weights is not None,
+    )
     terms = accounts.Terms(budget, budget_delta, account)
     terms.check(is_public=public)
     tokenizer = _load_tokenizer(tokenizer)
@@ -139,6 +154,7 @@ def prepare(
         unit=unit or "sequence",
         only_text=unit is None and not public,
         sequence_length=sequence_length,
+        hiding=hiding,
     )
     jobs = parts.jobs_of(job, validation, aside)
     found_before = [job for job in jobs if reuse.is_noted(job.out)]
@@ -168,6 +184,8 @@ def prepare(
         with contextlib.suppress(OSError):  # The folder may be read-only by now.
             remove_work(job)
         _log.info("%s already holds these records, prepared in this way. It is left as it is.", job.out)
+        if hiding and not read_manifest(job.out).get("paddings"):
+            _log.warning("It is older than padding, and does not hide who is present. For that, prepare a new folder.")
     prepared, *set_aside = (results[job.out] for job in jobs)
     return dataclasses.replace(prepared, validation=next(iter(set_aside), None))
 
@@ -193,9 +211,9 @@ def _run_stages(
     job = workers.job
     settings = reuse.settings_of(job)
     documents_read = sum(piece.documents for piece in pieces)
-    shares = read.wanted_shares(workers, pieces)
+    shares, coins = read.wanted_shares(workers, pieces)
 
-    tasks = [(piece.name, shares[piece.input], documents_read) for piece in pieces]
+    tasks = [(piece.name, shares[piece.input], coins, documents_read) for piece in pieces]
     cleaned = workers.run("Filtering", clean.clean, tasks)
     records = sum(part["exact_digest"] for part in cleaned)
     for other in found_before:
@@ -221,7 +239,8 @@ def _run_stages(
         dropped=dropped,
         redactions=_total([part["redactions"] for part in cleaned]),
         empty_units=sum(run.empty_units for run in runs),
-        **{name: manifest[name] for name in ("unit", "units", "sequences", "tokens", "fingerprint")},
+        units=manifest.get("stored_units", manifest["units"]),
+        **{name: manifest[name] for name in ("unit", "sequences", "tokens", "fingerprint")},
     )
     counts = dataclasses.asdict(prepared)
     del counts["validation"]

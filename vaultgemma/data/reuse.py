@@ -13,6 +13,7 @@ from typing import Any
 from vaultgemma.data.sequences import MANIFEST, Sequences
 from vaultgemma.data.stages.job import Job
 from vaultgemma.errors import InputError
+from vaultgemma.privacy.options import presence
 from vaultgemma.storage import files
 
 FILE_NAME = "preparation.json"  # As private as the text, like the data card.
@@ -37,6 +38,7 @@ def settings_of(job: Job) -> dict[str, Any]:
         "--weight": [job.weights, job.input_of] if job.weights else None,
         "--allow-private-tokenizer": job.allow_private_tokenizer,
         "--public": job.public,
+        **_hiding_of(job),
         "--validation": dataclasses.asdict(job.split) if job.split else None,
         "fields for each input": job.own_fields or None,
     }
@@ -44,6 +46,16 @@ def settings_of(job: Job) -> dict[str, Any]:
         flag = "--no-quotes" if name == "quotes" else f"--{name.replace('_', '-')}"
         settings[flag] = value
     return json.loads(json.dumps(settings, default=str))  # As they will be read back: a tuple becomes a list.
+
+
+def _hiding_of(job: Job) -> dict[str, Any]:
+    """None for a default, which is all that a folder from before these flags has."""
+    declared, epsilon = (job.hiding.declared_units, job.hiding.epsilon) if job.hiding else (None, None)
+    return {
+        "--declared-units": declared,
+        "--count-epsilon": None if (job.unit, epsilon) == ("user", presence.EPSILON) else epsilon,
+        "--public-count": job.hiding is None and job.unit == "user" and not job.public,
+    }
 
 
 def note(folder: Path, data_id: str, settings: dict[str, Any], exact_digest: int, result: dict[str, Any]) -> None:
@@ -66,7 +78,10 @@ def earlier_result(job: Job, exact_digest: int | None = None) -> dict[str, Any]:
         raise _refusal(job, str(error)) from None
     if record["data_id"] != Sequences(folder).id:
         raise _refusal(job, f"its {FILE_NAME} is another folder's")
-    differing = [flag for flag, value in settings_of(job).items() if record["settings"].get(flag) != value]
+    asked = settings_of(job)
+    # A folder from before padding has its exact count, and stays for the command that made it and for one that says so.
+    noted = {"--public-count": asked["--public-count"]} | record["settings"]
+    differing = [flag for flag, value in asked.items() if noted.get(flag) != value]
     if differing:
         raise _refusal(job, f"was not prepared with the same {' and '.join(differing)}")
     if exact_digest is not None and record["records"] != f"{exact_digest:x}":

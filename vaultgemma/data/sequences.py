@@ -41,9 +41,7 @@ class Source:
         self.folder, self.manifest = folder, manifest
         self.id: str = manifest["id"]
         self.units: int = manifest["units"]
-        self._stored_units: int = manifest.get(
-            "stored_units", self.units
-        )  # Private. Blanks follow, without records.
+        self._stored_units: int = manifest.get("stored_units", self.units)  # Private. Blanks follow them.
         self.stretches = np.array([((0, self.units), (0, manifest["sequences"]))], STRETCH)
         self.is_mixed_as_public = False
         self._is_copied = False

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 from typing import Any
 
+from vaultgemma.data.stages import padding
 from vaultgemma.data.stages.job import Job
 from vaultgemma.runtime.markup import in_markdown
 from vaultgemma.storage import files
@@ -26,10 +27,13 @@ def write_card(
     for number, own in job.own_fields.items():
         settings |= {f"{key} of input {number}": value for key, value in own.items()}
     totals = [(name.replace("_", " "), count) for name, count in counts.items() if isinstance(count, int)]
+    disclosed = f"the number of {job.unit}s."
+    if job.hiding:
+        disclosed = f"the padded number of {job.unit}s, {manifest['units']:,}. {padding.in_words(manifest)}"
     sections = [
         "# Data card",
         f"Prepared data `{manifest['id']}`, with the **{job.unit}** as the unit of privacy. This card is as private as "
-        f"the text: a run discloses only that id and the number of {job.unit}s.",
+        f"the text: a run discloses only that id and {disclosed}",
         *(f"**A run that trains on this data is not private.** {reason}" for reason in manifest["not_private"]),
         _table("Inputs", ("Input", "Files", "Weight", "Share kept by mixing"), _input_rows(job, inputs, shares)),
         *_filters_not_run(job),

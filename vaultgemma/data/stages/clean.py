@@ -25,8 +25,8 @@ class Kept(NamedTuple):
     redactions: Mapping[str, int] = {}
 
 
-def clean(job: Job, number: int, name: str, share: float, in_all: int) -> dict[str, Any]:
-    """Store the tokens of the piece `name`, of which mixing keeps `share`, and return its counts.
+def clean(job: Job, number: int, name: str, share: float, coins: str, in_all: int) -> dict[str, Any]:
+    """Store the tokens of the piece `name`, of which mixing keeps `share` by `coins`, and return its counts.
 
     `in_all` is the number of documents in all the pieces.
 
@@ -50,7 +50,7 @@ def clean(job: Job, number: int, name: str, share: float, in_all: int) -> dict[s
         if document.key == read.NOBODY:
             dropped[f"broken_{document.broken}"] += 1
             continue
-        if not read.is_chosen(document.key, share):
+        if not read.is_chosen(document.key, share, coins):
             dropped["mixing"] += 1
             continue
         chosen += document.characters if job.unit == "sequence" else 1

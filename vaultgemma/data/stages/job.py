@@ -24,6 +24,7 @@ from vaultgemma.data.filters.settings import FilterConfig
 from vaultgemma.data.sources.inputs import Source
 from vaultgemma.data.sources.reading import is_tokenized
 from vaultgemma.data.sources.record import ReadConfig
+from vaultgemma.data.stages.padding import Hiding
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.data.validation import Split
 from vaultgemma.errors import InputError, RunError
@@ -58,6 +59,7 @@ class Job:
     unit: str
     only_text: bool  # No unit was chosen, so a record with other fields is refused.
     sequence_length: int
+    hiding: Hiding | None = None  # How the number of units is hidden, if it is.
     split: Split | None = None  # Which part it makes, if units are set aside for validation.
     read_by: Path | None = None  # The other part's tables, which hold the text: a pipe can be read only once.
 

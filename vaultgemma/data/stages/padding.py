@@ -92,10 +92,12 @@ def _check_bound(bound: int, unit: str, units: int) -> None:
         _log.warning(for_caller(words))
 
 
-def in_words(unit: str, units: int, paddings: tuple[Padding, ...]) -> str:
-    """What a run on the folder discloses. `units` includes the blanks."""
-    if not paddings:
-        return f"Runs disclose the number of {unit}s exactly."
-    cost = sum(padding.epsilon for padding in paddings)
-    paid = f"That takes {cost:g} of a run's ε" if cost else "That costs no ε"
-    return f"Blank {unit}s pad their number to {units:,}, which is all that runs disclose. {paid}."
+def in_words(manifest: dict[str, Any]) -> str:
+    """What runs on a prepared folder disclose of its number of units."""
+    unit = manifest["unit"]
+    if not manifest.get("paddings"):
+        return f"Runs disclose the number of {unit}s exactly, and so do not hide who is present."
+    padding = Padding(**manifest["paddings"][0])
+    blanks = "A random number of blank {}s hides their number" if padding.delta else "Blank {}s fill the declared bound"
+    cost = f"for {padding.epsilon:g} of a run's ε" if padding.epsilon else "at no cost in ε"
+    return f"{blanks.format(unit)}, {cost}."

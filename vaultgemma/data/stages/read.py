@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 import logging
+import secrets
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,11 +16,12 @@ import numpy as np
 from vaultgemma.data.provenance import Provenance, ShortLines
 from vaultgemma.data.sources import reading
 from vaultgemma.data.sources.record import Broken
+from vaultgemma.data.stages import padding
 from vaultgemma.data.stages.job import Job
 from vaultgemma.data.stages.shuffle import Scattered, Shuffle, Slice
 from vaultgemma.data.stages.workers import Workers
 from vaultgemma.data.tokenizer import PieceTokenizer
-from vaultgemma.errors import InputError
+from vaultgemma.errors import InputError, for_caller
 from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)
@@ -30,6 +32,10 @@ _PIECES_PER_PART = 8  # Of a large file, which is opened again for each part.
 _PER_DOCUMENT = 256  # What its keys and sketch take, so that a piece of short documents is not too many.
 _PER_ID = 4  # Characters.
 _MEMBER = np.dtype([("key", "<u8"), ("input", "<i8")])
+_ROUGH_WEIGHTS = (
+    "An input is so small that the noise which hides its size moves its share by over a fifth. For closer shares, "
+    "prepare again with a larger --count-epsilon, or with --public-count."
+)
 
 _Part = tuple[int, range | None]  # The number of a source, and some of its records or all.
 
@@ -203,26 +209,36 @@ def check_tokenizer_allowed(job: Job, finding: str) -> None:
         )
 
 
-def wanted_shares(workers: Workers, pieces: list[Piece]) -> list[float]:
-    """How much of each input to keep, for the largest mix that has the weights' proportions.
+def wanted_shares(workers: Workers, pieces: list[Piece]) -> tuple[list[float], str]:
+    """How much of each input to keep, for the largest mix that has the weights' proportions, and the coins' key.
 
     Guarantee: unless the sequence is the unit, this counts units and reads no text, so blanking one changes nothing.
+    Where their number is hidden, removing one changes only a noisy size, which is paid for.
     """
     job = workers.job
     if job.weights is None:
-        return [1.0]
-    if job.unit == "user":
+        return [1.0], ""
+    sizes = in_all = _sizes(job, pieces, len(job.weights))
+    if job.unit == "user" or job.hiding:
         members = Shuffle.by_hash("members", _MEMBER, sum(piece.documents for piece in pieces), task_bytes(job))
-        listed = workers.run("Listing users", list_users, [(members, piece.name, piece.input) for piece in pieces])
-        parts = members.finish(workers, "Listing users", listed)
-        sizes = np.sum(workers.run("Counting users", count_users, [(members, part) for part in parts]), axis=0)
+        listed = workers.run("Listing units", list_units, [(members, piece.name, piece.input) for piece in pieces])
+        parts = members.finish(workers, "Listing units", listed)
+        sizes = np.sum(workers.run("Counting units", count_units, [(members, part) for part in parts]), axis=0)
         job.discard(members.kind)
-    else:
-        sizes = _sizes(job, pieces, len(job.weights))
-    if not sizes.all():
-        raise InputError(f"Input {np.argmin(sizes) + 1} is empty, so no mix has its weight. Leave it out.")
+    if not (present := in_all if job.hiding else sizes).all():
+        raise InputError(f"Input {np.argmin(present) + 1} is empty, so no mix has its weight. Leave it out.")
+    coins = ""
+    if job.hiding:  # As a task, whose result is kept: a resumed job must not draw again.
+        ((noisy, coins),) = workers.run("Weighing", draw_secrets, [(job.hiding, sizes.tolist())], here=True)
+        if np.any(np.abs(np.array(noisy) - sizes) > 0.2 * sizes):
+            _log.warning(for_caller(_ROUGH_WEIGHTS))
+        sizes = np.array(noisy)
     wanted = np.array(job.weights) / sizes
-    return (wanted / wanted.max()).tolist()
+    return (wanted / wanted.max()).tolist(), coins
+
+
+def draw_secrets(job: Job, _number: int, hiding: padding.Hiding, sizes: list[int]) -> tuple[list[float], str]:
+    return padding.noisy_sizes(hiding, job.unit, sizes), secrets.token_hex(32)
 
 
 def kept_shares(job: Job, pieces: list[Piece], wanted: list[float], chosen: list[int]) -> list[float]:
@@ -244,15 +260,19 @@ def _sizes(job: Job, pieces: list[Piece], inputs: int) -> np.ndarray:
     return np.bincount([piece.input for piece in pieces], amounts, inputs)
 
 
-def is_chosen(key: int, share: float) -> bool:
-    """Guarantee: all of a unit's documents in one input are chosen together."""
+def is_chosen(key: int, share: float, coins: str) -> bool:
+    """Guarantee: all of a unit's documents in one input are chosen together. With `coins`, nobody can tell whose."""
+    if coins:
+        key = int.from_bytes(hashlib.blake2b(key.to_bytes(8), key=bytes.fromhex(coins), digest_size=8).digest())
     return key % 2**32 < share * 2**32  # The high bits decide a unit's partition.
 
 
-def list_users(job: Job, number: int, members: Shuffle, name: str, input_number: int) -> Scattered:
+def list_units(job: Job, number: int, members: Shuffle, name: str, input_number: int) -> Scattered:
     keys = {document.key for document in documents_of(job, name)} - {NOBODY}
+    if job.hiding and job.split:  # The other part's units have paid nothing for this part's noisy sizes.
+        keys = {key for key in keys if job.split.takes(job.unit, key, "")}
     return members.scatter(job, number, np.array([(key, input_number) for key in sorted(keys)], _MEMBER))
 
 
-def count_users(job: Job, _number: int, members: Shuffle, part: list[Slice]) -> list[int]:
+def count_units(job: Job, _number: int, members: Shuffle, part: list[Slice]) -> list[int]:
     return np.bincount(np.unique(members.gather(job, part))["input"], minlength=len(job.weights or ())).tolist()

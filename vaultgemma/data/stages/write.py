@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vaultgemma.data import passages, sequences, shards
-from vaultgemma.data.stages import clean, group
+from vaultgemma.data.stages import clean, group, padding
 from vaultgemma.data.stages.group import Run
 from vaultgemma.data.stages.job import Job
 from vaultgemma.data.stages.workers import Workers
@@ -39,6 +39,7 @@ def write_all(workers: Workers, runs: list[Run], cleaned: list[dict[str, Any]], 
     tokens, count, units, _ = np.sum(runs, axis=0).tolist()
     if job.unit == "sequence":
         count = units = -(-tokens // job.sequence_length)
+    counted = padding.padded(job.hiding, job.unit, units, has_weights=job.weights is not None)
     tasks = [("digest", 0, stretch) for stretch in _stretches(job, runs, "sequences", _SEQUENCES_PER_DIGEST)]
     for kind in ["sequences"] if job.unit == "sequence" else ["sequences", "units"]:
         tasks += [(kind, *shard) for shard in enumerate(_stretches(job, runs, kind, _RECORDS_PER_SHARD))]
@@ -53,7 +54,7 @@ def write_all(workers: Workers, runs: list[Run], cleaned: list[dict[str, Any]], 
         "group_key": secrets.token_hex(32),
         "has_account": not job.public,
         "unit": job.unit,
-        "units": units,
+        **counted,
         "sequence_length": job.sequence_length,
         "tokenizer": job.tokenizer.identity,
         "dtype": job.dtype,
