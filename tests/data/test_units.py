@@ -128,7 +128,7 @@ def test_python_gives_records_and_fields_in_either_place(tmp_path):
     options["reading"] = ReadConfig(text_field="deid", user_field="pid")
     with pytest.raises(InputError, match='Pass `unit="user"`'):
         prepare(rows, tmp_path / "out", **options)
-    prepare(iter(rows), tmp_path / "out", unit="user", **options)
+    prepare(iter(rows), tmp_path / "out", unit="user", public_count=True, **options)
     assert sorted(units_of(tmp_path / "out")) == [["a", "c"], ["b"]]
     with pytest.raises(InputError, match=r"other fields \('pid', 'deid'\)"):
         prepare(rows, tmp_path / "other", sequence_length=8, tokenizer="bytes")

@@ -31,7 +31,7 @@ def inputs(tmp_path, monkeypatch):
 
 
 def arguments(inputs, out):
-    flags = "--seq-len 32 --tokenizer bytes --unit user --user-field user" + " --weight 1" * len(inputs)
+    flags = "--seq-len 32 --tokenizer bytes --unit user --user-field user --public-count" + " --weight 1" * len(inputs)
     return ["prepare", *inputs, "--out", out, *flags.split()]
 
 

@@ -54,7 +54,7 @@ class Source:
         return [np.frombuffer(record, self.manifest["dtype"]) for record in self._records("sequences", indices)]
 
     def spans(self, units: np.ndarray) -> np.ndarray:
-        """Guarantee: a blank owns no sequence. It costs a read like any unit, or a step's time would count the blanks."""
+        """Guarantee: a blank owns no sequence. It costs a read like any unit, or a step's time would count blanks."""
         if "units" in self.shards:
             records = self._records("units", np.minimum(units, self._stored_units - 1))
             spans = np.frombuffer(b"".join(records), SPAN).copy()
