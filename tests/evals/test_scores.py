@@ -90,8 +90,8 @@ def test_a_cap_refuses_an_exact_loss_and_a_score_too_many(folder):
 
 
 def test_the_command_shows_no_count_and_marks_an_exact_loss(folder, ask, call):
-    run = STORED / "run"
-    users = folder(tokenizer=run)
+    run = STORED / "adamw"
+    users = folder(tokenizer=run, sequence_length=8)
     shown = ask(f"eval {run} --data {users} --epsilon 8")
     assert set(shown) == {"loss", "interval", "clipped_to", "epsilon", "delta", "unit"}
     assert "as private as the text" in call(f"eval {run} --data {users}")[1]

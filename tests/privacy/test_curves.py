@@ -6,13 +6,14 @@ import functools
 import jax
 import numpy as np
 import pytest
+from scipy import linalg
 
 from tests import small
 from tests.small import MODEL, flat
 from tests.train.stepping import take_step
 from vaultgemma.model import decoder
-from vaultgemma.privacy.mechanism import Curves
-from vaultgemma.privacy.options import curves
+from vaultgemma.privacy.mechanism import Curves, Mechanism, Phase
+from vaultgemma.privacy.options import bands, curves
 
 SETTINGS = Curves(share=0.6, max_loss=10.0)
 
@@ -62,3 +63,18 @@ def test_the_curves_leave_the_step_with_the_full_noise():
 def test_a_reading_stays_in_its_range_or_is_absent():
     assert curves.read(np.array([1.0, 5, -5]), SETTINGS) == {"train_loss": 10, "clipped_share": 0}
     assert curves.read(np.array([-1.0, 0, 0]), SETTINGS) == {"train_loss": None, "clipped_share": None}
+
+
+@pytest.mark.parametrize(("band_count", "earlier", "steps"), [(1, 0, 6), (8, 0, 6), (8, 24, 1), (8, 10, 20)])
+def test_the_intervals_cover_95_in_100(band_count, earlier, steps):
+    phases = tuple(Phase(batch_size=200, max_batch_size=None, noise_multiplier=noise, steps=15) for noise in (2, 5))
+    plan = Mechanism(unit="user", dataset_size=10**4, clip_norm=0.5, delta=1e-5, phases=phases, curves=SETTINGS)
+    plan = dataclasses.replace(plan, strategy=bands.strategy(band_count))
+    draws, trials = range(earlier + steps), 1000
+    strategy = linalg.toeplitz(np.pad(plan.strategy, (0, 30))[: len(draws)], np.zeros(len(draws)))
+    noise = np.linalg.solve(strategy, np.random.default_rng(0).normal(size=(trials, len(draws), curves.SIZE)))
+    noise *= [[plan.phase(draw).noise_multiplier * 0.5] for draw in draws]
+    exact = np.asarray(curves.summed(np.full(200, 2.0), np.arange(200) < 120, np.ones(200, bool), 0.5, SETTINGS))
+    rows = [curves.row([(200, sums / 200) for sums in exact + own[earlier:]], plan, draws) for own in noise]
+    for name, truth in (("train_loss", 2.0), ("clipped_share", 0.6)):
+        assert 0.93 <= np.mean([row[f"{name}_low"] <= truth <= row[f"{name}_high"] for row in rows]) <= 0.97

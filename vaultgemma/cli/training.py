@@ -190,6 +190,13 @@ def _outcome(result: "Result", *more: str, stop_after: int | None = None) -> str
             f", from {result.first_heldout_loss:.3f} before the {'private steps' if result.private else 'first step'}"
         )
     loss = [] if result.heldout_loss is None else [f"Held-out loss: {result.heldout_loss:.3f} nats per token{before}."]
+    if result.validation_interval:
+        least, most = result.validation_interval
+        loss.append(
+            f"Validation loss: {result.validation_loss:.3f} nats per token, and with 95% confidence between "
+            f"{least:.3f} and {most:.3f}. The run's scores cost the units set aside ε = "
+            f"{format_epsilon(result.validation_epsilon)}."
+        )
     if result.best_step not in (None, result.step):
         loss.append(f"It was lower at step {result.best_step:,}. To use that model, name it as {result.run_dir}@best.")
     lines = [f"\n{_saved(result)} {ending}", *loss, *more]

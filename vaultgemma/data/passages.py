@@ -45,9 +45,12 @@ def table(documents: Iterable[str], users: Iterable[tuple[str, int]] = ()) -> np
     return merged(np.concatenate([found[found["characters"] >= LEAST_CHARS], people]))
 
 
+def users_in(table: np.ndarray) -> np.ndarray:
+    return table["digest"][table["characters"] == 0]
+
+
 def share_a_user(first: np.ndarray, second: np.ndarray) -> bool:
-    ours, theirs = (table["digest"][table["characters"] == 0] for table in (first, second))
-    return bool(len(np.intersect1d(ours, theirs, assume_unique=True)))
+    return bool(len(np.intersect1d(users_in(first), users_in(second), assume_unique=True)))
 
 
 def merged(rows: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Prepared data that its owner has declared public, and the checks that it must pass to be used without noise."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from vaultgemma.data import passages
 from vaultgemma.data.sequences import Sequences, Source, is_same_text
+from vaultgemma.data.validation import are_two_parts
 from vaultgemma.errors import InputError
 from vaultgemma.privacy import statement
 from vaultgemma.storage import files
@@ -15,6 +17,7 @@ from vaultgemma.storage import files
 _NAME = "public.json"
 _VERSION = 1
 _MOST_TOKENS_DECODED = 2**22
+_MOST_SHARED_BY_OTHERS = 0.2  # Of the text. Different users share forms and quotations.
 
 
 def declare(folder: str | Path) -> None:
@@ -80,11 +83,36 @@ def check_heldout(heldout: Sequences) -> None:
 
 
 def shares_text(heldout: Sequences, private: Sequences) -> bool:
-    """Whether a source of each was prepared from the same documents, or shares a distinctive one or many lines."""
+    """Whether a source of each has the same documents, or shares a distinctive one, many lines or a user."""
     if heldout.has_text_of(private):
         return True
-    held = [passages_of(source) for source in heldout.sources]
-    return any(passages.overlap(ours, theirs) for theirs in map(passages_of, private.sources) for ours in held)
+    held = {source: passages_of(source) for source in heldout.sources}
+    for source in private.sources:
+        theirs, is_protected = passages_of(source), not is_public(source)
+        for own, ours in held.items():
+            if is_protected and passages.share_a_user(ours, theirs):
+                return True
+            if (is_protected or not are_two_parts(own.manifest, source.manifest)) and passages.overlap(ours, theirs):
+                return True
+    return False
+
+
+def shared_units(validation: Sequences, training: Sequences) -> str | None:
+    """What shows that two private folders have a unit in common, in words, if anything does."""
+    if validation.has_text_of(training):
+        return "its input"
+    for own, source in itertools.product(validation.sources, training.sources):
+        if are_two_parts(own.manifest, source.manifest):
+            continue
+        ours, theirs = passages_of(own), passages_of(source)
+        if passages.share_a_user(ours, theirs):
+            return "users"
+        if len(passages.users_in(ours)) and len(passages.users_in(theirs)):
+            if passages.shared_share(ours, theirs) > _MOST_SHARED_BY_OTHERS:
+                return "much of its text"
+        elif passages.overlap(ours, theirs):
+            return "documents or lines"
+    return None
 
 
 def protected_source_sharing(text: Sequences, data: Sequences) -> Source | None:
@@ -94,7 +122,8 @@ def protected_source_sharing(text: Sequences, data: Sequences) -> Source | None:
         theirs = passages_of(source)
         for own, ours in tables:
             is_same = own.id == source.id or is_same_text(own.manifest, source.manifest)
-            if is_same or passages.overlap(ours, theirs) or passages.overlap(theirs, ours):
+            is_shared = passages.share_a_user(ours, theirs) or passages.overlap(ours, theirs)
+            if is_same or is_shared or passages.overlap(theirs, ours):
                 return source
     return None
 

@@ -32,6 +32,7 @@ _PATHS = (
     "data.account",
     "data.public",
     "public.dir",
+    "data.validation",
     "train.init_from",
     "tracking.benchmark_files",
 )

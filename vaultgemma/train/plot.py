@@ -1,4 +1,4 @@
-"""loss.png: the held-out losses of the weights that a run descends from.
+"""loss.png: the losses of the weights that a run descends from. Those with noise have their intervals.
 
 The picture carries its own points, thinned, so that a later start reads only the rows that came after them.
 """
@@ -12,14 +12,22 @@ from typing import Any
 from vaultgemma.storage import files
 
 LOSS = "heldout_loss"  # The name of data.heldout's loss in a row. Those of data.heldout_sets add a slash and theirs.
+_NOISY = {"train_loss": "training, with 95% interval", "validation_loss": "validation, with 95% interval"}
+_ENDS = ("_low", "_high")  # After a name, those of its interval, which are kept as curves of their own.
 _MOST_POINTS = 400  # Of one curve.
+_MOST_BARS = 10  # More intervals than these are drawn as a band.
 _NOTE = "vaultgemma points 1"
 
 Curves = dict[str, dict[int, float]]  # Each one's losses by step, in ascending order.
 
 
 def losses_in(row: dict[str, Any]) -> dict[str, float]:
-    return {name: loss for name, loss in row.items() if name.partition("/")[0] == LOSS and isinstance(loss, float)}
+    names = [name for name in row if name.partition("/")[0] == LOSS]
+    for name in _NOISY:
+        # Rows from before there were intervals are left out, or their noise would pass for the loss.
+        if all(isinstance(row.get(name + end), float) for end in ("", *_ENDS)):
+            names += [name + end for end in ("", *_ENDS)]
+    return {name: row[name] for name in names if isinstance(row[name], float)}
 
 
 def extend(curves: Curves, rows: list[dict[str, Any]]) -> None:
@@ -43,18 +51,28 @@ def read(path: Path) -> tuple[Curves, int]:
 
 
 def draw(path: Path, curves: Curves, through: int, title: str) -> None:
-    from matplotlib.figure import Figure  # Late: a run without held-out data draws nothing.
+    from matplotlib.figure import Figure  # Late: a run without losses draws nothing.
     from matplotlib.ticker import MaxNLocator
 
     points = {name: _thinned(curve) for name, curve in curves.items() if curve}
     figure = Figure(figsize=(7, 4))
     axes = figure.add_axes((0.11, 0.12, 0.86, 0.8))
-    for name, pairs in points.items():
-        label = name.partition("/")[2] or "data.heldout"
-        axes.plot(*zip(*pairs, strict=True), marker="o" if len(pairs) <= 100 else "", markersize=3, label=label)
+    for name in [name for name in points if name in _NOISY or name.partition("/")[0] == LOSS]:
+        steps, losses = zip(*points[name], strict=True)
+        label = _NOISY.get(name) or name.partition("/")[2] or "data.heldout"
+        (line,) = axes.plot(steps, losses, marker="o" if len(steps) <= 100 else "", markersize=3, label=label)
+        if name in _NOISY:
+            low, high = ([curves[name + end][step] for step in steps] for end in _ENDS)
+            points |= {
+                name + end: [*zip(steps, ends, strict=True)] for end, ends in zip(_ENDS, (low, high), strict=True)
+            }
+            if len(steps) <= _MOST_BARS:
+                axes.vlines(steps, low, high, color=line.get_color(), alpha=0.4, linewidth=3)
+            else:
+                axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
     if set(points) - {LOSS}:
         axes.legend(loc="upper right")
-    axes.set(xlabel="step", ylabel="held-out loss (nats per token)")
+    axes.set(xlabel="step", ylabel="loss (nats per token)")
     axes.set_title(title)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)

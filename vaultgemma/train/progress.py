@@ -103,12 +103,17 @@ class Progress:
         self._step, self._end = step, min(self._end, self._budget)
         self._bar.update(self._task, total=self._budget, completed=step)
 
-    def released(self, report: Report, loss: float | None, seconds: float) -> None:
+    def released(
+        self, report: Report, loss: float | None, seconds: float, score: dict[str, float] | None = None
+    ) -> None:
         self.report = report
         if self._steps:  # One before the first step compiles the evaluation.
             self._checkpoints = [*self._checkpoints[-8:], seconds]
         self._bar.update(self._task, description=self._status())
-        self._line("  saved" if loss is None else f"  held-out loss {loss:.3f}")
+        words = "" if loss is None else f"  held-out loss {loss:.3f}"
+        if score:
+            words += "  validation loss {validation_loss:.3f} ({validation_loss_low:.3f} to {validation_loss_high:.3f})"
+        self._line(words.format_map(score or {}) or "  saved")
 
     def _line(self, suffix: str) -> None:
         _log.info("%s%s", self._status(), suffix)

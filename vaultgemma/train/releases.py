@@ -8,7 +8,6 @@ import time
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from vaultgemma import config as configs
 from vaultgemma import hosts
@@ -87,6 +86,7 @@ def release(run: Run, state: State, draws: int, unpaid: Unpaid, first_loss: floa
     )
     heldout_loss = finite_or_none(heldout_loss)
     scores = {"heldout_loss": heldout_loss} | results.evaluate_sets(run, state)
+    noisy = run.scores.at(state.model, draws) if run.scores and not fault else {}
     run.saver.wait()  # Or a full disk would cost the charge of a second checkpoint.
     hosts.on_leader(run.between.wait)
     marks, spike = hosts.on_leader(lambda: spikes.judge(run, step, heldout_loss))
@@ -95,9 +95,9 @@ def release(run: Run, state: State, draws: int, unpaid: Unpaid, first_loss: floa
     report = Report.from_dict(hosts.on_leader(lambda: _charge(run, draws).as_dict()))
     if fault:
         raise UnhealthyError(step, fault)
-    run.saver.save(draws, run.ledger, state, marks | {"heldout_loss": heldout_loss})
-    hosts.on_leader(lambda: _write_rows(run, step, unpaid, scores, report))
-    run.progress.released(report, heldout_loss, time.perf_counter() - began)
+    run.saver.save(draws, run.ledger, state, marks | noisy | {"heldout_loss": heldout_loss})
+    hosts.on_leader(lambda: _write_rows(run, step, unpaid, scores | noisy, report))
+    run.progress.released(report, heldout_loss, time.perf_counter() - began, noisy)
     if spike and draws < run.mechanism.steps:
         raise UnhealthyError(step, spike)
     return Paid(state, report, heldout_loss, first_loss)
@@ -143,7 +143,7 @@ def _write_rows(run: Run, step: int, unpaid: Unpaid, scores: dict[str, Any], rep
     row: dict[str, Any] = {"step": step, "steps_charged": report.steps_charged, **scores}
     row |= {name: float(value) for name, value in unpaid.signals.items()}
     if unpaid.curves and run.mechanism.curves:
-        total = np.sum([units * np.asarray(means, float) for units, means in unpaid.curves], axis=0)
-        row |= curves.read(total, run.mechanism.curves)
+        begun = run.draws.start if run.config.debug.seed is None else 0  # A seed's noise is drawn again from the start.
+        row |= curves.row(unpaid.curves, run.mechanism, range(begun, report.steps_charged))
     row |= {"epsilon": report.epsilon, "private": report.private}
     run.metrics.write([*unpaid.rows, row], report)

@@ -56,6 +56,9 @@ class Result:
     tokens_per_second: float | None  # None if this start made no step.
     weights_digest: str
     run_dir: str
+    validation_loss: float | None = None  # The noisy score of these weights on data.validation, if they had one.
+    validation_interval: tuple[float, float] | None = None
+    validation_epsilon: float | None = None  # Of all the run's scores, for a unit of data.validation.
     # The rows of metrics.jsonl, from every start. Only on host 0. Those of a long run are read on first use.
     metrics: list[dict[str, Any]] = field(default=_OnFirstUse(), repr=False)  # type: ignore[arg-type]
 
@@ -90,11 +93,17 @@ def of(run: Run, state: State, report: Report, heldout_loss: float | None) -> Re
         best = run.folder.best(run.saver.records())
         return checkpoint.read_record(best)["step"] if best else None
 
+    def last_score() -> dict[str, float]:
+        records = [record for record in run.saver.records(newest=1).values() if record["step"] == step]
+        return {name: value for record in records for name, value in record.items() if name.startswith("validation_")}
+
     run.saver.wait()
+    step = int(state.step)
+    score = hosts.on_leader(last_score)
     cooled_at = run.config.optimizer.cooled_at
-    is_cooled = cooled_at is not None and int(state.step) >= cooled_at
+    is_cooled = cooled_at is not None and step >= cooled_at
     return Result(
-        step=int(state.step),
+        step=step,
         steps_charged=report.steps_charged,
         finished=report.steps_charged == report.steps_planned or is_cooled,
         private=report.private,
@@ -108,6 +117,9 @@ def of(run: Run, state: State, report: Report, heldout_loss: float | None) -> Re
         tokens_per_second=run.progress.tokens_per_second,
         weights_digest=digests.sha256(state.model),
         run_dir=str(run.folder.path),
+        validation_loss=score.get("validation_loss"),
+        validation_interval=(score["validation_loss_low"], score["validation_loss_high"]) if score else None,
+        validation_epsilon=score.get("validation_epsilon"),
         metrics=_rows(run) if hosts.is_leader() else [],
     )
 

@@ -28,6 +28,7 @@ class DataConfig:
     public: str | None = None  # Trained on first, without noise. It must be declared public.
     heldout: str | None = None  # It must be declared public.
     heldout_sets: tuple[str, ...] = ()  # Each NAME=FOLDER, or a folder that goes by its own name. They are only shown.
+    validation: str | None = None  # Private, and scored with noise.
     account: str | None = None  # Where the account of read-only training data is kept.
     sequences_per_unit: int = 4  # The most that a document or a user gives to one step.
     local_cache: bool | str | None = "auto"  # Or "memory", or a folder. With "auto", only data in a bucket is copied.
@@ -88,6 +89,8 @@ class TrainConfig:
     max_rollbacks: int = 3
     constant_time: bool | Literal["auto"] = "auto"  # Every step does the work of a full batch of full rows.
     heldout_sequences: int | None = None  # Evaluate on this many, evenly spaced, instead of on all.
+    validation_epsilon: float | None = None  # For all the run's scores on data.validation. By default the run's own.
+    validation_scores: int = 4  # The most that share it.
     stop_after: int | None = None
     seed: int = 0  # Of the initial weights, which are public.
     init_from: str | None = None  # A run folder, a Hugging Face folder or a hub name, which then fixes the shape.
@@ -112,6 +115,8 @@ class TrainConfig:
         for name in ("step_timeout", "work_timeout"):
             if getattr(self, name) != "auto":
                 check_range(f"train.{name}", getattr(self, name), at_least=5)
+        check_range("train.validation_epsilon", self.validation_epsilon, at_least=1e-3, at_most=10**6)
+        check_range("train.validation_scores", self.validation_scores, at_least=1, at_most=10**6)
         check_range("train.spike_rise", self.spike_rise, above=0)
         check_range("train.seed", self.seed, at_least=0, below=2**32)
 

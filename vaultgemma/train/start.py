@@ -38,6 +38,7 @@ from vaultgemma.train import (
     steering,
     texts,
     tracker,
+    validation,
 )
 from vaultgemma.train import mesh as meshes
 from vaultgemma.train import origin as origins
@@ -84,6 +85,7 @@ class Run:
     heldout: Sequences | None
     heldout_sets: dict[str, Sequences]
     public: public_text.PublicPart | None
+    scores: validation.Scores | None  # On data.validation. None also if this start makes no step.
     mesh: Mesh
     draws: range  # Those that this start may make. They follow the charged ones, whichever step was restored.
     last_step: int  # Where this start ends, if its draws last.
@@ -107,6 +109,7 @@ class Examined:
     data: Sequences
     heldout: Sequences | None
     heldout_sets: dict[str, Sequences]
+    validation: Sequences | None
     is_scored: bool  # False where a begun run's held-out text has turned out to share some with the private text.
     origin: Origin
     ledger: Ledger | None  # None for a new run, whose plan comes from `new_plan`.
@@ -134,12 +137,14 @@ def examine(asked: RunConfig, options: Options) -> Examined:
     completions_only = asked.train.loss_on == "completions"
     data, heldout = hosts.together(lambda: texts.open_data(asked.data, completions_only=completions_only))
     sets = hosts.together(lambda: texts.open_sets(asked.data, data, completions_only=completions_only))
+    aside = hosts.together(lambda: validation.open_data(asked, data))
     if asked.train.eval_every and heldout is None and not sets:
         raise InputError("train.eval_every is set without data.heldout. Set both, or train.eval_every=null.")
     ledger = shared_ledger(folder)
     origin = hosts.together(lambda: origins.find(asked, ledger, data, heldout))
     config = texts.resolve(asked, data, origin.start)
     hosts.check_agreement(_shared_by_hosts(config, data, heldout, sets))
+    hosts.check_agreement({validation.KEY: None if aside is None else aside.id})
     first = public_text.find(config, data, heldout, origin.start, ledger, folder, is_steered=options.steered)
     if sets:
         hosts.on_leader(lambda: origins.check_not_protected(origin.start, texts.SETS, *sets.values()))
@@ -149,6 +154,8 @@ def examine(asked: RunConfig, options: Options) -> Examined:
     if ledger:
         hosts.together(lambda: _check_resume(ledger.plan, config.privacy, data, origin.start, options.driver))
         hosts.on_leader(lambda: _check_used(config, folder, is_finished=charged == ledger.plan.mechanism.steps))
+    if aside is not None:
+        hosts.on_leader(lambda: validation.Entry(config, aside, folder).check(ledger))
     course = steering.Course.from_dict(hosts.on_leader(lambda: steering.course(config, folder, charged).as_dict()))
     course = course._replace(notes=(*origins.overruled(asked.model, config.model), *course.notes))
     if config.tracking.wandb_project:
@@ -161,6 +168,7 @@ def examine(asked: RunConfig, options: Options) -> Examined:
         data=data,
         heldout=heldout,
         heldout_sets=sets,
+        validation=aside,
         is_scored=is_scored,
         origin=origin,
         ledger=ledger,
@@ -217,6 +225,9 @@ def open_run(asked: RunConfig, options: Options, held: contextlib.ExitStack) -> 
     steady, peak = is_steady(found, ledger.plan.mechanism, options.driver), peak_speed(config.model, mesh)
     if data.unit != "sequence" and not steady:
         peak = None  # Padding counts among the tokens, and is not computed.
+    scores = None
+    if expected and found.validation is not None:
+        scores = validation.Scores(config, found.validation, folder, ledger, mesh, steady=steady)
     every = config.train.checkpoint_every
     progress = Progress(expected, budget=reach, every=every, has_bar=not options.driver, peak=peak)
     run = Run(
@@ -231,6 +242,7 @@ def open_run(asked: RunConfig, options: Options, held: contextlib.ExitStack) -> 
         heldout=heldout if found.is_scored else None,
         heldout_sets=found.heldout_sets,
         public=found.public,
+        scores=scores,
         mesh=mesh,
         draws=draws if expected else draws[:0],
         last_step=last_step,
@@ -380,7 +392,7 @@ def _shared_by_hosts(
     for name, section in dataclasses.asdict(config).items():
         settings |= {f"{name}.{key}": value for key, value in section.items()}
     settings |= {texts.SETS: [[name, text.id] for name, text in sets.items()], "tracking.benchmark_files": None}
-    settings |= dict.fromkeys(["data.account", "data.public", "public.dir"])
+    settings |= dict.fromkeys(["data.account", "data.validation", "data.public", "public.dir"])
     settings["data.local_cache"] = cache.is_on(config.data.local_cache, data)
     return settings | {"run.dir": None, "data.train": data.id, "data.heldout": None if heldout is None else heldout.id}
 

@@ -48,8 +48,8 @@ def check_sets(sets: dict[str, Sequences], data: Sequences) -> None:
         public.check_declared(SETS, heldout, "its loss is released without noise")
         if public.shares_text(heldout, data):
             raise InputError(
-                f"{SETS} ({heldout.folder}) shares documents or lines with data.train. Its loss is released without "
-                "noise, so it must be other, public text. Take it out."
+                f"{SETS} ({heldout.folder}) shares documents or lines with data.train, or users. Its loss is released "
+                "without noise, so it must be other, public text. Take it out."
             )
 
 
@@ -91,7 +91,7 @@ def may_score(heldout: Sequences, data: Sequences, folder: RunFolder) -> bool:
 
 def refuse_shared_text(heldout: Sequences, folder: Path, *, is_known: bool) -> None:
     """Raise or, for a run that must resume all the same, warn. Its caller then scores nothing."""
-    finding = f"data.heldout ({heldout.folder}) shares documents or lines with data.train"
+    finding = f"data.heldout ({heldout.folder}) shares documents or lines with data.train, or users"
     if not is_known:
         raise InputError(
             f"{finding}. Its loss is released without noise, so it must be other, public text. Prepare some, or set "

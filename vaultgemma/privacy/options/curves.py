@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 import numpy as np
 
-from vaultgemma.privacy.mechanism import Curves
+from vaultgemma.privacy.mechanism import Curves, Mechanism
+from vaultgemma.privacy.options import scores
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float32
 
 NAME = "curves"  # In the sum, beside the weights' names.
 SIZE = 3
+_FORGOTTEN = 32  # Cycles of the bands, after which a step's fresh noise no longer matters.
 
 
 def gradient_norm(clip_norm: float, curves: Curves | None) -> float:
@@ -37,6 +39,39 @@ def summed(
     values = jnp.stack([jnp.ones_like(losses), jnp.clip(2 * losses / curves.max_loss - 1, -1, 1), 2.0 * clipped - 1])
     counts &= jnp.isfinite(losses) & (losses != 0)
     return jnp.where(counts, values, 0).sum(1) * (curves.share * clip_norm / math.sqrt(SIZE))
+
+
+def row(steps: list[tuple[int, Array]], mechanism: Mechanism, draws: range) -> dict[str, float | None]:
+    """The curves over some steps, each with the interval that the noise leaves.
+
+    Args:
+        steps: Each one's expected batch size and noisy means.
+        draws: All since the history of the noise began. The steps are the last of them.
+    """
+    if not (curves := mechanism.curves) or not mechanism.clip_norm:
+        return {}
+    total = np.sum([units * np.asarray(means, float) for units, means in steps], axis=0)
+    found = read(total, curves)
+    count, loss, clipped = total.tolist()
+    deviation = mechanism.clip_norm * _deviation(mechanism, draws, len(steps))
+    for name, centred, top in (("train_loss", loss, curves.max_loss), ("clipped_share", clipped, 1.0)):
+        _, low, high = scores.mean_fraction(centred, deviation, count, deviation)
+        found |= {f"{name}_low": top * low, f"{name}_high": top * high}
+    return found
+
+
+def _deviation(mechanism: Mechanism, draws: range, steps: int) -> float:
+    """Of the total noise in the last `steps` of the draws, in clip norms.
+
+    Banded noise is C⁻¹z, so the total with the weights w is (C⁻ᵀw)·z, in which earlier steps have a part too.
+    """
+    weights = np.array([mechanism.phase(draw).noise_multiplier for draw in reversed(draws[-steps:])])
+    if mechanism.bands > 1:
+        from scipy import signal  # Late: it takes a second.
+
+        earlier = min(len(draws) - steps, _FORGOTTEN * mechanism.bands)
+        weights = signal.lfilter([1], mechanism.strategy, np.append(weights, np.zeros(earlier)))
+    return float(np.linalg.norm(weights))
 
 
 def read(noisy: np.ndarray, curves: Curves) -> dict[str, float | None]:
