@@ -7,6 +7,7 @@ from tests.running import before_draw, crash
 from vaultgemma import runs
 from vaultgemma.data.accounts import Kept
 from vaultgemma.data.prepare import prepare
+from vaultgemma.data.public import declare
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.privacy.options import scores
@@ -130,6 +131,10 @@ def test_only_the_other_part_of_its_own_split_may_validate_a_run(run, tmp_path):
     prepare(rows[:50], tmp_path / "some", unit="document", **OPTIONS)
     with pytest.raises(InputError, match="shares documents"):
         validation.open_data(run.config(f"data.validation={tmp_path}/some"), train)
+    declare(tmp_path / "some")
+    for key in ("data.heldout", "data.public"):
+        with pytest.raises(InputError, match=rf"{key} .* with data\.validation"):
+            validation.open_data(run.config(f"data.validation={tmp_path}/one-aside", f"{key}={tmp_path}/some"), train)
 
 
 @pytest.mark.slow

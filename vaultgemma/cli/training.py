@@ -175,6 +175,7 @@ def _saved(result: "Result") -> str:
 def _outcome(result: "Result", *more: str, stop_after: int | None = None) -> str:
     from vaultgemma import runs
     from vaultgemma.privacy.report import in_words
+    from vaultgemma.privacy.statement import format_epsilon
 
     report = runs.read_report(result.run_dir)
     ending = "Run `train` or `demo` on it again to resume."

@@ -33,7 +33,7 @@ _USUAL_EPSILON = 1.0  # For a run that asks for none.
 
 
 def open_data(config: RunConfig, train: Sequences) -> Sequences | None:
-    """data.validation. Guarantee: it is refused if it is seen to hold any unit of the training data."""
+    """data.validation. Guarantee: it is refused if it is seen to share a unit with the run's other data."""
     if config.data.validation is None:
         for name in ("validation_epsilon", "validation_scores"):
             if getattr(config.train, name) != getattr(TrainConfig, name):
@@ -46,6 +46,15 @@ def open_data(config: RunConfig, train: Sequences) -> Sequences | None:
             f"{KEY} ({data.folder}) shares {shared} with data.train, whose ε would not count its scores. Prepare both "
             "from the whole input at once, with `--validation SHARE --validation-out DIR`."
         )
+    exposed = [("data.heldout", config.data.heldout), ("data.public", config.data.public)]
+    for key, folder in [*exposed, *((texts.SETS, folder) for folder in config.data.sets_by_name().values())]:
+        if folder and public.protected_source_sharing(
+            texts.open_like(key, folder, train, completions_only=False), data
+        ):
+            raise InputError(
+                f"{key} ({folder}) shares users, documents or lines with {KEY}, and is used without noise. Leave them "
+                "out of one of the two, and prepare it again."
+            )
     return data
 
 
