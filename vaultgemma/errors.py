@@ -25,6 +25,7 @@ ARGUMENTS = {
     "--hosts": "count",
     "--loss-on": "completions_only",
     "--max-record-chars": "reading.max_record_chars",
+    "--moved": "moved=True",
     "--no-quotes": "reading.quotes=False",
     "--prompt-end": "reading.prompt_end",
     "--prompt-field": "reading.prompt_field",

@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 
-from tests.running import Run, prepare_text
+from tests.running import Run, flip_bit, prepare_text
+from tests.small import mechanism
 from vaultgemma import runs
 from vaultgemma.data import accounts, mixing, public
 from vaultgemma.data.sequences import Sequences
@@ -15,7 +16,7 @@ from vaultgemma.errors import InputError
 from vaultgemma.huggingface.exporting import export
 from vaultgemma.jobs import account
 from vaultgemma.privacy import accounting, report
-from vaultgemma.privacy.account import OverBudgetError
+from vaultgemma.privacy.account import Item, OverBudgetError
 from vaultgemma.storage import files
 from vaultgemma.train import dry_run
 
@@ -95,8 +96,9 @@ def test_a_run_over_the_cap_is_refused_before_it_starts_with_what_would_fit(fres
     assert first.report()["private"]
     with pytest.raises(InputError, match="cannot be declared public"):
         public.declare(data_of(first))
-    with pytest.raises(InputError, match="only lower"):
-        account.change(data_of(first), budget=2)
+    for looser in ({"budget": 2}, {"budget": 1.5, "budget_delta": 1e-3}):
+        with pytest.raises(InputError, match="only lower"):
+            account.change(data_of(first), **looser)
 
 
 def test_a_kill_at_any_write_leaves_no_release_outside_the_account_and_costs_nothing(fresh, monkeypatch):
@@ -138,6 +140,7 @@ def test_a_lost_account_is_refused_until_it_is_recovered_and_then_says_so(fresh)
             attempt.train("data.heldout=null")
     account.change(data_of(run), recover=True, enter=[run.path])
     run.train("data.heldout=null")
+    assert account.read(data_of(run)).budget == 9
     assert "was lost" in report.in_words(run.report()) and names(data_of(run)) == ["run-data"]
 
 
@@ -166,6 +169,33 @@ def test_a_cap_is_never_judged_without_the_account_that_it_is_kept_in(fresh, tex
     shutil.rmtree(data_of(run))
     with pytest.raises(InputError, match="missing or damaged"):
         run.train(*SHORT, f"data.train={tmp_path}/data/again")
+
+
+def test_a_capped_folder_may_be_renamed_but_a_stray_copy_must_be_declared(fresh, tmp_path):
+    renamed = data_of(fresh(budget=3)).rename(tmp_path / "renamed")
+    copy = shutil.copytree(renamed, tmp_path / "copy")
+    assert account.read(renamed).notes == []
+    with pytest.raises(InputError, match="--moved"):
+        account.read(copy)
+    assert account.change(copy, moved=True).budget == account.read(copy).budget == 3
+
+
+def test_a_job_does_not_enter_an_account_that_was_moved_under_it(fresh, tmp_path):
+    folder = data_of(fresh())
+    opened = accounts.Accounts(Sequences(folder))
+    account.change(folder, keep_in=tmp_path / "apart")
+    with pytest.raises(InputError, match="moved just now"):
+        opened.enter([Item(kind="score", name="a", mechanism=mechanism())])
+
+
+def test_a_shared_account_is_recovered_where_it_lies_with_all_that_is_whole(fresh, text, tmp_path):
+    first, second = data_of(fresh()), tmp_path / "second"
+    prepare_text(text[1:], second, account=first)
+    for name in "ab":
+        accounts.Accounts(Sequences(first)).enter([Item(kind="score", name=name, mechanism=mechanism())])
+    flip_bit(first / "account/00000000.json")
+    account.change(second, recover=True)
+    assert names(first) == names(second) == ["a", "b"]
 
 
 def test_read_only_data_keeps_its_account_where_the_run_says(fresh, tmp_path, monkeypatch):
@@ -202,6 +232,10 @@ def test_older_runs_resume_and_are_entered_by_name_or_by_their_weights(fresh, co
     shutil.rmtree(data_of(run) / "account")
     with pytest.raises(InputError, match="missing or damaged"):
         account.read(data_of(run))
+
+    account.change(data_of(run), recover=True, budget=0.1)
+    with pytest.raises(OverBudgetError):
+        older[1].train("data.heldout=null")
 
 
 def test_work_on_a_mix_is_entered_for_every_private_source_or_for_none(fresh, tmp_path):

@@ -85,6 +85,9 @@ def account(
     keep_in: Annotated[
         str | None, typer.Option(metavar="DATA|DIR", help="Share that folder's account, or move it to a new place.")
     ] = None,
+    moved: Annotated[
+        bool, typer.Option("--moved", help="Declare that this copy replaces the original, which is used no more.")
+    ] = False,
     recover: Annotated[
         bool, typer.Option("--recover", help="Go on from what is left of a lost account. Every report will say so.")
     ] = False,
@@ -100,6 +103,7 @@ def account(
         budget=budget,
         budget_delta=budget_delta,
         keep_in=keep_in,
+        moved=moved,
         recover=recover,
     )
     show(as_json, dataclasses.asdict(spent), wrap(str(spent)))

@@ -29,90 +29,104 @@ _OLDER = "The data is older than its account. Earlier runs are in it only if the
 _OUT_OF_REACH = "An account that this one shared was out of reach, so work that was entered there since may be missing."
 _READ_ONLY = "The account is kept apart from its read-only data. Work that named another place for it is not in it."
 _WAS_PUBLIC = "The data was declared public for a time, and nothing was entered while it was."
+_NOT_WRITTEN = "An account that this one shares cannot be written from here, and lacks what was entered here."
+_COPIED = "The data is a copy of a folder that is out of reach. Work on any other copy is not in its account."
 Remake = Callable[[float], Sequence[Item]]  # The same work, planned for another ε.
 
 
 class Kept:
-    """The account that is kept for one prepared folder, and those that lead to it. Opening it writes nothing."""
+    """The account that is kept for one prepared folder, and those that lead to it. Opening it changes nothing."""
 
-    def __init__(self, source: Source, elsewhere: str | Path | None = None) -> None:
-        """`elsewhere` is the place that a run names for it."""
-        self.source = source
+    def __init__(self, source: Source, elsewhere: Path | None = None, *, was_moved: bool = False) -> None:
+        """`elsewhere` is the account that a run names. `was_moved` declares that no other copy will be used."""
+        self.source, self._was_moved = source, was_moved
         self.own = Account(source.folder / FOLDER).refresh()
         was_prepared_with_it = source.manifest.get("has_account", False)
         if not self.own.id and (was_prepared_with_it or (source.folder / OPENED).exists()):
             raise damaged(self.own.folder, "it has no entries")
         self.gaps = [] if was_prepared_with_it else [_OLDER]
-        self.chain = self._followed(self.own)
+        self.others, self.account = self._followed(self.own)  # All that the others hold counts in the one.
         self._moves: Account | None = None
         if elsewhere is not None:
-            self._go_to(place_of(elsewhere))
-
-    @property
-    def account(self) -> Account:
-        return self.chain[-1]
+            self._go_to(elsewhere)
+        self._link = self.account.link
 
     def view(self) -> Account:
         """The account as `settle` would leave it, in memory alone."""
         account = self.account.refresh()
-        for other in self.chain[:-1]:
+        for other in self.others:
             account = account.as_if(functools.partial(Account.missing_from, other=other))
         return account.as_if(lambda _: {"gaps": self.gaps})
 
     def settle(self) -> Account:
-        """The account, once it holds all that those before it do. Guarantee: raises unless it can be written."""
+        """The account, once it holds all that the others do. Guarantee: raises unless it can be written."""
         account = self.account
         with self._writing(account):
-            for other in self.chain[:-1]:
+            for other in self.others:
                 account.change(functools.partial(account.missing_from, other))
             account.change(lambda: {"gaps": self.gaps} | _home(account))
-            if self._moves:
+        if self._moves:
+            with self._writing(self._moves):
                 link(self._moves, account, is_needed=True)
-            if not self.source.manifest.get("has_account") and _is_writable(self.source.folder):
-                with contextlib.suppress(FileExistsError):
+        if not self.source.manifest.get("has_account") and not (self.source.folder / OPENED).exists():
+            with contextlib.suppress(OSError):
+                if self.own.refresh().id:
                     files.write_sealed(self.source.folder / OPENED, {"version": 1})
         return account
 
     def enter(self, work: Sequence[Item]) -> None:
         account = self.settle()
         with self._writing(account):
-            account.enter(work)
-        if account is not self.own and self.own.id and _is_writable(self.own.folder):
+            account.enter(work, self._link)
+        if account is not self.own and self.own.id and _seems_writable(self.own.folder):
             with contextlib.suppress(OSError):  # A record for the day when the other account is out of reach.
                 self.own.change(lambda: self.own.missing_from(account) | {"gaps": []})
 
-    @property
-    def is_writable(self) -> bool:
-        return _is_writable(self.account.folder)
-
     def check_writable(self) -> None:
-        if not self.is_writable:
+        if not _seems_writable(self.account.folder):
             raise self._unwritable(self.account, "it is read-only")
 
-    def _followed(self, first: Account) -> list[Account]:
-        """Guarantee: a cap is never judged on an account whose work another one has taken over."""
-        chain = [first]
+    def _followed(self, first: Account) -> tuple[list[Account], Account]:
+        """Guarantee: a cap is never judged on an account whose work another one may have taken over."""
+        chain, kept = [first], first
         while target := (last := chain[-1]).link or _original_of(last):
             found = _reach(last, target)
             if found and normal_path(found.folder) in (normal_path(account.folder) for account in chain):
                 break
             is_capped = any(account.budget is not None for account in (*chain, found or last))
-            if found and (is_capped or target.get("is_needed") or _is_writable(found.folder)):
-                chain.append(found)
-                continue
-            if last.link and (is_capped or target["is_needed"]):
-                raise damaged(files.stored_path(target["path"]), f"{last.folder} leads there, and does not find it")
-            if last.link or found:
-                self.gaps.append(_OUT_OF_REACH)
-            break
-        return chain
+            is_needed = is_capped or target.get("is_needed", False)
+            if not found:
+                self._do_without(last, target, is_needed=is_needed)
+                break
+            chain.append(found)
+            if is_needed or is_writable(found.folder):
+                kept = found
+        if kept is not chain[-1]:
+            self.gaps.append(_NOT_WRITTEN)
+        return [account for account in chain if account is not kept], kept
+
+    def _do_without(self, last: Account, target: dict[str, Any], *, is_needed: bool) -> None:
+        if last.link and is_needed:
+            raise damaged(Path(target["path"]), f"{last.folder} leads there, and does not find it")
+        if last.link:
+            self.gaps.append(_OUT_OF_REACH)
+        elif self._was_moved or (target["inode"] and target["inode"] == _inode(last.folder)):
+            return
+        elif is_needed:
+            raise InputError(
+                f"{last.folder} has a cap, and is a copy of {target['path']}, which is out of reach. Each copy would "
+                f"give out the whole budget. If no other will be used again, run: `vaultgemma account "
+                f"{self.source.folder} --moved`. Otherwise keep the original's account where all can reach it."
+            )
+        else:
+            self.gaps.append(_COPIED)
 
     def _go_to(self, place: Path) -> None:
-        named = self._followed(Account(place).refresh())
+        before, named = self._followed(Account(place).refresh())
         last = self.account
-        if named[-1].id and named[-1].id == last.id:
+        if named.id and named.id == last.id:
             return
-        if _is_writable(last.folder):
+        if is_writable(last.folder):
             self._moves = last
         elif last.budget is not None:
             raise InputError(
@@ -122,7 +136,7 @@ class Kept:
             )
         else:
             self.gaps.append(_READ_ONLY)
-        self.chain += named
+        self.others, self.account = [*self.others, last, *before], named
 
     @contextlib.contextmanager
     def _writing(self, account: Account) -> Iterator[None]:
@@ -143,7 +157,8 @@ class Accounts:
     """Those of every private folder that some data reads. Guarantee: work on a mix is entered for each source."""
 
     def __init__(self, data: Sequences, elsewhere: str | Path | None = None) -> None:
-        self.kept = [Kept(source, elsewhere) for source in data.sources if not public.is_public(source)]
+        private = [source for source in data.sources if not public.is_public(source)]
+        self.kept = [Kept(source, place_within(elsewhere, source)) for source in private]
         if elsewhere is not None and not self.kept:
             raise InputError(f"{data.folder} is declared public, and so has no account. Set data.account=null.")
 
@@ -151,10 +166,11 @@ class Accounts:
     def is_capped(self) -> bool:
         return any(kept.view().budget is not None for kept in self.kept)
 
-    def check(self, work: Sequence[Item], remake: Remake | None = None) -> None:
-        """Raise what `enter` would, and write nothing. With `remake`, a refusal says which ε would fit."""
+    def check(self, work: Sequence[Item], remake: Remake | None = None, *, is_here: bool = True) -> None:
+        """Raise what `enter` would, on this machine or another. With `remake`, a refusal says which ε would fit."""
         for kept in self.kept:
-            kept.check_writable()
+            if is_here:
+                kept.check_writable()
             with self._explaining(kept, work, remake):
                 kept.view().check(work)
 
@@ -177,6 +193,8 @@ class Accounts:
             budget, used = account.budget or 0.0, account.planned_with([])
             cause = str(error) or f"This would bring it to {format_epsilon(account.planned_with(work))}."
             advice = "" if str(error) or not remake else self._what_fits(account, remake)
+            if any(not item.taken_by and not item.group for item in account.items.values()):
+                advice += "A run that was never charged a step gives way to a new one with its run.dir. "
             raise OverBudgetError(
                 f"{kept.source.folder} has a cap of ε = {budget:g} at δ = {format_delta(account.delta_with(work))}. "
                 f"Its total is {format_epsilon(used)}, so {left_of(budget, used):g} is left. {cause} {advice}"
@@ -222,7 +240,7 @@ class Terms(NamedTuple):
             raise InputError("--budget-delta is the δ of a cap, and there is none. Pass --budget too.")
         if is_public and (self.budget is not None or self.place is not None):
             raise InputError("Public data keeps no account. Leave out --public, or --budget and --account.")
-        if self.place is not None and not _is_writable(place_of(self.place)):
+        if self.place is not None and not _seems_writable(place_of(self.place)):
             raise InputError(f"The account in {self.place} cannot be written. Let this user write to it.")
 
     @property
@@ -230,15 +248,16 @@ class Terms(NamedTuple):
         return {"budget": self.budget, "budget_delta": self.budget_delta}
 
 
-def keep_to(folder: str | Path, terms: Terms) -> None:
+def keep_to(folder: str | Path, terms: Terms, *, was_moved: bool = False) -> None:
     """Cap or move the account of a folder that is prepared already. Guarantee: a cap is never raised."""
-    if terms == Terms():
+    if terms == Terms() and not was_moved:
         return
-    kept = Kept(Sequences(folder).sources[0], terms.place)
-    if None not in (cap := kept.view().budget, terms.budget) and (terms.budget or 0) > (cap or 0):
+    kept = Kept(Sequences(folder).sources[0], place_of(terms.place) if terms.place else None, was_moved=was_moved)
+    now = kept.view()
+    if now.budget is not None and ((terms.budget or 0) > now.budget or (terms.budget_delta or 0) > now.delta):
         raise InputError(
-            f"{folder} has a cap of ε = {cap:g}. A cap that is raised after results were seen bounds nothing, so "
-            "--budget can only lower it."
+            f"{folder} has a cap of ε = {now.budget:g} at δ = {format_delta(now.delta)}. A cap that is raised after "
+            "results were seen bounds nothing, so --budget and --budget-delta can only lower it."
         )
     kept.check_writable()
     kept.settle().change(lambda: terms.cap)
@@ -258,6 +277,14 @@ def place_of(name: str | Path) -> Path:
     return path
 
 
+def place_within(name: str | Path | None, source: Source) -> Path | None:
+    """What data.account names: one account, or a folder that holds one for each data set, under its id."""
+    if name is None:
+        return None
+    path = files.stored_path(name)
+    return place_of(path if is_prepared(path) or Account(path).refresh().id else path / source.id)
+
+
 def link(account: Account, kept_instead: Account, *, is_needed: bool) -> None:
     """Have all later work entered in another account. Guarantee: that one first learns all that this one holds."""
     if normal_path(account.folder) == normal_path(kept_instead.folder):
@@ -265,7 +292,7 @@ def link(account: Account, kept_instead: Account, *, is_needed: bool) -> None:
 
     def change() -> dict[str, Any]:
         kept_instead.change(lambda: kept_instead.missing_from(account) | _home(kept_instead))
-        found = _link_to(kept_instead, account.home or normal_path(account.folder), is_needed=is_needed)
+        found = _link_to(kept_instead, (account.home or _place(account))["path"], is_needed=is_needed)
         return {} if found == account.link else account.missing_from(kept_instead) | {"link": found}
 
     account.change(change)
@@ -273,24 +300,41 @@ def link(account: Account, kept_instead: Account, *, is_needed: bool) -> None:
 
 def open_new(folder: Path, out: Path, manifest: dict[str, Any], terms: Terms) -> None:
     """Give `folder`, which is about to become `out`, its account: a shared one, if one is named or found beside it."""
+    manifest["budget"] = terms.budget  # In case the whole account is lost.
     files.remove(folder / FOLDER)  # A stopped job may have left one.
+    files.make_folder(folder / FOLDER)
     own, shared = Account(folder / FOLDER), terms.place
-    own.change(lambda: {"home": normal_path(out / FOLDER)} | terms.cap)
+    own.change(lambda: {"home": _place(own) | {"path": normal_path(out / FOLDER)}} | terms.cap)
     others = [] if shared is None else [last_of(Account(place_of(shared)))]
     for sibling in _siblings(out, manifest):
-        try:
-            kept = Kept(sibling)
-            kept.check_writable()
-            others.append(kept.settle())
-        except InputError as error:
-            raise InputError(f"{sibling.folder} holds the same text, and so shares its account. {error}") from None
-        _log.info("%s holds the same text, so the two share one account.", sibling.folder)
+        if other := _to_share(sibling, own):
+            others.append(other)
+            _log.info("%s holds the same text, so the two share one account.", sibling.folder)
     for other in others[1:]:
         link(last_of(other), last_of(others[0]), is_needed=shared is not None)
     if others:
         link(own, others[0], is_needed=shared is not None)
     if terms.budget is not None and own.budget != terms.budget:
         _log.warning("That account has a cap of ε = %g already, and a cap is never raised.", own.budget)
+
+
+def _to_share(sibling: Source, own: Account) -> Account | None:
+    """Its account. If that cannot be shared and has no cap, `own` learns what it can of it."""
+    known = Account(own.folder)
+    try:
+        kept = Kept(sibling)
+        known = kept.view()
+        if is_writable(kept.account.folder):
+            return kept.settle()
+    except InputError as error:
+        _log.warning("%s", error)
+    if known.budget is not None or sibling.manifest.get("budget"):
+        raise InputError(
+            f"{sibling.folder} holds the same text and has a cap, but its account is lost or read-only, and so cannot "
+            "be shared. Mend that, and run the command again."
+        )
+    own.change(lambda: own.missing_from(known) | {"gaps": [*known.gaps, _OUT_OF_REACH]})
+    return None
 
 
 def last_of(account: Account) -> Account:
@@ -334,16 +378,25 @@ def _may_share_people(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
     return is_same_text(ours, theirs)
 
 
+def _place(account: Account) -> dict[str, Any]:
+    return {"path": normal_path(account.folder), "inode": _inode(account.folder)}
+
+
+def _inode(folder: Path) -> int | None:
+    """A folder keeps it when it is renamed, and a copy has another."""
+    return None if files.is_remote(folder) or not folder.exists() else folder.stat().st_ino
+
+
 def _home(account: Account) -> dict[str, Any]:
-    here = normal_path(account.folder)
-    return {} if account.home == here else {"home": here}
+    files.make_folder(account.folder)
+    return {} if account.home and not _original_of(account) else {"home": _place(account)}
 
 
 def _original_of(account: Account) -> dict[str, Any] | None:
     """Where the account came from, if it was moved or copied."""
-    if account.home in (None, normal_path(account.folder)):
+    if account.home is None or account.home["path"] == normal_path(account.folder):
         return None
-    return {"id": account.id, "path": account.home, "relative": None}
+    return account.home | {"id": account.id, "relative": None}
 
 
 def _link_to(target: Account, start: str, *, is_needed: bool) -> dict[str, Any]:
@@ -367,7 +420,18 @@ def _reach(account: Account, target: dict[str, Any]) -> Account | None:
     return None
 
 
-def _is_writable(folder: Path) -> bool:
+def is_writable(folder: Path) -> bool:
+    if not files.is_remote(folder):
+        return _seems_writable(folder)
+    try:
+        files.write(trial := files.partial_name(folder / "trial"), b"", replace=False)
+        files.remove(trial)
+    except PermissionError:
+        return False
+    return True
+
+
+def _seems_writable(folder: Path) -> bool:
     """A bucket tells only when it is written to."""
     if files.is_remote(folder):
         return True

@@ -10,6 +10,7 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+from vaultgemma.data import accounts
 from vaultgemma.data.sequences import MANIFEST, Sequences
 from vaultgemma.data.stages.job import Job
 from vaultgemma.errors import InputError
@@ -90,7 +91,10 @@ def earlier_result(job: Job, exact_digest: int | None = None) -> dict[str, Any]:
 
 
 def _refusal(job: Job, finding: str) -> InputError:
-    return InputError(f"{job.out} already exists, and {finding}. Choose another {job.out_flag}, or remove it.")
+    fix = f"Choose another {job.out_flag}, or remove it."
+    if len(files.entries(job.out / accounts.FOLDER)) > 1:
+        fix = f"Choose another {job.out_flag} beside it. Removing it would lose the account of what its text has spent."
+    return InputError(f"{job.out} already exists, and {finding}. {fix}")
 
 
 def _content_digest(name: str | Path | None) -> str:

@@ -107,7 +107,8 @@ def audit(config: AuditConfig, *, devices: Sequence[Any] | None = None, stop: th
             rows = example.from_tokens(numbers[:, None])
         else:
             rows = Sequences(folder.canaries).read(numbers)
-        options = Options(devices=devices, stop=stop, loss=loss)
+        real = Sequences(config.data.train) if settings.mix and config.data.train else None
+        options = Options(devices=devices, stop=stop, loss=loss, paid_by=real)
         run, paid, advance = held.enter_context(loop.opened(_run_config(config, folder), options))
         losses = functools.partial(_losses, settings.kind, loss, run, rows)
         if settings.kind == "gradient" and version > 1:

@@ -1,5 +1,6 @@
 """What the owner of a data set does with its account: read it, cap it, move it, and enter older runs."""
 
+import contextlib
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from vaultgemma.privacy.account import Account, Item, begun_item, salvaged, tota
 from vaultgemma.privacy.report import AccountTotal
 from vaultgemma.storage import files
 
+_HOPS = 64  # Links, after which they must be going round.
 _RECOVERED = "The account was lost or damaged, and was begun again, so earlier work may be missing."
 
 
@@ -57,9 +59,10 @@ class DataReport(AccountTotal):
 def read(data: str | Path, account: str | Path | None = None) -> DataReport:
     """All that a prepared folder has spent. `account` is where its runs keep that, if the folder is read-only."""
     source = _source(data)
-    if account is not None and not files.entries(files.stored_path(account)):
+    place = accounts.place_within(account, source)
+    if place is not None and not files.entries(place):
         raise InputError(f"There is no account in {account}. Give --account the runs' data.account.")
-    found = Kept(source, account).view()
+    found = Kept(source, place).view()
     summary = report.of_account(found, source.id)
     paddings = {padding: None for item in found.items.values() for padding in item.mechanism.paddings}
     return DataReport(
@@ -79,6 +82,7 @@ def change(
     budget: float | None = None,
     budget_delta: float | None = None,
     keep_in: str | Path | None = None,
+    moved: bool = False,
     recover: bool = False,
 ) -> DataReport:
     """Change a prepared folder's account, and return it. docs/budget.md explains each change."""
@@ -90,9 +94,9 @@ def change(
     older = [item for model in enter for item in _runs_behind(model, source, same_people)]
     if recover:
         _recover(source)
-    accounts.keep_to(data, terms)
+    accounts.keep_to(data, terms, was_moved=moved)
     if older:
-        Kept(source, keep_in).enter(older)
+        Kept(source, accounts.place_within(keep_in, source)).enter(older)
     return read(data, keep_in)
 
 
@@ -135,15 +139,29 @@ def _runs_behind(model: str | Path, source: Source, same_people: bool) -> list[I
 def _recover(source: Source) -> None:
     """Go on with what can still be read. Every later report says that something may be missing."""
     try:
-        Kept(source)
+        Kept(source, was_moved=True)
     except InputError:
         pass
     else:
         raise InputError(f"The account of {source.folder} is whole, so there is nothing to recover.")
-    folder = source.folder / accounts.FOLDER
-    saved = salvaged(folder)
-    aside = source.folder / f"{accounts.FOLDER}.damaged-{secrets.token_hex(4)}"
+    # The first account on the way that is damaged or, if the way ends at nothing, the last that is whole.
+    whole: list[Account] = []
+    folder, account_id = source.folder / accounts.FOLDER, None
+    with contextlib.suppress(InputError):
+        while (found := Account(folder).refresh()).id:
+            whole.append(found)
+            if not (found.link and files.entries(ahead := files.stored_path(found.link["path"]))) or len(whole) > _HOPS:
+                break
+            folder, account_id = ahead, found.link["id"]
+    if whole and whole[-1].folder == folder:
+        account_id = whole[-1].id
+
+    aside = folder.with_name(f"{folder.name}.damaged-{secrets.token_hex(4)}")
     for name in files.entries(folder):
         files.write(aside / name, files.read_range(folder / name), replace=False)
+    set_aside = [name for name in files.entries(folder.parent) if name.startswith(f"{folder.name}.damaged-")]
+    saved = salvaged([folder, *(folder.parent / name for name in set_aside), *(found.folder for found in whole)])
+    saved |= {"gaps": [*saved["gaps"], _RECOVERED], "budget": saved["budget"] or source.manifest.get("budget")}
     files.remove(folder)
-    Account(folder).change(lambda: saved | {"gaps": [*saved["gaps"], _RECOVERED], "home": normal_path(folder)})
+    Account(folder).change(lambda: saved | {"account_id": account_id})
+    Kept(source).settle()

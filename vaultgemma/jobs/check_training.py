@@ -70,5 +70,5 @@ def _prepare(config: RunConfig, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as local:
         for part in ("train", "heldout"):
             speeches.folder(speeches.PREFIX + part, Path(local), config.model.vocab_size, config.model.sequence_length)
-            for path in Path(local, part).iterdir():
-                files.write(folder / part / path.name, path.read_bytes(), replace=False)
+            for path in filter(Path.is_file, Path(local, part).rglob("*")):
+                files.write(folder / str(path.relative_to(local)), path.read_bytes(), replace=False)

@@ -8,6 +8,7 @@ accounts of prepared folders, and docs/budget.md has the argument.
 import contextlib
 import copy
 import dataclasses
+import functools
 import math
 import re
 import secrets
@@ -63,7 +64,7 @@ class Account:
         self.items: dict[str, Item] = {}  # By id, oldest first.
         self.budget: float | None = None
         self.gaps: list[str] = []  # Why some work may be missing.
-        self.home: str | None = None  # Where it was last written. Anywhere else it has been moved, or is a copy.
+        self.home: dict[str, Any] | None = None  # Where it was last written. Anywhere else it is moved, or a copy.
         self.link: dict[str, Any] | None = None  # The account that is kept in its place.
         self.total = lineage.Total(0.0, 0.0)  # Of the private items, as computed by whoever last changed them.
         self._budget_delta: float | None = None
@@ -118,12 +119,12 @@ class Account:
         if self.planned_with(work) > self.budget:
             raise OverBudgetError("")
 
-    def enter(self, work: Sequence[Item]) -> None:
+    def enter(self, work: Sequence[Item], link: dict[str, Any] | None = None) -> None:
         """Reserve places, or with `taken_by` take them. What is there already costs nothing more.
 
         Guarantee: the work is on disk when this returns, and the cap was checked against everything before it.
+        It raises if the account has another link than the caller saw, and so is no longer the one that is kept.
         """
-        link = self.link
 
         def change() -> Change:
             if self.link != link:
@@ -149,7 +150,8 @@ class Account:
                 items.append(dataclasses.replace(item, id=item.taken_by, group=None, is_late=True))
             elif item.taken_by and (merged := _merged(known, item)) != known:
                 items.append(merged)
-        return {"items": items, "gaps": other.gaps, "budget": other.budget, "budget_delta": other._budget_delta}
+        has_delta = other.budget is not None and (other.items or other._budget_delta or self._budget_delta)
+        return {"items": items, "gaps": other.gaps, "budget": other.budget, "budget_delta": has_delta and other.delta}
 
     def change(self, make: Callable[[], Change]) -> None:
         """Store what `make` returns for the account as it now is. If another writer was sooner, it is asked again."""
@@ -182,8 +184,10 @@ class Account:
                 continue
             free = [place for place in self.items.values() if place.name == item.name and not place.taken_by]
             fitting = [place for place in free if place.mechanism == item.mechanism and not item.group]
-            if known := (item.taken_by and self.taken_by(item.taken_by)) or next(iter(fitting), None):
+            if known := item.taken_by and self.taken_by(item.taken_by):
                 item = _merged(known, item)
+            elif fitting:  # A reason that it was reserved with was about a run that released nothing.
+                item = dataclasses.replace(fitting[0], taken_by=item.taken_by, not_private=item.not_private)
             elif unused := [place for place in free if self._may_replace(place, item)]:
                 item = dataclasses.replace(item, id=unused[0].id)
             if item != self.items.get(item.id):
@@ -209,7 +213,7 @@ class Account:
     def _news(self, change: Change) -> Change:
         """Without what is known already. Guarantee: a cap and its delta can only fall."""
         change = change | {"gaps": [gap for gap in change.get("gaps", ()) if gap not in self.gaps]}
-        for name, limit in (("budget", self.budget), ("budget_delta", self._budget_delta)):
+        for name, limit in (("budget", self.budget), ("budget_delta", self.budget and self.delta)):
             if limit is not None and (change.get(name) or limit) >= limit:
                 change[name] = None
         return {name: value for name, value in change.items() if value}
@@ -229,7 +233,7 @@ class Account:
         return self.delta, [(item.mechanism, item.group, item.is_late) for item in self._private()]
 
     def _advance(self, entry: dict[str, Any]) -> None:
-        self.id = self.id or entry["id"]
+        self.id = self.id or entry.get("account_id", entry["id"])
         self.items = self.items | {record["id"]: Item.from_dict(record) for record in entry["items"]}
         self.budget = entry.get("budget", self.budget)
         self._budget_delta = entry.get("budget_delta", self._budget_delta)
@@ -262,13 +266,16 @@ def begun_item(run: lineage.Spending, name: str) -> Item:
     )
 
 
-def salvaged(folder: Path) -> Change:
-    """The change that brings back what a damaged account's whole entries say, but for its link."""
-    found = Account(folder)
-    for name in files.entries(folder):
-        with contextlib.suppress(files.DamagedError, KeyError):
-            found._advance(files.read_sealed(folder / name, _VERSION))
-    return Account(folder).missing_from(found)
+def salvaged(folders: Sequence[Path]) -> Change:
+    """The change that brings back what the whole entries of a damaged account say, but for its link."""
+    known = Account(folders[0])
+    for folder in folders:
+        found = Account(folder)
+        for name in files.entries(folder):
+            with contextlib.suppress(files.DamagedError, KeyError):
+                found._advance(files.read_sealed(folder / name, _VERSION))
+        known = known.as_if(functools.partial(Account.missing_from, other=found))
+    return Account(folders[0]).missing_from(known)
 
 
 def _merged(known: Item, item: Item) -> Item:

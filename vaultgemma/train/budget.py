@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from vaultgemma.checkpoints.folder import RunFolder
+from vaultgemma.data import accounts
 from vaultgemma.data.accounts import Accounts, Kept
 from vaultgemma.data.sequences import Sequences, normal_path
 from vaultgemma.errors import InputError
@@ -25,57 +26,67 @@ Calibrate = Callable[[PrivacyConfig], Mechanism]
 class Entry:
     """A run's place in the accounts of its data. Only the leader has one. Opening it writes nothing."""
 
-    def __init__(self, data: Sequences, elsewhere: str | None, folder: RunFolder, begun: Ledger | None) -> None:
-        self._accounts, self._folder = Accounts(data, elsewhere), folder
+    def __init__(self, of_data: Accounts, folder: RunFolder, begun: Ledger | None, *, is_here: bool = True) -> None:
+        """Unless the run `is_here`, its hosts may be able to write where this machine cannot."""
+        self._accounts, self._folder, self._is_here = of_data, folder, is_here
         self._taken: tuple[str, ...] | None = None  # With these reasons why the run is not private.
         if begun and begun.draws_spent:
             self._accounts.kept = [kept for kept in self._accounts.kept if self._may_enter(kept, begun)]
 
-    def check(self, plan: Plan, not_private: Sequence[str], remake: Callable[[float], Mechanism] | None = None) -> None:
+    def check(self, plan: Plan, not_private: Sequence[str], remake: Callable[[float], Mechanism]) -> None:
         """For a run that has no ledger yet. `remake` plans it for another ε, so that a refusal can say what fits."""
-        self._accounts.check(self._work(plan, not_private), remake and (lambda epsilon: [self._item(remake(epsilon))]))
+
+        def remade(epsilon: float) -> list[Item]:
+            return [self._item(dataclasses.replace(plan, mechanism=remake(epsilon)), ())]
+
+        self._accounts.check([self._item(plan, not_private)], remade, is_here=self._is_here)
 
     def reserve(self, plan: Plan, not_private: Sequence[str]) -> None:
         """Guarantee: the whole plan is in every account, within its cap, before the run's folder shows any of it."""
-        self._accounts.enter(self._work(plan, not_private))
+        self._enter_earlier(plan)
+        self._accounts.enter([self._item(plan, not_private)])
 
     def check_resume(self, ledger: Ledger, not_private: Sequence[str]) -> None:
-        self._accounts.check(self._resumed(ledger, not_private, ledger.draws_spent))
+        """Guarantee: a run that is older than a cap makes no more steps unless its whole plan fits."""
+        own = self._resumed(ledger, not_private, ledger.draws_spent)
+        is_finished = ledger.draws_spent == ledger.plan.mechanism.steps
+        self._accounts.check([dataclasses.replace(own, is_late=is_finished)], is_here=self._is_here)
 
     def cover(self, ledger: Ledger, draws: int, not_private: Sequence[str] = ()) -> None:
         """Guarantee: when this returns, the accounts hold the run and every reason why it is not private."""
         reasons = tuple(dict.fromkeys([*ledger.not_private, *not_private]))
         if reasons == self._taken:  # Its whole plan is paid for, so an account that fails now costs the run nothing.
             return
-        self._accounts.enter(self._resumed(ledger, reasons, draws))
+        self._enter_earlier(ledger.plan)
+        self._accounts.enter([self._resumed(ledger, reasons, draws)])
         if self._accounts.kept:
             self._folder.note_entered({kept.source.id: kept.account for kept in self._accounts.kept})
         self._taken = reasons if draws else None
 
-    def _resumed(self, ledger: Ledger, not_private: Sequence[str], draws: int) -> list[Item]:
-        *earlier, own = self._work(ledger.plan, [*dict.fromkeys([*ledger.not_private, *not_private])])
+    def _resumed(self, ledger: Ledger, not_private: Sequence[str], draws: int) -> Item:
+        own = self._item(ledger.plan, [*dict.fromkeys([*ledger.not_private, *not_private])])
         run_id = ledger.own().run_id
         # A kill can have come between taking the place and the ledger's first charge.
         takes = draws or any(kept.view().taken_by(run_id) for kept in self._accounts.kept)
-        return [*earlier, dataclasses.replace(own, taken_by=run_id if takes else None, is_late=ledger.draws_spent > 0)]
+        return dataclasses.replace(own, taken_by=run_id if takes else None, is_late=ledger.draws_spent > 0)
 
-    def _work(self, plan: Plan, not_private: Sequence[str]) -> list[Item]:
-        """The run, after any that lie behind its starting weights and read the same data."""
-        ids = frozenset(kept.source.id for kept in self._accounts.kept)
-        earlier = [run for run in (plan.start.lineage.runs if plan.start else ()) if ids and ids <= run.data_ids]
-        own = dataclasses.replace(self._item(plan.mechanism), not_private=tuple(not_private))
-        own = dataclasses.replace(own, kind="silo" if plan.silo else "run")
-        return [*(begun_item(run, "behind the starting weights of " + own.name) for run in earlier), own]
+    def _enter_earlier(self, plan: Plan) -> None:
+        """The runs behind the starting weights, which may be older than the accounts."""
+        name, behind = f"behind {normal_path(self._folder.path)}", plan.start.lineage.runs if plan.start else ()
+        for kept in self._accounts.kept:
+            if earlier := [begun_item(run, name) for run in behind if kept.source.id in run.data_ids]:
+                kept.enter(earlier)
 
-    def _item(self, mechanism: Mechanism) -> Item:
-        return Item(kind="run", name=normal_path(self._folder.path), mechanism=mechanism)
+    def _item(self, plan: Plan, not_private: Sequence[str]) -> Item:
+        kind, name = "silo" if plan.silo else "run", normal_path(self._folder.path)
+        return Item(kind=kind, name=name, mechanism=plan.mechanism, not_private=tuple(not_private))
 
     def _may_enter(self, kept: Kept, begun: Ledger) -> bool:
         """Guarantee: under a cap, a run does not resume on an account that has lost it."""
         if kept.source.id not in self._folder.entered_in():  # The run is older than the account.
-            if not (is_writable := kept.is_writable):
+            if not (is_writable := accounts.is_writable(kept.account.folder)):
                 _log.warning("This run is in no account, as %s is read-only. Set data.account.", kept.source.folder)
-            return is_writable
+            return is_writable or kept.view().budget is not None
         if not kept.account.id:
             raise damaged(kept.account.folder, "it has no entries")
         account = kept.view()

@@ -121,7 +121,7 @@ def dry_run(config: RunConfig, machines: Machines | None = None, shared: Sequenc
     mesh = hosts.together(lambda: _fit(found.config, machines))
     hosts.together(lambda: _check_folder(found))
     room = (machines.memory or _ANY_ROOM) if machines else hosts.on_leader(lambda: memory.available(mesh))
-    ledger = hosts.together(lambda: _ledger_at_start(found, start.most_bands(found, mesh, room)))
+    ledger = hosts.together(lambda: _ledger_at_start(found, start.most_bands(found, mesh, room), is_here=not machines))
     banding = start.notes_on_bands(ledger)
     if room == _ANY_ROOM and not found.ledger and found.config.privacy.bands == "auto":
         banding.append("The memory of those devices is not known here. The start takes fewer bands if it lacks room.")
@@ -221,9 +221,9 @@ def _check_folder(found: start.Examined) -> None:
         saving.check_resumable(record, found.config.model, found.config.optimizer)
 
 
-def _ledger_at_start(found: start.Examined, most_bands: int) -> Ledger:
+def _ledger_at_start(found: start.Examined, most_bands: int, *, is_here: bool) -> Ledger:
     """As the start would leave it before its first step, in memory alone."""
-    entry = start.entry_of(found)
+    entry = start.entry_of(found, is_here=is_here)
     if found.ledger:
         ledger, reasons = found.ledger, found.config.debug.not_private() if found.course.steps else []
         entry.check_resume(ledger, reasons)

@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from vaultgemma import hosts
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import cache, public
+from vaultgemma.data.accounts import Accounts
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
@@ -67,6 +68,7 @@ class Options:
     # records it, every step does the work of a full batch, and judging the model is left to that caller.
     driver: str | None = None
     all_public: bool = False  # The caller has seen to it that the training and the held-out text are both public.
+    paid_by: Sequences | None = None  # The data whose accounts the run is entered in, if data.train is a copy of it.
     steered: bool = False  # The run may go back to a checkpoint or cool down, as under `train`.
 
 
@@ -195,7 +197,7 @@ def open_run(asked: RunConfig, options: Options, held: contextlib.ExitStack) -> 
     signals.take_back()
     noise_checks.before_training(mesh)
 
-    entry = hosts.together(lambda: entry_of(found) if hosts.is_leader() else None)
+    entry = hosts.together(lambda: entry_of(found, options.paid_by) if hosts.is_leader() else None)
     entries = hosts.on_leader(lambda: entry and [*_claim(found, entry, options.driver, mesh, held).entries.items()])
     ledger = Ledger.of_entries(folder.ledger, dict(entries or ()))
     hosts.check_shared(folder.path)
@@ -282,8 +284,9 @@ def fit_devices(config: ResolvedConfig, devices: Sequence[Any] | None) -> Mesh:
     return mesh
 
 
-def entry_of(found: Examined) -> budget.Entry:
-    return budget.Entry(found.data, found.config.data.account, found.folder, found.ledger)
+def entry_of(found: Examined, paid_by: Sequences | None = None, *, is_here: bool = True) -> budget.Entry:
+    accounts = Accounts(paid_by or found.data, found.config.data.account)
+    return budget.Entry(accounts, found.folder, found.ledger, is_here=is_here)
 
 
 def _claim(found: Examined, entry: budget.Entry, driver: str | None, mesh: Mesh, held: contextlib.ExitStack) -> Ledger:
@@ -291,6 +294,7 @@ def _claim(found: Examined, entry: budget.Entry, driver: str | None, mesh: Mesh,
     if found.ledger:
         held.enter_context(found.folder.claim())
         found.ledger.check_current()
+        entry.check_resume(found.ledger, found.config.debug.not_private() if found.course.steps else [])
         return found.ledger
     most, reasons = most_bands(found, mesh), found.not_private
     plan = new_plan(found, driver, most)
