@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from vaultgemma.checkpoints import checkpoint, federation
+from vaultgemma.checkpoints import about, checkpoint, federation
 from vaultgemma.checkpoints.folder import Records, RunFolder
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.errors import InputError
@@ -57,6 +57,18 @@ def read_lineage(path: str | Path) -> Lineage:
         return federation.spent(folder, importing.read_lineage(source) if source else None)[0]
     found = _find(name)
     return importing.read_lineage(found) if isinstance(found, Source) else found.open_ledger().lineage()
+
+
+def find(path: str | Path) -> tuple[RunFolder | Source | Path, str | Path, str | None]:
+    """A run, an export or a federation's folder; its name without any @STEP; and that step."""
+    name, step = _without_step(path)
+    return folder if federation.is_folder(folder := files.stored_path(name)) else _find(name), name, step
+
+
+def read_unmerged(folder: RunFolder, step: str) -> dict[str, np.ndarray]:
+    """A LoRA run's adapters and frozen weights, as `train` held them. Merged ones depend on the machine's rounding."""
+    saved = folder.at(step)
+    return _read_arrays(folder.frozen, "") | (_read_arrays(saved, "average/") or _read_arrays(saved, "weights/"))
 
 
 def load_model(path: str | Path, *, dtype: Literal["float32", "bfloat16"] | None = None) -> Model:
@@ -162,7 +174,8 @@ def _read_run(folder: RunFolder, step: str | None, *, needs_ledger: bool) -> Mod
         lineage = ledger.lineage() if ledger else Lineage(foreign=("a run whose ledger is lost",))
         config = dataclasses.replace(config, lora_rank=0)
         totals = tuple(folder.data_totals())
-        return Model(config, weights, tokenizer, lineage, stop_ids=stop_ids, step=record["step"], accounts=totals)
+        model = Model(config, weights, tokenizer, lineage, stop_ids=stop_ids, step=record["step"], accounts=totals)
+        return dataclasses.replace(model, about=about.read(folder, ledger)) if ledger and needs_ledger else model
 
     return read(folder.at(step)) if step else folder.load_newest(read)
 

@@ -54,12 +54,22 @@ def epsilon(
 def report(
     run: Annotated[str, typer.Argument(help="A run folder, an export as a folder or a hub name, or prepared data.")],
     account: Annotated[str | None, typer.Option(help="For read-only data: its runs' data.account.")] = None,
+    html: Annotated[str | None, typer.Option(metavar="FILE", help="Also write a page to print and sign.")] = None,
+    data_name: Annotated[str | None, typer.Option(help="For the page: what its reader calls the data set.")] = None,
+    user_field: Annotated[str | None, typer.Option(help="For the page: the users' column, if not recorded.")] = None,
+    audit: Annotated[
+        list[str] | None, typer.Option(metavar="DIR|FILE", help="For the page: an audit.dir, or an audit's JSON.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """State a model's guarantee, computed afresh from its ledger or lineage, or all that a data set has spent."""
     from vaultgemma.data.sequences import is_prepared
 
+    if html is None and (data_name is not None or user_field is not None or audit):
+        raise InputError("--data-name, --user-field and --audit are for the page. Add --html FILE, or leave them out.")
     if is_prepared(run):
+        if html is not None:
+            raise InputError(f"--html is for a model, and {run} is prepared data. Name a run: its page has the total.")
         from vaultgemma.jobs import account as accounts
 
         spent = accounts.read(run, account)
@@ -70,7 +80,12 @@ def report(
     from vaultgemma import runs
     from vaultgemma.privacy.report import in_words
 
-    guarantee = runs.read_report(run)
+    if html is None:
+        guarantee = runs.read_report(run)
+    else:
+        from vaultgemma.jobs import statement
+
+        guarantee = statement.write(run, html, data_name=data_name, user_field=user_field, audits=audit or ())
     show(as_json, guarantee, wrap(in_words(guarantee)))
 
 

@@ -3,19 +3,23 @@
 Everything is compared by content: the cell may have written its files afresh, and records in memory have no date.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import hashlib
 import json
 import secrets
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vaultgemma.data import accounts
 from vaultgemma.data.sequences import MANIFEST, Sequences
-from vaultgemma.data.stages.job import Job
 from vaultgemma.errors import InputError
 from vaultgemma.privacy.options import presence
 from vaultgemma.storage import files
+
+if TYPE_CHECKING:  # Every run reads `user_fields`, and the filters take long to import.
+    from vaultgemma.data.stages.job import Job
 
 FILE_NAME = "preparation.json"  # As private as the text, like the data card.
 _VERSION = 1
@@ -68,6 +72,17 @@ def note(folder: Path, data_id: str, settings: dict[str, Any], exact_digest: int
 def is_noted(folder: Path) -> bool:
     """In a bucket, a job that was stopped can have left the note without the manifest."""
     return (folder / FILE_NAME).is_file() and (not files.is_remote(folder) or (folder / MANIFEST).is_file())
+
+
+def user_fields(folder: Path, data_id: str) -> list[str]:
+    """The fields that said whose each record is, if the folder has noted them."""
+    try:
+        record = files.read_sealed(folder / FILE_NAME, _VERSION)
+    except files.DamagedError:
+        return []
+    own = (record["settings"].get("fields for each input") or {}).values()
+    fields = [record["settings"].get("--user-field"), *(settings.get("user_field") for settings in own)]
+    return [field for field in fields if field] if record["data_id"] == data_id else []
 
 
 def earlier_result(job: Job, exact_digest: int | None = None) -> dict[str, Any]:

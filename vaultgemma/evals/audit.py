@@ -14,10 +14,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from vaultgemma.checkpoints import about
 from vaultgemma.data import example
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import RunError
-from vaultgemma.evals.auditing import bound, canaries, directions, evidence, tradeoff
+from vaultgemma.evals.auditing import bound, canaries, directions, evidence, results, tradeoff
 from vaultgemma.evals.auditing.evidence import Scores, Stretch
 from vaultgemma.evals.auditing.folder import AuditFolder
 from vaultgemma.evals.auditing.settings import AuditConfig
@@ -55,6 +56,8 @@ class Audit:
     finished: bool
     from_private_data: bool
     audit_dir: str | None
+    mechanism: dict[str, Any]  # These two say what was tested, for a statement that the audit is attached to.
+    software: list[str]
 
     def __str__(self) -> str:
         claim = f"the claim of ε = {format_epsilon(self.epsilon)}, δ = {self.delta}"
@@ -115,6 +118,7 @@ def audit(config: AuditConfig, *, devices: Sequence[Any] | None = None, stop: th
             paid, scores = _from_every_release(run, paid, advance, folder, losses, config)
         else:
             paid, scores = _from_first_and_last(paid, advance, folder, losses)
+        software = about.read(run.folder, run.ledger).software
 
     # No run behind the starting weights saw the canaries, so the claim to test is this run's own.
     claimed, delta, draws = paid.report.own_epsilon, run.mechanism.delta, paid.draws
@@ -126,7 +130,7 @@ def audit(config: AuditConfig, *, devices: Sequence[Any] | None = None, stop: th
     else:
         found = tradeoff.lower_bound(scores, included, mechanism, draws)
         largest = tradeoff.lower_bound(Scores.alike(perfect), included, mechanism, draws)
-    return Audit(
+    result = Audit(
         epsilon_lower_bound=found.epsilon,
         bound_for_any_curve=for_any_curve.epsilon,
         epsilon=claimed,
@@ -142,7 +146,12 @@ def audit(config: AuditConfig, *, devices: Sequence[Any] | None = None, stop: th
         finished=draws == mechanism.steps,
         from_private_data=settings.mix,
         audit_dir=settings.dir and str(folder.path),
+        mechanism=dataclasses.asdict(mechanism),
+        software=list(software),
     )
+    if settings.dir:
+        results.keep(folder.path, dataclasses.asdict(result))
+    return result
 
 
 def _from_every_release(

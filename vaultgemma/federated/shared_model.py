@@ -19,6 +19,7 @@ from vaultgemma.federated.settings import ServerConfig
 from vaultgemma.model import decoder, lora
 from vaultgemma.model.pretrained import Model
 from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy.about import About, Public, software
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.runtime import sharding
 from vaultgemma.storage import digests, files
@@ -138,7 +139,8 @@ class SharedModel:
     def model(self, lineage: Lineage) -> Model:
         weights: dict[str, np.ndarray] = lora.merged(self._config, self._named)
         config = dataclasses.replace(self._config, lora_rank=0)
-        return Model(config, weights, self._tokenizer, lineage, stop_ids=self._stop_ids)
+        about = About(software=(software(),), public=() if self._heldout is None else (Public("heldout"),))
+        return Model(config, weights, self._tokenizer, lineage, stop_ids=self._stop_ids, about=about)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -70,7 +70,7 @@ def _write(folder: Path, model: Model, dtype: str, shard_bytes: int, report: Rep
     ids = {"bos_token_id": model.config.bos_id, "eos_token_id": ends}
     # transformers never trains the row of a padding token, and would take row 0 for one.
     config = configuration.describe(model.config) | ids | {"pad_token_id": None, "dtype": dtype, "torch_dtype": dtype}
-    write_json(folder / CONFIG, config | guarantee.stamp(model.lineage, arrays, model.accounts))
+    write_json(folder / CONFIG, config | guarantee.stamp(model, arrays))
     write_json(folder / GENERATION_CONFIG, ids | {"pad_token_id": eos_id})
     write_json(folder / guarantee.REPORT, report.as_dict())
     (folder / "README.md").write_text(card.text(model, report, dtype), encoding="utf-8")

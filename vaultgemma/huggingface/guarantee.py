@@ -1,13 +1,14 @@
 """The lineage that an export carries in its config.json, and the guarantee that follows from it."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vaultgemma.huggingface.source import CONFIG, OUR_KEY, Source
+from vaultgemma.model.pretrained import Model
 from vaultgemma.privacy import federation, report
+from vaultgemma.privacy.about import About
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.privacy.report import AccountTotal, Report
 from vaultgemma.storage import digests, files
@@ -22,6 +23,7 @@ class Stamp(NamedTuple):
 
     lineage: Lineage
     digests: list[str]  # Of the weights that the lineage is true of.
+    about: About
 
     def lineage_of(self, weights: dict[str, np.ndarray], name: str) -> Lineage:
         """Guarantee: other weights keep the runs, whose data they still reveal, and gain a foreign entry."""
@@ -30,12 +32,13 @@ class Stamp(NamedTuple):
         return dataclasses.replace(self.lineage, foreign=(*self.lineage.foreign, name + _change_mark(self.lineage)))
 
 
-def stamp(lineage: Lineage, weights: dict[str, np.ndarray], accounts: Sequence[AccountTotal] = ()) -> dict[str, Any]:
-    """The entry for config.json."""
+def stamp(model: Model, weights: dict[str, np.ndarray]) -> dict[str, Any]:
+    """The entry for config.json. `weights` are the model's, as they are written."""
     # Loading and saving in bfloat16 is common, and reads no data.
     accepted = [_digest(weights, dtype) for dtype in ("float32", "bfloat16")]
-    record = {"version": _VERSION, "lineage": dataclasses.asdict(lineage), "weights": accepted}
-    return {OUR_KEY: files.seal(record | {"accounts": [dataclasses.asdict(total) for total in accounts]})}
+    record = {"version": _VERSION, "lineage": dataclasses.asdict(model.lineage), "weights": accepted}
+    record["about"] = dataclasses.asdict(model.about.for_export())
+    return {OUR_KEY: files.seal(record | {"accounts": [dataclasses.asdict(total) for total in model.accounts]})}
 
 
 def read_accounts(source: Source) -> list[AccountTotal]:
@@ -52,7 +55,8 @@ def read_stamp(source: Source) -> Stamp | None:
             raise source.damaged(CONFIG, f"is missing, though {REPORT} shows that this is an export")
         return None
     try:
-        return Stamp(Lineage.from_dict(record["lineage"]), list(record["weights"]))
+        about = About.from_dict(record["about"]) if "about" in record else About()
+        return Stamp(Lineage.from_dict(record["lineage"]), list(record["weights"]), about)
     except (KeyError, TypeError, ValueError):
         raise source.damaged(CONFIG, "holds no valid lineage") from None
 

@@ -29,7 +29,8 @@ def read_model(source: Source) -> Model:
     arrays = weights.read(source, config)
     lineage = stamp.lineage_of(arrays, source.public_name) if stamp else Lineage(foreign=(source.public_name,))
     totals = tuple(guarantee.read_accounts(source))
-    return Model(config, arrays, tokenizer, lineage, adds_bos=bool(prefix), stop_ids=stop_ids, accounts=totals)
+    model = Model(config, arrays, tokenizer, lineage, adds_bos=bool(prefix), stop_ids=stop_ids, accounts=totals)
+    return dataclasses.replace(model, about=stamp.about) if stamp else model
 
 
 def read_lineage(source: Source) -> Lineage:

@@ -2,4 +2,5 @@
 
 Read check.py first. It tries the devices that are present, with the help of check_sum.py and check_training.py.
 milestones.py is the process in which a training run has its samples and benchmarks made.
+statement.py writes the page that is signed.
 """

@@ -5,6 +5,7 @@ from typing import Any
 
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.model.settings import ModelConfig
+from vaultgemma.privacy.about import About
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.privacy.report import AccountTotal
 
@@ -19,3 +20,4 @@ class Model:
     stop_ids: tuple[int, ...] = ()  # Tokens that end a text, beside the tokenizer's own.
     step: int | None = None  # Of the checkpoint, if the weights were read from a run folder.
     accounts: tuple[AccountTotal, ...] = ()  # Its data's totals, when it was read from its run or exported.
+    about: About = field(default_factory=About)  # Of its last run, for the statement.

@@ -83,18 +83,29 @@ def parts(lineage: Lineage) -> tuple[Lineage, list[Spending]]:
     return Lineage(lineage.foreign, lineage.runs[:count], together=lineage.together), as_declared
 
 
+def last_runs(lineage: Lineage) -> tuple[Spending, ...]:
+    """Those that made the weights: a federation's silos, or else one run, or none."""
+    return lineage.runs[-(lineage.side_by_side or 1) :]
+
+
 def related(runs: Sequence[Spending], silo: str | None) -> list[Spending]:
     """Among a federation's runs, those of one silo and those of any other on the same data, or on a part of it."""
     own = {data_id for run in runs if run.silo == silo for data_id in run.data_ids}
     return [run for run in runs if run.data_ids & own]
 
 
+def met_by_all(lineage: Lineage) -> list[Spending]:
+    """The runs that a person who is in every silo may have been in."""
+    start, silos = parts(lineage)
+    met = {run.run_id for silo in silos for run in start.followed_by([silo]).composed()}
+    return [run for run in lineage.runs if run.run_id in met]
+
+
 def report_of(lineage: Lineage) -> FederationReport:
     """Guarantee: epsilon is for a person who has one unit in every silo, whatever each silo takes for a unit."""
     start, silos = parts(lineage)
     histories = [start.followed_by([silo]) for silo in silos]
-    met = {run.run_id for history in histories for run in history.composed()}
-    composed = [run for run in lineage.runs if run.run_id in met]
+    composed = met_by_all(lineage)
     unit = " or ".join(sorted({run.mechanism.unit for run in composed}))
     delta = max(run.mechanism.delta for run in silos)
     spent, planned = total(composed, delta, lineage.together)

@@ -104,10 +104,14 @@ class Report:
 
 def in_words(report: dict[str, Any]) -> str:
     """What `runs.read_report` returns or a privacy.json holds, for a reader. Each paragraph is one line."""
+    return from_dict(report).in_words()
+
+
+def from_dict(report: dict[str, Any]) -> Report:
+    """A run's or a federation's."""
     from vaultgemma.privacy.federation import FederationReport  # Late: it builds on this module.
 
-    kind = FederationReport if "silos" in report else Report
-    return kind.from_dict(report).in_words()
+    return (FederationReport if "silos" in report else Report).from_dict(report)
 
 
 def of_lineage(lineage: Lineage) -> Report:

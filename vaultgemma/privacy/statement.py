@@ -53,6 +53,7 @@ _EARLIER = {
     "public": "The data of {runs} behind the starting weights is declared public, and nothing checks that.",
 }
 _TOKENIZER = "The tokenizer was trained on the training text"  # Stored ledgers end this sentence in two ways.
+PUBLIC_TEXT = "The text of data.public, "  # The page knows that sentence by this, in stored ledgers too.
 PRIVATE_TOKENIZER = f"{_TOKENIZER}, which it quotes."
 UNSEEN = "No run of vaultgemma lies behind these weights, so nothing here bounds what they reveal of their text."
 SILOS = "A person whose text is in several silos bears the composed ε of those silos, which is more than any one's."
@@ -98,7 +99,7 @@ def is_about_tokenizer(reason: str) -> bool:
 
 def public_text(name: str, ids: Sequence[str]) -> str:
     return (
-        f"The text of data.public, {name!r} ({', '.join(ids)}), which is declared public. The weights were trained on "
+        f"{PUBLIC_TEXT}{name!r} ({', '.join(ids)}), which is declared public. The weights were trained on "
         "it without noise and may quote it, even where it is in the private data too."
     )
 

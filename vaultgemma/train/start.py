@@ -14,6 +14,7 @@ import jax
 from jax.sharding import Mesh
 
 from vaultgemma import hosts
+from vaultgemma.checkpoints import about
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import cache, public
 from vaultgemma.data.accounts import Accounts
@@ -216,6 +217,8 @@ def open_run(asked: RunConfig, options: Options, held: contextlib.ExitStack) -> 
     draws = range(ledger.draws_spent, planned)
     reach = int(state.step) + len(draws)
     expected = range(int(state.step), min(last_step, reach))
+    if expected or not ledger.draws_spent:
+        hosts.on_leader(lambda: about.note(folder, ledger, dataclasses.asdict(config), data))
     if expected:
         setting, scored = config.data.local_cache, [*filter(None, [heldout]), *found.heldout_sets.values()]
         held.enter_context(cache.cached(setting, data, scored, mesh, stop, lambda: ledger.draws_spent == planned))

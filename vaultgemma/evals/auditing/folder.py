@@ -17,7 +17,7 @@ from vaultgemma.data import public
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
-from vaultgemma.evals.auditing import canaries, writing
+from vaultgemma.evals.auditing import canaries, results, writing
 from vaultgemma.evals.auditing.evidence import Stretch
 from vaultgemma.evals.auditing.settings import AuditConfig
 from vaultgemma.storage import files
@@ -108,7 +108,7 @@ class AuditFolder:
             blanks = _units(config, real, len(rows)) - len(rows)
         else:
             blanks = max(config.privacy.largest_batch_size - len(rows) - mixed.units, 0)
-        for path in (self.canaries, self.train, self._initial, self._falls, self._coins):
+        for path in (self.canaries, self.train, self._initial, self._falls, self.path / results.NAME, self._coins):
             files.remove(path)
         coins = "".join("01"[coin] for coin in included.tolist())
         files.write_sealed(self._coins, {"version": _VERSION, "settings": _settings(config, count), "included": coins})
