@@ -24,6 +24,17 @@ def test_every_planted_fault_still_fits_the_code_and_names_a_test():
         assert all(case in tests for case in cases), fault.name
 
 
+def test_no_planted_fault_uses_a_name_that_the_code_lacks(tmp_path):
+    """Its test would fail with a NameError, and so seem to catch it."""
+    for number, fault in enumerate(FAULTS):
+        source = (ROOT / "vaultgemma" / fault.source).read_text(encoding="utf-8")
+        (tmp_path / f"{number}.py").write_text(source.replace(fault.right, fault.wrong), encoding="utf-8")
+    command = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select=F821", "."]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert [FAULTS[int(number)].name for number in re.findall(r"(\d+)\.py:", done.stdout)] == []
+    assert done.returncode == 0, done.stderr
+
+
 def test_no_test_file_imports_another():
     imports = re.compile(r"^\s*(from|import) tests\b.*\b(test_\w+|conftest)\b", re.MULTILINE)
     assert [path.name for path in ROOT.glob("tests/**/*.py") if imports.search(path.read_text(encoding="utf-8"))] == []

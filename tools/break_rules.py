@@ -14,6 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
+# Source text: the step's mechanism without its noise, while the ledger goes on charging for the real one.
+QUIET = (
+    "Mechanism(**vars(mechanism) | {'phases': tuple("
+    "type(phase)(**vars(phase) | {'noise_multiplier': 0.0}) for phase in mechanism.phases)})"
+)
 
 
 class Fault(NamedTuple):
@@ -255,7 +260,7 @@ FAULTS = [
           "_on_grid(leaf + deviation * values, cell)", "leaf + _on_grid(deviation * values, cell)",
           "privacy/test_float_gaps.py could_be_released"),
     Fault("4 the step adds no noise", "train/step.py",
-          "transformation.update(noisy,", "transformation.update(total,",
+          "gradient_of(objective, batch, mechanism,", f"gradient_of(objective, batch, {QUIET},",
           "train/test_step.py one_noise"),
     Fault("4 weights share noise", "privacy/randomness.py",
           "(counters, stream, 0, 0)", "(counters, 0, 0, 0)",
@@ -288,7 +293,7 @@ FAULTS = [
           "secret.share(hosts.from_leader)", "pass",
           "train/test_hosts.py share_one_secret"),
     Fault("5 a key is compiled into a program", "train/loop.py",
-          "secret.noise_key(draw)", "jax.jit(lambda: secret.noise_key(draw) + 0)()",
+          "secret.noise_key(draw)", "__import__('jax').jit(lambda: secret.noise_key(draw) + 0)()",
           "train/test_interruptions.py compilation_cache"),
     Fault("5 a process may dump its secret", "data/sequences.py",
           "        signals.forbid_core_dumps()\n", "",
@@ -530,7 +535,7 @@ FAULTS = [
           "self.trainer.note_other_runs(Lineage(runs=others.runs, together=others.together))", "pass",
           "federated/test_totals.py starts_again"),
     Fault("4 a model trained without its noise memorizes", "train/step.py",
-          "transformation.update(noisy,", "transformation.update(total,",
+          "gradient_of(objective, batch, mechanism,", f"gradient_of(objective, batch, {QUIET},",
           "evals/test_memorization.py with_privacy"),
     Fault("8 memorization rates are not marked as private", "evals/memorization.py",
           '[*lines, result["notice"]]', "lines",
@@ -710,7 +715,8 @@ FAULTS = [
           "rest[::-1]", "rest",
           "privacy/test_bands.py covariance"),
     Fault("10 the history is not carried to the next step", "train/loop.py",
-          "history = stepped.history", "history = jax.tree.map(lambda past: 0 * past, stepped.history)",
+          "history = stepped.history",
+          "history = __import__('jax').tree.map(lambda past: 0 * past, stepped.history)",
           "train/test_recipes.py new_history"),
     Fault("10 a resume begins the cycle again", "data/loader.py",
           "sample=functools.partial(scheme.sample, secret),",
@@ -730,7 +736,8 @@ FAULTS = [
           "privacy/test_curves.py together_move"),
     Fault("11 the curves skip the noise", "train/step.py",
           "noisy_curves = noisy.pop(curves.NAME, None)",
-          "noisy.pop(curves.NAME, None); noisy_curves = total.get(curves.NAME)",
+          f"noisy.pop(curves.NAME); quiet, _ = gradient_of(objective, batch, {QUIET}, noise_key, draw, history); "
+          "noisy_curves = quiet[0][curves.NAME]",
           "privacy/test_curves.py full_noise"),
     Fault("audit: the curve's sets of guesses are not corrected for", "evals/auditing/tradeoff.py",
           "share * (1 - CONFIDENCE))", "1 - CONFIDENCE)",

@@ -11,22 +11,26 @@ import pytest
 
 from tests import small
 from tests.huggingface.folders import PRIVATE, QUERY, RUN, disown, edit_tensors, model, tensors
+from tests.running import prepare_text
 from vaultgemma import runs
 from vaultgemma.checkpoints import about as abouts
 from vaultgemma.checkpoints.folder import RunFolder
+from vaultgemma.data.accounts import Accounts
 from vaultgemma.data.prepare import prepare
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.evals.auditing import results
 from vaultgemma.huggingface.exporting import export
 from vaultgemma.jobs import statement
-from vaultgemma.privacy import federation, page
+from vaultgemma.privacy import accounting, federation, page
 from vaultgemma.privacy import statement as words
 from vaultgemma.privacy.about import UNRECORDED, About, Named, Public, software
+from vaultgemma.privacy.account import Item
 from vaultgemma.privacy.ledger import Ledger, Plan, Start
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.privacy.report import AccountTotal
 from vaultgemma.storage import digests
+from vaultgemma.train.validation import name_in_accounts
 
 STORED = Path(__file__).parent.parent / "stored"
 HOSTILE = '</title></style><script>x</script><img src=x>{{ 7 * 7 }}"&amp;\u202e\x1b'
@@ -155,9 +159,20 @@ def test_every_start_adds_to_what_a_run_records(tmp_path, page_of):
     assert abouts.read(folder, ledger).software == (UNRECORDED, software())
 
 
+def test_validation_data_has_a_total_only_from_an_account_that_holds_the_runs_scores(tmp_path, page_of):
+    prepare_text("Set aside for testing.", tmp_path / "aside")
+    data, folder = Sequences(tmp_path / "aside"), RunFolder(tmp_path / "run")
+    ledger = Ledger.create(folder.ledger, Plan(mechanism=RUN.mechanism, data_id=RUN.data_id, settings={}))
+    abouts.note(folder, ledger, {}, data, data)
+    folder.config.write_text(json.dumps({"data": {"validation": str(data.folder)}}))
+    assert re.search(r"Private test data aside, id .* its own account\.", page_of(folder.path).text)
+    Accounts(data).enter([Item(kind="score", name=name_in_accounts(folder), mechanism=RUN.mechanism, taken_by="a")])
+    assert f"whose total is {words.claim(accounting.epsilon(RUN.mechanism), 1e-5)}." in page_of(folder.path).text
+
+
 def test_an_export_keeps_no_name_of_the_owners_folders(exported, page_of):
     named = About(data=(Named(RUN.data_id, "hiv-clinic"),), public=(Public("heldout", "hiv-web"),), start_name="hiv-1")
-    folder = exported(about=named)
+    folder = exported(about=dataclasses.replace(named, validation=(Named("v", "hiv-aside"),)))
     assert not any(b"hiv-" in path.read_bytes() for path in folder.iterdir())
     assert "Ward 3 (given by whoever made this page)" in page_of(folder, data_name="Ward 3").text
 

@@ -22,11 +22,15 @@ _VERSION = 1
 _USUAL_LOSS = "vaultgemma.model.decoder:unit_loss"
 
 
-def note(folder: RunFolder, ledger: Ledger, sections: dict[str, Any], data: Sequences) -> None:
+def note(
+    folder: RunFolder, ledger: Ledger, sections: dict[str, Any], data: Sequences, validation: Sequences | None = None
+) -> None:
     """Add a start that is about to make steps. `sections` are those of its config."""
     stored = _stored(folder, ledger)
     before = stored or (_recalled(folder, ledger) if ledger.draws_spent else _of_start(ledger))
     now = About(software=(software(),)).joined(_of_data(data)).joined(_of_settings(_by_key(sections)))
+    if validation is not None:
+        now = now.joined(About(validation=(Named(validation.id, name_of(validation.folder)),)))
     if (about := before.joined(now)) != stored:
         record = {"version": _VERSION, "ledger": ledger.first, **dataclasses.asdict(about)}
         files.write_sealed(folder.path / _NAME, record, replace=True)

@@ -18,9 +18,11 @@ tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.fro
 print(tokenizer.decode(model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=20)[0]))
 ```"""
 _WARNING = "> [!WARNING]\n> **NOT PRIVATE.** These weights may reveal their training text. Guard them as you guard it."
+_AS_OF_EXPORT = "The data set's total is as it stood at this export. Later work on the data raises it, up to any cap."
 _AFTERWARDS = (
     f"`{guarantee.REPORT}` holds the same as JSON. It is about the weights as exported, and training them elsewhere "
-    "is outside it. `vaultgemma report FOLDER` checks that they have not changed, and computes ε afresh."
+    "is outside it. `vaultgemma report FOLDER` checks that they have not changed, and computes ε afresh. With "
+    "`--html FILE` it writes a statement in everyday words, to print and sign."
 )
 
 
@@ -47,6 +49,7 @@ def text(model: Model, report: Report, dtype: str) -> str:
         about,
         "## Privacy",
         *map(in_markdown, filter(None, report.from_dict(_on_one_line(report.as_dict())).in_words().split("\n"))),
+        *([_AS_OF_EXPORT] if is_private and report.accounts else []),
         _AFTERWARDS,
         "## Use",
         _USE,

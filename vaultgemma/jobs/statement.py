@@ -1,5 +1,6 @@
 """`report MODEL --html FILE`: gather what is known of a model, and write the page that privacy/page.py makes of it."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,8 @@ from vaultgemma import runs
 from vaultgemma.checkpoints import about as abouts
 from vaultgemma.checkpoints import federation
 from vaultgemma.checkpoints.folder import RunFolder
+from vaultgemma.data.accounts import Accounts
+from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.evals.auditing import results
 from vaultgemma.huggingface.source import Source, locate
@@ -17,6 +20,7 @@ from vaultgemma.privacy.about import UNRECORDED, About
 from vaultgemma.privacy.federation import last_runs
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.storage import digests, files
+from vaultgemma.train import validation
 
 _log = logging.getLogger(__name__)
 _LONGEST_NAME = 200
@@ -58,6 +62,7 @@ def write(
     subject = page.Subject(
         name=stored.public_name if isinstance(stored, Source) else abouts.name_of(name),
         report=report.from_dict(content),
+        validation_totals=_validation_totals(stored) if isinstance(stored, RunFolder) else (),
         audits=tuple(results.read(audit, [run.mechanism for run in own], found.about) for audit in audits),
         data_name=data_name,
         user_field=user_field,
@@ -106,6 +111,18 @@ def _silos_in(folder: Path) -> dict[str, About]:
             ledger = silo.open_ledger()
             found[ledger.own().run_id] = abouts.read(silo, ledger, asks_data=True)
     return found
+
+
+def _validation_totals(folder: RunFolder) -> tuple[report.AccountTotal, ...]:
+    """Only from an account that holds this run's scores: any other would give too small a total."""
+    settings = folder.last_config().get("data", {})
+    for elsewhere in dict.fromkeys([None, settings.get("account")]) if settings.get("validation") else ():
+        with contextlib.suppress(InputError, OSError):
+            accounts = Accounts(Sequences(settings["validation"]), elsewhere)
+            names = [[item.name for item in kept.view().items.values()] for kept in accounts.kept]
+            if all(validation.name_in_accounts(folder) in own for own in names):
+                return tuple(accounts.totals())
+    return ()
 
 
 def _has_users(lineage: Lineage) -> bool:

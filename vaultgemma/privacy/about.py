@@ -37,6 +37,7 @@ class About:
 
     software: tuple[str, ...] = ()
     data: tuple[Named, ...] = ()
+    validation: tuple[Named, ...] = ()  # Private data that it was scored on, with noise.
     columns: tuple[str, ...] = ()  # That say whose each record is.
     public: tuple[Public, ...] = ()
     losses: tuple[str, ...] = ()  # The user's own.
@@ -53,7 +54,8 @@ class About:
     def for_export(self) -> "About":
         """Without the names of the owner's folders: an export gets published, and a name can be a diagnosis."""
         uses = tuple(dict.fromkeys(Public(text.use) for text in self.public))
-        return dataclasses.replace(self, data=(), public=uses, start_name="")
+        scored = tuple(Named(data.id, "") for data in self.validation)
+        return dataclasses.replace(self, data=(), validation=scored, public=uses, start_name="")
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Self:
@@ -61,6 +63,7 @@ class About:
         return cls(
             software=tuple(record["software"]),
             data=tuple(Named(*each) for each in record["data"]),
+            validation=tuple(Named(*each) for each in record.get("validation", ())),
             columns=tuple(record["columns"]),
             public=tuple(Public(*each) for each in record["public"]),
             losses=tuple(record["losses"]),

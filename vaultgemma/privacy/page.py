@@ -16,7 +16,7 @@ from vaultgemma.privacy.attacker import Curve
 from vaultgemma.privacy.federation import FederationReport, last_runs
 from vaultgemma.privacy.ledger import other_silos_of
 from vaultgemma.privacy.lineage import Lineage, Spending
-from vaultgemma.privacy.report import Report
+from vaultgemma.privacy.report import AccountTotal, Report
 from vaultgemma.runtime import markup
 
 _PLOT = 300  # The side of the plot's square, in the SVG's units.
@@ -73,6 +73,7 @@ class Subject:
     lineage: Lineage
     about: About
     weights: Weights | None  # None if none are stored.
+    validation_totals: tuple[AccountTotal, ...] = ()  # Those that are within reach.
     audits: tuple[Audited, ...] = ()
     # What was given for this page, and is not the run's own record.
     data_name: str | None = None
@@ -81,9 +82,7 @@ class Subject:
 
 def html(subject: Subject) -> str:
     """It runs no script and loads nothing. Names are shown as text, whatever they hold."""
-    templates = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, finalize=_as_text
-    )
+    templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, finalize=_as_text)
     templates.filters |= {"epsilon": statement.format_epsilon, "delta": statement.format_delta, "one_in": _one_in}
     templates.filters |= {"factor": _factor, "outline": outline, "per_thousand": per_thousand}
     template = templates.from_string(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))

@@ -218,7 +218,7 @@ def open_run(asked: RunConfig, options: Options, held: contextlib.ExitStack) -> 
     reach = int(state.step) + len(draws)
     expected = range(int(state.step), min(last_step, reach))
     if expected or not ledger.draws_spent:
-        hosts.on_leader(lambda: about.note(folder, ledger, dataclasses.asdict(config), data))
+        hosts.on_leader(lambda: about.note(folder, ledger, dataclasses.asdict(config), data, found.validation))
     if expected:
         setting, scored = config.data.local_cache, [*filter(None, [heldout]), *found.heldout_sets.values()]
         held.enter_context(cache.cached(setting, data, scored, mesh, stop, lambda: ledger.draws_spent == planned))

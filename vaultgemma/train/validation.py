@@ -58,13 +58,17 @@ def open_data(config: RunConfig, train: Sequences) -> Sequences | None:
     return data
 
 
+def name_in_accounts(folder: RunFolder) -> str:
+    return f"the scores of {normal_path(folder.path)}"
+
+
 class Entry:
     """The place of a run's scores in the accounts of data.validation. Only the leader has one."""
 
     def __init__(self, config: RunConfig, data: Sequences, folder: RunFolder) -> None:
         is_writable = all(Kept(source).is_writable for source in data.sources if not public.is_public(source))
         self._accounts = Accounts(data, None if is_writable else config.data.account)
-        self._data, self._name = data, f"the scores of {normal_path(folder.path)}"
+        self._data, self._name = data, name_in_accounts(folder)
         asked = config.train.validation_epsilon or config.privacy.epsilon or config.privacy.total_epsilon
         self._epsilon, self._count = float(asked or _USUAL_EPSILON), config.train.validation_scores
 
