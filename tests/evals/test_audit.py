@@ -31,6 +31,7 @@ from vaultgemma.evals.audit import AuditConfig, audit
 from vaultgemma.evals.auditing import bound, canaries, directions, evidence, tradeoff
 from vaultgemma.evals.auditing.evidence import Scores, Stretch
 from vaultgemma.evals.auditing.folder import AuditFolder
+from vaultgemma.jobs import account
 from vaultgemma.model import decoder, lora
 from vaultgemma.privacy import accounting
 from vaultgemma.privacy.options.bookkeeping import Factors
@@ -374,14 +375,14 @@ def test_data_that_is_not_private_makes_the_audits_data_so(tmp_path, corpus):
 
 @pytest.mark.slow
 def test_a_mixed_audit_says_that_it_spent_privacy(tmp_path, corpus):
-    before, mix = snapshot(corpus), ["audit.mix=true", f"audit.dir={tmp_path}", f"data.train={corpus}/train"]
+    mix = ["audit.mix=true", f"audit.dir={tmp_path}", f"data.train={corpus}/train"]
     result = audited(*TEXT, *mix, "privacy.steps=8", "privacy.noise_multiplier=2", "privacy.max_batch_size=160")
     report, data = runs.read_report(tmp_path), Sequences(corpus / "train")
     assert result.from_private_data
     assert not result.refuted
     assert "computed from private data" in str(result)
     assert (report["data_id"], report["mechanism"]["dataset_size"]) == (data.id, data.units + 100)
-    assert snapshot(corpus) == before
+    assert str(tmp_path / "run") in [line.name for line in account.read(corpus / "train").runs]
 
 
 @pytest.mark.parametrize("names", [["ledger/00000000.json"], ["train/notes.txt", "coins.json"]])
