@@ -1,5 +1,6 @@
 """Blank units hide the number of users, and no step of preparing or mixing lets one user decide on another."""
 
+import dataclasses
 import functools
 import json
 import logging
@@ -15,11 +16,13 @@ from tests.data import corpus
 from tests.data.corpus import note, shards_of, units_of
 from tests.running import snapshot
 from vaultgemma.data import cache, exchange, reuse, thinning
+from vaultgemma.data.accounts import Accounts
 from vaultgemma.data.mixing import mix
 from vaultgemma.data.sequences import MANIFEST, Sequences
 from vaultgemma.data.stages import group, padding, write
 from vaultgemma.errors import InputError
 from vaultgemma.evals.auditing import writing
+from vaultgemma.privacy.account import Item
 from vaultgemma.privacy.options import presence
 from vaultgemma.storage import files
 
@@ -240,6 +243,19 @@ def test_a_host_whose_range_is_all_blank_reads_its_copies_and_no_size_is_shown(t
         assert not any(data.spans(np.arange(50, 100))) and data.read(data.decoys("sequences", 3)).tokens.any()
     shown = caplog.text + " ".join(cache.outlook("memory", data, 1))
     assert "Keeping" in shown and "B " not in shown.replace(str(tmp_path), "")
+
+
+def test_an_accounts_total_hides_presence_only_while_every_entry_does(tmp_path):
+    def total_after(data):
+        plan = dataclasses.replace(
+            small.mechanism(size=data.units, batch=2, noise=9.0, steps=1), paddings=data.paddings
+        )
+        Accounts(data).enter([Item(kind="run", name=str(data.folder), mechanism=plan, taken_by=data.id)])
+        return Accounts(data).totals()[0]
+
+    assert total_after(folder_of(tmp_path / "padded", range(5))).presence_protected
+    both = total_after(folder_of(tmp_path / "exact", range(5), public_count=True))
+    assert both.entries == 2 and not both.presence_protected and "does not hide who" in both.notes[-1]
 
 
 def test_an_audits_copy_keeps_the_blanks_and_their_cost(tmp_path):

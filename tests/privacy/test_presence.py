@@ -78,7 +78,7 @@ def test_runs_on_one_folder_pay_once_and_each_preparation_pays_again():
         return round(total - plain, 4)
 
     assert cost(padded(RANDOM), padded(RANDOM)) == cost(padded(RANDOM), PLAIN) == 0.1
-    assert cost(padded(RANDOM), padded(OTHER)) == cost(padded(RANDOM, OTHER), padded(OTHER)) == 0.2
+    assert cost(padded(RANDOM), padded(OTHER)) == cost(padded(RANDOM, OTHER), padded(RANDOM)) == 0.2
 
 
 @pytest.mark.parametrize("figures", [(-0.1, 0.0), (0.1, -1e-9), (math.nan, 0.0), (0.1, math.nan)])

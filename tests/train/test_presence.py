@@ -25,7 +25,7 @@ from vaultgemma.privacy import accounting, sampling
 from vaultgemma.privacy.mechanism import Padding
 from vaultgemma.privacy.options import presence
 from vaultgemma.privacy.secret import Secret
-from vaultgemma.train import start
+from vaultgemma.train import scoring, start
 
 prepared = functools.partial(corpus.prepared, public_count=False)
 
@@ -70,6 +70,8 @@ def test_the_fixed_delta_is_refused_for_very_many_users(run, tmp_path, monkeypat
     data = padded_to(monkeypatch, tmp_path / "data", 3, 2_000_000)
     with pytest.raises(InputError, match=r"over 10/N.*Set privacy.delta to a power of ten"):
         start.new_plan(start.examine(run.config(data), start.Options()))
+    with pytest.raises(InputError, match="over 10/N"):
+        scoring.mechanism_for(Sequences(tmp_path / "data"), 1)
 
 
 def test_blanks_are_sampled_count_under_the_cap_and_hold_no_token(tmp_path):

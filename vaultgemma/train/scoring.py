@@ -23,6 +23,11 @@ def mechanism_for(data: Sequences, epsilon: float, delta: float | None = None) -
     """One draw that takes every unit. Guarantee: of the data, it reads only the padded number of units."""
     units = data.units
     asked = PrivacyConfig(batch_size=units, max_batch_size=units, steps=1, epsilon=epsilon, delta=delta, bands=1)
+    if asked.delta_for(units, data.paddings) > 10 / units:  # The default is fixed where that number is random.
+        raise InputError(
+            f"δ is over 10/N for the {units:,} {data.unit}s of {data.folder}. Give `eval` a lower --delta, or "
+            "prepare the folder with --declared-units, whose default δ follows the bound."
+        )
     return calibration.plan(asked, units, data.unit, data.paddings)
 
 
