@@ -1,4 +1,4 @@
-"""Recipes for the demo's model at ε = 2, each at its best learning rate, over three seeds.
+"""Recipes at the demo's compute and ε = 2, each at its best learning rate, over three seeds.
 
 usage: tools/run python tools/compare_recipes.py OUT (speeches | MEDQUAD.jsonl.gz) [RECIPE]...
 
@@ -23,13 +23,17 @@ from vaultgemma.train.settings import RunConfig
 SEEDS = (0, 1, 2)
 COMMON = "optimizer.name=adamw optimizer.decay=linear train.checkpoint_every=1000 train.microbatch_size=8"
 BANDED = "privacy.bands=16 optimizer.momentum=0.7"
-# The first learning rate to try, and the changes to configs/tiny.yaml.
+SUBTRACTED = f"{BANDED} optimizer.subtract_noise=true"
+LOCAL = "model.init=local model.attention_bias=true model.tied_embeddings=false"
+# The first learning rate to try, and the changes to configs/tiny.yaml, or to the shipped config of the recipe's name.
 RECIPES = {
     "adam": (0.02, ""),
     "muon": (0.04, "optimizer.name=muon"),
     "muon_bands": (0.08, "privacy.bands=8 optimizer.name=muon"),
     "adam_bands": (0.08, BANDED),
-    "adam_bands_subtracted": (0.04, f"{BANDED} optimizer.subtract_noise=true"),
+    "adam_bands_subtracted": (0.04, SUBTRACTED),
+    "local_start": (0.03, f"{SUBTRACTED} {LOCAL}"),
+    "from_scratch": (0.03, ""),
     "no_privacy": (0.02, "privacy.enabled=false"),
 }
 
@@ -57,7 +61,8 @@ def loss(out: Path, name: str, rate: float, seed: int, changes: str) -> float:
     if not (saved := Path(f"{folder}.json")).exists():
         places = [f"run.dir={folder}", f"data.train={out}/train", f"data.heldout={out}/heldout"]
         own = [f"optimizer.learning_rate={rate}", f"train.seed={seed}", f"debug.seed={seed}"]
-        result = loop.train(config.load(RunConfig, "tiny", [*places, *changes.split(), *own]))
+        base = name if name in config.shipped() else "tiny"
+        result = loop.train(config.load(RunConfig, base, [*places, *changes.split(), *own]))
         if not result.finished:
             sys.exit("Stopped. Run the command again to go on.")
         saved.write_text(json.dumps({"loss": result.heldout_loss, "epsilon": result.epsilon}))

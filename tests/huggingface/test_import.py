@@ -36,7 +36,7 @@ def refused(folder, words):
     [
         ("gemma", {"model_type": "gemma2"}, 'model_type is "gemma2"'),
         ("gemma", {"architectures": ["VaultGemmaModel"]}, "another architecture"),
-        ("gemma", {"attention_bias": True}, "attention_bias is true"),
+        ("gemma", {"attention_bias": "yes"}, 'attention_bias is "yes"'),
         ("gemma", {"attn_logit_softcapping": 50.0}, "soft-cap on attention"),
         ("gemma", {"final_logit_softcapping": ABSENT}, "final_logit_softcapping is 30.0"),
         ("gemma", {"query_pre_attn_scalar": ABSENT}, "query_pre_attn_scalar is 256"),

@@ -53,8 +53,10 @@ def distances(config, weights, theirs, tokens=TOKENS):
         (dataclasses.replace(LLAMA, family="gemma"), "VaultGemmaForCausalLM"),
         (dataclasses.replace(LLAMA, tied_embeddings=True), "LlamaForCausalLM"),
         (LLAMA, "LlamaForCausalLM"),
+        (dataclasses.replace(GEMMA, attention_bias=True, tied_embeddings=False), "VaultGemmaForCausalLM"),
+        (dataclasses.replace(LLAMA, attention_bias=True), "LlamaForCausalLM"),
     ],
-    ids=["1 KV head", "4 KV heads", "gemma untied", "llama tied", "llama untied"],
+    ids=["1 KV head", "4 KV heads", "gemma untied", "llama tied", "llama untied", "gemma biased", "llama biased"],
 )
 def test_an_export_gives_the_same_logits_and_survives_their_save(tmp_path, config, architecture):
     ours = model(config, lineage=PRIVATE, stop_ids=(9,))

@@ -1,44 +1,26 @@
-"""What reads a weight's declaration is right for a new bias, even one whose name says that it is a matrix."""
+"""What reads a weight's declaration is right for each role, such as that of a bias."""
 
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 from tests import small
-from vaultgemma.model import decoder, families, layers, lora
+from vaultgemma.model import decoder, lora
 from vaultgemma.privacy.options.bookkeeping import Factors
 from vaultgemma.runtime import sharding
 from vaultgemma.runtime.declarations import Declaration
 from vaultgemma.train import clipping
 from vaultgemma.train.optimizer import OptimizerConfig, make_optimizer
 
-BIAS, MATRIX = "blocks.attention.query.shift.kernel", "blocks.attention.query.kernel"
-
-
-class Shift(nnx.Module):
-    def __init__(self, config, axis):
-        self.kernel = layers.declare(jnp.zeros(layers.size_of(config, axis)), "bias", axis)
-
-
-class Biased(layers.Projection):
-    def __init__(self, config, inputs, outputs, *others):
-        super().__init__(config, inputs, outputs, *others)
-        self.shift = Shift(config, outputs)
-
-    def __call__(self, x):
-        return super().__call__(x) + self.shift.kernel.get_value()
+BIAS, MATRIX = "blocks.attention.query.bias", "blocks.attention.query.kernel"
 
 
 @pytest.fixture
-def model(monkeypatch):
-    monkeypatch.setattr(layers, "Projection", Biased)
-    monkeypatch.setitem(families.FAMILIES, "biased", families.GEMMA)  # A name of its own, since shapes are cached.
-    return dataclasses.replace(small.MODEL, family="biased")
+def model():
+    return dataclasses.replace(small.MODEL, attention_bias=True)
 
 
 def specs(model, **options):
@@ -64,7 +46,7 @@ def test_the_partition_specs_of_every_weight():
 def test_a_bias_is_split_like_the_outputs_of_its_matrix(model):
     assert decoder.declarations(model)[BIAS] == Declaration("bias", ("layers", "heads"))
     assert specs(model)[BIAS] == specs(model, gathered=True)[BIAS] == P(None, "model")
-    assert specs(model)["blocks.attention.output.shift.kernel"] == P()
+    assert specs(model)["blocks.attention.output.bias"] == P()
 
 
 def test_a_bias_has_no_decay_and_muon_leaves_it_to_adam(model):

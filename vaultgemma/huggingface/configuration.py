@@ -82,7 +82,7 @@ def _parse(stored: dict[str, Any]) -> ModelConfig:
     record = {**families.named(family).config_defaults, **stored}
     settings: dict[str, Any] = {}
     for ours, theirs in CONFIG_KEYS.items():
-        if record[theirs] is None and ours in ("kv_heads", "head_size", "bos_id"):
+        if record[theirs] is None and ours in ("kv_heads", "head_size", "bos_id", "attention_bias"):
             continue
         settings[ours] = _checked(ours, theirs, record[theirs])
     settings.setdefault("kv_heads", settings["heads"])

@@ -19,6 +19,7 @@ import numpy as np
 from flax import nnx, traverse_util
 
 from vaultgemma.data.example import Example
+from vaultgemma.model import local_start
 from vaultgemma.model.layers import Attention, AttentionSettings, Cache, Embedding, GatedMLP, RMSNorm, rotation_speeds
 from vaultgemma.model.loss import cross_entropy
 from vaultgemma.model.settings import ModelConfig
@@ -146,7 +147,8 @@ def _one_layer(layers: Any, index: int) -> Any:
 
 def init_weights(config: ModelConfig, seed: int) -> Weights:
     """Float32 weights. They are public: the seed has nothing to do with the secret."""
-    return _by_name(Decoder(config, jax.random.key(seed)))
+    weights = _by_name(Decoder(config, jax.random.key(seed)))
+    return local_start.applied(config, weights) if config.init == "local" else weights
 
 
 def weight_shapes(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:

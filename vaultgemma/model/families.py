@@ -27,6 +27,7 @@ CONFIG_KEYS = {
     "sequence_length": "max_position_embeddings",
     "norm_epsilon": "rms_norm_eps",
     "tied_embeddings": "tie_word_embeddings",
+    "attention_bias": "attention_bias",
     "bos_id": "bos_token_id",
 }
 
@@ -85,6 +86,10 @@ def tensor_names(*, mlp_norm: str) -> dict[str, str]:
         "blocks.attention.key.kernel": f"{block}.self_attn.k_proj.weight",
         "blocks.attention.value.kernel": f"{block}.self_attn.v_proj.weight",
         "blocks.attention.output.kernel": f"{block}.self_attn.o_proj.weight",
+        "blocks.attention.query.bias": f"{block}.self_attn.q_proj.bias",
+        "blocks.attention.key.bias": f"{block}.self_attn.k_proj.bias",
+        "blocks.attention.value.bias": f"{block}.self_attn.v_proj.bias",
+        "blocks.attention.output.bias": f"{block}.self_attn.o_proj.bias",
         "blocks.mlp_norm.scale": f"{block}.{mlp_norm}.weight",
         "blocks.mlp.gate.kernel": f"{block}.mlp.gate_proj.weight",
         "blocks.mlp.up.kernel": f"{block}.mlp.up_proj.weight",
@@ -113,6 +118,7 @@ GEMMA = Family(
         "max_position_embeddings": 8192,
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": True,
+        "attention_bias": False,
         "bos_token_id": None,
         "rope_theta": 10_000.0,
         "attn_logit_softcapping": 50.0,
@@ -122,7 +128,6 @@ GEMMA = Family(
         "layer_types": ["sliding_attention", "full_attention"],  # Repeated over the layers.
     },
     fixed_keys=lambda config: {
-        "attention_bias": Fixed(False, "a bias in attention"),
         "hidden_activation": Fixed("gelu_pytorch_tanh", "another activation"),
         "attn_logit_softcapping": Fixed(None, "a soft-cap on attention scores"),
         "final_logit_softcapping": Fixed(None, "a soft-cap on logits"),
@@ -149,11 +154,11 @@ LLAMA = Family(
         "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": False,
+        "attention_bias": False,
         "bos_token_id": None,
         "rope_theta": 10_000.0,
     },
     fixed_keys=lambda _: {
-        "attention_bias": Fixed(False, "a bias in attention"),
         "hidden_act": Fixed("silu", "another activation"),
         "mlp_bias": Fixed(False, "a bias in the MLP"),
     },

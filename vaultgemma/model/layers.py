@@ -66,9 +66,18 @@ class Projection(Linear):
     """A block's matrix. If it is `adapted` and the config asks for LoRA, it has an adapter, which starts at zero."""
 
     def __init__(
-        self, config: ModelConfig, inputs: Axis, outputs: Axis, key: PRNGKeyArray, adapted: bool = True
+        self,
+        config: ModelConfig,
+        inputs: Axis,
+        outputs: Axis,
+        key: PRNGKeyArray,
+        adapted: bool = True,
+        biased: bool = False,
     ) -> None:
         super().__init__(config, inputs, outputs, key)
+        self.has_bias = biased
+        if biased:
+            self.bias = declare(jnp.zeros(size_of(config, outputs)), "bias", outputs)
         self.has_adapter = adapted and config.lora_rank > 0
         if self.has_adapter:
             self.lora_scale = config.lora_alpha / config.lora_rank
@@ -77,6 +86,8 @@ class Projection(Linear):
 
     def __call__(self, x: Float[Array, "T inputs"]) -> Float[Array, "T outputs"]:
         y = super().__call__(x)
+        if self.has_bias:
+            y = y + self.bias[...]
         if self.has_adapter:
             y = y + self.lora_b(self.lora_scale * self.lora_a(x))
         return y
@@ -164,11 +175,11 @@ class Cache(NamedTuple):
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
         self.config = config
-        keys = jax.random.split(key, 4)
-        self.query = Projection(config, "width", "heads", keys[0])
-        self.key = Projection(config, "width", "kv_heads", keys[1])
-        self.value = Projection(config, "width", "kv_heads", keys[2])
-        self.output = Projection(config, "heads", "width", keys[3])
+        keys, biased = jax.random.split(key, 4), config.attention_bias
+        self.query = Projection(config, "width", "heads", keys[0], biased=biased)
+        self.key = Projection(config, "width", "kv_heads", keys[1], biased=biased)
+        self.value = Projection(config, "width", "kv_heads", keys[2], biased=biased)
+        self.output = Projection(config, "heads", "width", keys[3], biased=biased)
 
     def __call__(
         self,

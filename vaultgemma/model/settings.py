@@ -30,6 +30,8 @@ class ModelSettings:
     norm_epsilon: float = 1e-6
     family: str = "gemma"  # A key of `families.FAMILIES`.
     tied_embeddings: bool = True
+    attention_bias: bool = False  # In all four of attention's projections.
+    init: Literal["plain", "local"] = "plain"  # Of the weights that are not given. See local_start.py.
     context_length: int | None = None  # That earlier training reached, if it is over sequence_length.
     # Whether each of a sequence's documents is read as if it stood alone. Unset, as the starting weights were trained.
     document_masking: bool | None = None
@@ -74,9 +76,11 @@ class ModelSettings:
             raise InputError(f"model.kv_heads is {self.kv_heads}; set it to a divisor of model.heads ({self.heads}).")
         if self.head_size and self.head_size % 2:
             raise InputError(f"model.head_size is {self.head_size}; the rotary embedding needs an even number.")
+        if self.init == "local" and not self.attention_bias:
+            raise InputError("model.init=local works through attention's biases. Set model.attention_bias=true.")
 
     def architecture(self) -> dict[str, Any]:
-        """The settings that give the weights their meaning."""
+        """The settings that give the weights their meaning, and how they began."""
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in _NOT_ARCHITECTURE}
 
     def check_shape(self) -> None:
@@ -108,7 +112,7 @@ class ModelConfig(ModelSettings):
     def inherited(self) -> dict[str, Any]:
         """The settings that a run takes over when it starts from these weights."""
         settings = {name: value for name, value in self.architecture().items() if name not in _TUNING_SETTINGS}
-        return settings | {"context_length": self.window}
+        return settings | {"context_length": self.window, "init": "plain"}
 
     def attention_pattern(self) -> tuple[families.LayerAttention, ...]:
         """The attention of the first few layers, which the later ones repeat."""

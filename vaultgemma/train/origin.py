@@ -107,8 +107,12 @@ def resolve(config: RunConfig, **fixed: Any) -> ResolvedConfig:
 
 
 def overruled(asked: ModelSettings, used: ModelSettings) -> list[str]:
-    """A note on the sizes that a config gives and the starting weights replace."""
+    """A note on the settings that a config gives and the starting weights replace."""
     differ = [name for name in _SIZES if getattr(asked, name) not in (None, getattr(used, name))]
+    if asked.attention_bias and not used.attention_bias:
+        differ.append("attention_bias")
+    if asked.init != used.init:
+        differ.append("init")
     listed = ", ".join(f"model.{name} is {getattr(used, name)} and not {getattr(asked, name)}" for name in differ)
     return [f"The weights of train.init_from bring their own shape, so {listed}."] if differ else []
 
