@@ -14,7 +14,18 @@ import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
 import vaultgemma
-from vaultgemma.cli import compilation_cache, data, deployment, federation, models, output, privacy, scaling, training
+from vaultgemma.cli import (
+    compilation_cache,
+    data,
+    deployment,
+    federation,
+    models,
+    output,
+    privacy,
+    scaling,
+    training,
+    tuning,
+)
 from vaultgemma.errors import InputError, RunError, naming_flags
 from vaultgemma.runtime import markup, signals
 
@@ -54,7 +65,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for group in (data, scaling, training, privacy, models, federation, deployment):
+for group in (data, scaling, training, tuning, privacy, models, federation, deployment):
     for command in group.COMMANDS:
         app.command(cls=_OneValueEach if group is data else None)(command)
 

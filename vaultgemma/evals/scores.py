@@ -70,6 +70,14 @@ def compare(
     """
     data = Sequences(folder, completions_only=completions_only)
     accounts, item = check(data, epsilon, delta, name, account)
+    item = dataclasses.replace(item, taken_by=secrets.token_hex(16))
+    return compare_as(models, data, accounts, item, completions_only=completions_only)
+
+
+def compare_as(
+    models: Iterable[Model], data: Sequences, accounts: Accounts, item: Item, *, completions_only: bool
+) -> list[Score]:
+    """`compare`, as this item. A `taken_by` is paid for once, so its caller may release only one result for it."""
     mesh, losses = sharding.make_mesh(jax.local_devices()), []
     for model in models:
         check_fit(model, data, completions_only)
@@ -81,7 +89,7 @@ def compare(
         raise InputError("There is no model to score. Give at least one.")
     data.check_unchanged()
 
-    accounts.enter([dataclasses.replace(item, taken_by=secrets.token_hex(16))])
+    accounts.enter([item])
     mechanism = item.mechanism
     found = scores.estimates(np.stack(losses), scoring.max_loss(data), scores.Budget(mechanism, 1, Secret()))
     spent = accounting.epsilon(mechanism)

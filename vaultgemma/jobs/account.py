@@ -11,7 +11,7 @@ from vaultgemma.data.accounts import Kept
 from vaultgemma.data.sequences import Sequences, Source, normal_path
 from vaultgemma.errors import InputError
 from vaultgemma.privacy import report, statement
-from vaultgemma.privacy.account import Account, Item, begun_item, salvaged, total
+from vaultgemma.privacy.account import Account, Item, begun_items, salvaged, total
 from vaultgemma.privacy.report import AccountTotal
 from vaultgemma.storage import files
 
@@ -133,7 +133,7 @@ def _runs_behind(model: str | Path, source: Source, same_people: bool) -> list[I
     if not on_data:
         fix = "Name the data that it read or, if that held the same people, pass --same-people."
         raise InputError(f"No run behind {model} read {source.folder}. {fix if behind else 'It is not a run of ours.'}")
-    return [begun_item(run, name if run is behind[-1] else f"behind {name}") for run in on_data]
+    return [item for run in on_data for item in begun_items(run, name if run is behind[-1] else f"behind {name}")]
 
 
 def _recover(source: Source) -> None:

@@ -183,7 +183,7 @@ class Account:
             if item.group and item.group in groups:
                 continue
             free = [place for place in self.items.values() if place.name == item.name and not place.taken_by]
-            fitting = [place for place in free if place.mechanism == item.mechanism and not item.group]
+            fitting = [place for place in free if _costs_alike(place.mechanism, item.mechanism) and not item.group]
             if known := item.taken_by and self.taken_by(item.taken_by):
                 item = _merged(known, item)
             elif fitting:  # A reason that it was reserved with was about a run that released nothing.
@@ -258,12 +258,13 @@ def total(items: Sequence[Item], delta: float, *, plain: bool = True) -> lineage
     return lineage.of_choices([*choices.values()], charged, delta, is_in_order)
 
 
-def begun_item(run: lineage.Spending, name: str) -> Item:
-    """For a run that may have released something already."""
-    kind = "silo" if run.silo else "run"
-    return Item(
-        kind=kind, name=name, mechanism=run.mechanism, not_private=run.not_private, taken_by=run.run_id, is_late=True
-    )
+def begun_items(run: lineage.Spending, name: str) -> list[Item]:
+    """For a run that may have released something already, and the trials of the search that chose its settings."""
+    begun = functools.partial(Item, name=name, is_late=True, taken_by=run.run_id)
+    own = begun(kind="silo" if run.silo else "run", mechanism=run.mechanism, not_private=run.not_private)
+    if (search := run.search) is None:
+        return [own]
+    return [*(begun(kind="trial", mechanism=search.trial, taken_by=run_id) for run_id in search.trial_ids), own]
 
 
 def salvaged(folders: Sequence[Path]) -> Change:
@@ -276,6 +277,11 @@ def salvaged(folders: Sequence[Path]) -> Change:
                 found._advance(files.read_sealed(folder / name, _VERSION))
         known = known.as_if(functools.partial(Account.missing_from, other=found))
     return Account(folders[0]).missing_from(known)
+
+
+def _costs_alike(one: Mechanism, other: Mechanism) -> bool:
+    """The noise scales with the clip norm, which a search may therefore choose after its places are reserved."""
+    return vars(one) | {"clip_norm": None} == vars(other) | {"clip_norm": None}
 
 
 def _merged(known: Item, item: Item) -> Item:

@@ -15,6 +15,7 @@ from typing import Any, Self
 from vaultgemma.errors import InputError, RunError
 from vaultgemma.privacy.lineage import EarlierData, Lineage, Spending, furthest
 from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.privacy.options.selection import Search
 from vaultgemma.storage import files
 
 _VERSION = 6
@@ -46,9 +47,10 @@ class Plan:
     settings: dict[str, Any]  # The request that the mechanism was calibrated from.
     start: Start | None = None
     silo: str | None = None  # Its name in a federation, whose server replaces the weights between rounds.
-    sources: tuple[str, ...] = ()  # These three are as in a `Spending`.
+    sources: tuple[str, ...] = ()  # These four are as in a `Spending`.
     assumptions: tuple[str, ...] = ()
     public_ids: tuple[str, ...] = ()
+    search: Search | None = None
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Self:
@@ -56,7 +58,11 @@ class Plan:
         if start := record.get("start"):
             start = Start(**start | {"lineage": Lineage.from_dict(start["lineage"])})
         lists = {name: tuple(record.get(name, ())) for name in ("sources", "assumptions", "public_ids")}
-        return cls(**{**record, **lists, "mechanism": Mechanism.from_dict(record["mechanism"]), "start": start})
+        parts = {
+            "mechanism": Mechanism.from_dict(record["mechanism"]),
+            "search": Search.from_dict(record.get("search")),
+        }
+        return cls(**{**record, **lists, **parts, "start": start})
 
 
 class Ledger:
@@ -159,6 +165,7 @@ class Ledger:
             sources=plan.sources,
             assumptions=plan.assumptions,
             public_ids=plan.public_ids,
+            search=plan.search,
         )
 
     def lineage(self) -> Lineage:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 
 from vaultgemma.errors import InputError
 from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.privacy.options import selection
 
 # What the user declares about the data of the runs before a run: that it may share units with this run's, that it
 # shares none, or that it needs no protection.
@@ -30,6 +31,7 @@ class Spending:
     sources: tuple[str, ...] = ()  # If the data is a mix, the ids of the prepared folders in it.
     assumptions: tuple[str, ...] = ()  # What that mix takes as given.
     public_ids: tuple[str, ...] = ()  # Of the folders that it first trained on without noise, as declared public.
+    search: selection.Search | None = None  # That chose its settings.
 
     @property
     def data_ids(self) -> frozenset[str]:
@@ -96,7 +98,10 @@ class Lineage:
         runs = []
         for run in record["runs"]:
             lists = {name: tuple(run.get(name, ())) for name in _LISTS}
-            runs.append(Spending(**(run | lists | {"mechanism": Mechanism.from_dict(run["mechanism"])})))
+            search = selection.Search.from_dict(run.get("search"))
+            runs.append(
+                Spending(**run | lists | {"mechanism": Mechanism.from_dict(run["mechanism"]), "search": search})
+            )
         return cls(
             tuple(record["foreign"]),
             tuple(runs),
@@ -127,12 +132,15 @@ class Total(NamedTuple):
 def total(runs: Sequence[Spending], delta: float, together: Sequence[tuple[str, ...]] = ()) -> Total:
     """Guarantee: it is for a unit that is in all these runs, oldest first. Only `together` were planned at once."""
     is_in_order = not any(run.silo for run in runs)  # A server tells a silo of other runs in any order.
-    by_id = sorted(runs, key=lambda run: run.run_id)  # Or the last digit could depend on who asks.
-    choices: dict[object, tuple[Mechanism, ...]] = {}
-    for place, run in enumerate(runs if is_in_order else by_id):
-        choice = next((ids for ids in together if run.run_id in ids), place)
-        choices[choice] = (*choices.get(choice, ()), run.mechanism)
-    return of_choices([*choices.values()], [(run.mechanism, run.draws) for run in by_id], delta, is_in_order)
+    by_id = sorted(range(len(runs)), key=lambda at: runs[at].run_id)  # Or the last digit could depend on who asks.
+    totals = []
+    for read in itertools.product(*(selection.cases(run.mechanism, run.draws, run.search) for run in runs)):
+        choices: dict[object, tuple[Mechanism, ...]] = {}
+        for at in range(len(runs)) if is_in_order else by_id:
+            choice = next((ids for ids in together if runs[at].run_id in ids), at)
+            choices[choice] = (*choices.get(choice, ()), *(mechanism for mechanism, _ in read[at]))
+        totals.append(of_choices([*choices.values()], [each for at in by_id for each in read[at]], delta, is_in_order))
+    return Total(*(None if None in figures else max(figures) for figures in zip(*totals, strict=True)))
 
 
 def of_choices(

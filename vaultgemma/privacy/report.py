@@ -52,6 +52,18 @@ class AccountTotal:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SearchSummary:
+    """The search that chose a run's settings. The report's ε counts it."""
+
+    keys: list[str]
+    trials: int
+    trial_mechanism: dict[str, Any]
+    training_epsilon: float | None  # Of the trials and the run's whole plan.
+    validation_epsilon: float | None  # Of the score. None if public text decided.
+    is_split: bool  # No unit bears both, so the larger counts.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """docs/formats.md explains each field. An ε of None is not finite. The defaults are for weights of no run."""
 
@@ -73,6 +85,7 @@ class Report:
     data_id: str | None = None
     sources: list[str] = field(default_factory=list)
     public_ids: list[str] = field(default_factory=list)  # Of the text that any run behind these had as data.public.
+    search: SearchSummary | None = None
     earlier_runs: list[RunSummary] = field(default_factory=list)
     data_sets: list[DataTotal] = field(default_factory=list)
     accounts: list[AccountTotal] = field(default_factory=list)  # As they stood when this report was made.
@@ -96,6 +109,7 @@ class Report:
         """The inverse of `as_dict`. An older privacy.json lacks some keys."""
         parts: dict[str, Any] = {
             "earlier_runs": [RunSummary(**run) for run in content.get("earlier_runs", ())],
+            "search": SearchSummary(**content["search"]) if content.get("search") else None,
             "data_sets": [DataTotal(**data) for data in content.get("data_sets", ())],
             "accounts": [AccountTotal(**found) for found in content.get("accounts", ())],
         }
@@ -139,7 +153,7 @@ def of_lineage(lineage: Lineage) -> Report:
         not_private_because=reasons,
         epsilon=spent,
         planned_epsilon=planned,
-        own_epsilon=total([own], mechanism.delta).spent,
+        own_epsilon=total([dataclasses.replace(own, search=None)], mechanism.delta).spent,
         delta=mechanism.delta,
         unit=mechanism.unit,
         covers=statement.covers(mechanism.unit, padded),
@@ -150,11 +164,27 @@ def of_lineage(lineage: Lineage) -> Report:
         data_id=own.data_id,
         sources=list(own.sources),
         public_ids=sorted(lineage.public_ids),
+        search=_search_summary(own),
         earlier_runs=summaries,
         data_sets=data_totals(lineage, histories(lineage)),
         starting_weights=about_start,
         silo=own.silo,
         outside_the_guarantee=outside,
+    )
+
+
+def _search_summary(run: Spending) -> SearchSummary | None:
+    if (search := run.search) is None:
+        return None
+    delta, unscored = run.mechanism.delta, dataclasses.replace(search, score=None)
+    score = search.score and dataclasses.replace(run, mechanism=search.score, draws=1, search=None)
+    return SearchSummary(
+        keys=list(search.keys),
+        trials=len(search.trial_ids),
+        trial_mechanism=dataclasses.asdict(search.trial),
+        training_epsilon=total([dataclasses.replace(run, search=unscored)], delta).planned,
+        validation_epsilon=total([score], delta).planned if score else None,
+        is_split=search.is_split,
     )
 
 

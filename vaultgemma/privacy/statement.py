@@ -136,13 +136,30 @@ def in_words(report: Report) -> str:
         meaning += f" The data is a mix, and this is a run on each of its sources: {', '.join(report.sources)}."
     headline = f"This run is differentially private with {report.claim}, for each {unit}."
     own_data = {report.data_id, *report.sources}
-    return "\n".join([headline, spent(report), *totals(report), "", meaning, "", method, "", *limits(report, own_data)])
+    opening = [headline, spent(report), *about_search(report), *totals(report)]
+    return "\n".join([*opening, "", meaning, "", method, "", *limits(report, own_data)])
 
 
 def spent(report: Report) -> str:
     if format_epsilon(report.epsilon) == format_epsilon(report.planned_epsilon):
         return f"{_steps(report)}."
     return f"{_steps(report)}, which have spent ε = {format_epsilon(report.epsilon)}. {STOPPING}"
+
+
+def about_search(report: Report) -> list[str]:
+    """A line, if a search chose the run's settings."""
+    if (search := report.search) is None:
+        return []
+    sentences = [
+        f"A search of {search.trials} trials chose its {' and '.join(search.keys)}, and ε counts all of that search.",
+        f"This run alone has spent ε = {format_epsilon(report.own_epsilon)}, and its plan with the trials has "
+        f"{format_epsilon(search.training_epsilon)}.",
+    ]
+    if search.validation_epsilon is not None:
+        whose = "which were set aside and never trained on" if search.is_split else "which may have been trained on too"
+        cost = format_epsilon(search.validation_epsilon)
+        sentences.append(f"The scores that decided have ε = {cost} for the validation {report.unit}s, {whose}.")
+    return [" ".join(sentences)]
 
 
 def totals(report: Report) -> list[str]:

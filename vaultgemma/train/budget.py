@@ -11,7 +11,7 @@ from vaultgemma.data.accounts import Accounts, Kept
 from vaultgemma.data.sequences import Sequences, normal_path
 from vaultgemma.errors import InputError
 from vaultgemma.privacy import headroom, lineage
-from vaultgemma.privacy.account import Item, begun_item, damaged
+from vaultgemma.privacy.account import Item, begun_items, damaged
 from vaultgemma.privacy.ledger import Ledger, Plan, Start
 from vaultgemma.privacy.lineage import Spending
 from vaultgemma.privacy.mechanism import Mechanism
@@ -74,7 +74,7 @@ class Entry:
         """The runs behind the starting weights, which may be older than the accounts."""
         name, behind = f"behind {normal_path(self._folder.path)}", plan.start.lineage.runs if plan.start else ()
         for kept in self._accounts.kept:
-            if earlier := [begun_item(run, name) for run in behind if kept.source.id in run.data_ids]:
+            if earlier := [item for run in behind if kept.source.id in run.data_ids for item in begun_items(run, name)]:
                 kept.enter(earlier)
 
     def _item(self, plan: Plan, not_private: Sequence[str]) -> Item:

@@ -32,6 +32,7 @@ from vaultgemma.train import (
 from vaultgemma.train.health import UnhealthyError
 from vaultgemma.train.in_flight import InFlight
 from vaultgemma.train.releases import Paid, Unpaid
+from vaultgemma.train.reserved import Reserved
 from vaultgemma.train.results import Result
 from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.start import Options, Run
@@ -48,13 +49,14 @@ def train(
     devices: Sequence[Any] | None = None,
     stop: threading.Event | None = None,
     loss: Loss | None = None,
+    reserved: Reserved | None = None,
 ) -> Result:
     """Train until the budget is spent, `train.stop_after` is reached or `stop` is set; resume if there is a run.
 
     Without a `stop` event, SIGTERM and Ctrl-C ask for the stop. The run is saved in each case. After `hosts.join`,
     every host makes this same call, and a stop on any of them stops all. `loss` is a function for `train.loss`.
     """
-    options = Options(devices=devices, stop=stop, loss=loss, steered=True)
+    options = Options(devices=devices, stop=stop, loss=loss, steered=True, reserved=reserved)
     try:
         return _train(own_loss.naming(config, loss), options)
     except public_steps.StoppedError as stopped:

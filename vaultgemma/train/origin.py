@@ -150,6 +150,11 @@ def _check_earlier_runs(lineage: Lineage, data: Sequences, settings: TrainConfig
         )
     if settings.earlier_data != "overlapping":
         own = private if settings.earlier_data == "public" else data.ids
+        if any(own & {*run.search.validation_ids} for run in lineage.runs if run.search):
+            raise InputError(
+                f"train.earlier_data is {settings.earlier_data}, but the settings of the starting weights were chosen "
+                "by scores on this very data.train. Set train.earlier_data=overlapping."
+            )
         if any(run.data_ids & own for run in lineage.runs):
             raise InputError(
                 f"train.earlier_data is {settings.earlier_data}, but the starting weights were trained on this very "

@@ -48,6 +48,7 @@ from vaultgemma.train.mesh import for_mesh
 from vaultgemma.train.metrics import MetricsLog
 from vaultgemma.train.origin import Origin
 from vaultgemma.train.progress import Progress, peak_speed
+from vaultgemma.train.reserved import Reserved
 from vaultgemma.train.settings import ResolvedConfig, RunConfig, check_unchanged
 from vaultgemma.train.state import State
 from vaultgemma.train.step import Loss
@@ -71,6 +72,7 @@ class Options:
     all_public: bool = False  # The caller has seen to it that the training and the held-out text are both public.
     paid_by: Sequences | None = None  # The data whose accounts the run is entered in, if data.train is a copy of it.
     steered: bool = False  # The run may go back to a checkpoint or cool down, as under `train`.
+    reserved: Reserved | None = None  # Its mechanism, if a search has planned it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,7 +201,7 @@ def open_run(asked: RunConfig, options: Options, held: contextlib.ExitStack) -> 
     noise_checks.before_training(mesh)
 
     entry = hosts.together(lambda: entry_of(found, options.paid_by) if hosts.is_leader() else None)
-    entries = hosts.on_leader(lambda: entry and [*_claim(found, entry, options.driver, mesh, held).entries.items()])
+    entries = hosts.on_leader(lambda: entry and [*_claim(found, entry, options, mesh, held).entries.items()])
     ledger = Ledger.of_entries(folder.ledger, dict(entries or ()))
     hosts.check_shared(folder.path)
     hosts.check_agreement({"the checkpoints": [path.name for path in folder.saved()]})
@@ -292,15 +294,22 @@ def entry_of(found: Examined, paid_by: Sequences | None = None, *, is_here: bool
     return budget.Entry(accounts, found.folder, found.ledger, is_here=is_here)
 
 
-def _claim(found: Examined, entry: budget.Entry, driver: str | None, mesh: Mesh, held: contextlib.ExitStack) -> Ledger:
+def _claim(found: Examined, entry: budget.Entry, options: Options, mesh: Mesh, held: contextlib.ExitStack) -> Ledger:
     """Take the folder for this job, and begin its ledger if the run is new."""
+    reserved = options.reserved
     if found.ledger:
+        if reserved:
+            reserved.check(found.ledger.plan)
         held.enter_context(found.folder.claim())
         found.ledger.check_current()
         entry.check_resume(found.ledger, found.config.debug.not_private() if found.course.steps else [])
         return found.ledger
     most, reasons = most_bands(found, mesh), found.not_private
-    plan = new_plan(found, driver, most)
+    if reserved:
+        plan, reasons = _plan_of(found, reserved.mechanism, None), [*reasons, *reserved.not_private]
+        reserved.check(plan := dataclasses.replace(plan, search=reserved.search))
+    else:
+        plan = new_plan(found, options.driver, most)
     check_cap(found, entry, plan, reasons, most)
     held.enter_context(found.folder.claim())
     entry.reserve(plan, reasons)
@@ -338,7 +347,12 @@ def new_plan(found: Examined, driver: str | None = None, most_bands: int = MOST_
         _check_delta(config, data)
         _log.info("Calibrating for %s %ss%s.", f"{data.units:,}", data.unit, _blanks_in_words(data))
     mechanism = budget.within_total(config, functools.partial(_calibrated, found, most_bands), data, start)
-    plan = Plan(mechanism=mechanism, data_id=data.id, settings=_request(config), start=start, silo=driver)
+    return _plan_of(found, mechanism, driver)
+
+
+def _plan_of(found: Examined, mechanism: Mechanism, driver: str | None) -> Plan:
+    data, settings = found.data, _request(found.config.privacy)
+    plan = Plan(mechanism=mechanism, data_id=data.id, settings=settings, start=found.origin.start, silo=driver)
     plan = dataclasses.replace(plan, sources=data.source_ids, assumptions=data.assumptions)
     return public_text.named_in(plan, found.public)
 
