@@ -54,6 +54,11 @@ def place(tmp_path):
     return Place(tmp_path)
 
 
+@pytest.fixture(scope="module")
+def untouched(tmp_path_factory):
+    return Place(tmp_path_factory.mktemp("untouched"))
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -72,13 +77,13 @@ def place(tmp_path):
         ("--try train.seed=1,2 data.validation=null", "need data to be judged on"),
         ("--try train.seed=1,2 privacy.enabled=false", "no ε to save"),
         ("--try train.seed=1,2 privacy.noise_multiplier=0", "finite ε"),
-        ("--try train.seed=1,2 run.dir=train", "no search"),
+        ("--try train.seed=1,2 run.dir={train}", "no search"),
     ],
 )
-def test_bad_input_is_refused_before_anything_is_written(place, call, tmp_path, arguments, words):
-    before = snapshot(tmp_path)
-    status, _, errors = call("tune tiny", *place.overrides, *arguments.split())
-    assert (status, snapshot(tmp_path)) == (2, before)
+def test_bad_input_is_refused_before_anything_is_written(untouched, call, arguments, words):
+    before = snapshot(untouched.train.parent)
+    status, _, errors = call("tune tiny", *untouched.overrides, *arguments.format(train=untouched.train).split())
+    assert (status, snapshot(untouched.train.parent)) == (2, before)
     assert words in errors
 
 
@@ -173,7 +178,7 @@ def test_a_search_that_is_cut_short_at_each_stage_pays_and_scores_once(place, tm
 
     assert (tuned.settings, tuned.finished, tuned.private) == ({"train.seed": "2"}, True, True)
     assert place.entries() == [("trial", True), ("trial", True), ("run", True), ("score", True)]
-    exporting.export(tuned.best, tmp_path / "model")
+    exporting.export(runs.read_model(tuned.best), tmp_path / "model")
     for model in (tuned.best, place.search, tmp_path / "model"):
         report = runs.read_report(model)
         assert report["planned_epsilon"] == report["epsilon"] == tuned.epsilon == planned.epsilon

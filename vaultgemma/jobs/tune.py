@@ -18,7 +18,7 @@ from vaultgemma import config as configs
 from vaultgemma import runs
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import public
-from vaultgemma.data.accounts import Accounts, Kept
+from vaultgemma.data.accounts import Accounts
 from vaultgemma.data.sequences import Sequences, normal_path
 from vaultgemma.errors import DivergedError, InputError
 from vaultgemma.evals import scores
@@ -220,7 +220,7 @@ class _Search:
         found = scores.compare_as(
             (runs.read_model(self._trials[number]) for number in sound),
             self._validation,
-            self._validation_accounts(self._validation),
+            validation.accounts_of(self._config, self._validation),
             dataclasses.replace(self._score_item(mechanism), taken_by=self.plan.id),
             completions_only=self._config.train.loss_on == "completions",
         )
@@ -249,18 +249,14 @@ class _Search:
         training = Accounts(self._data, self._config.data.account)
         if self._validation is None:
             return [(training, on_training)]
-        scoring = self._validation_accounts(self._validation)
+        scoring = validation.accounts_of(self._config, self._validation)
         # An account takes a group only once, so one that both keep must get all of it at that time.
         if {kept.account.folder for kept in training.kept} & {kept.account.folder for kept in scoring.kept}:
             return [(training, lambda plan: on_training(plan) + on_validation(plan)), (scoring, on_validation)]
         return [(training, on_training), (scoring, on_validation)]
 
-    def _validation_accounts(self, data: Sequences) -> Accounts:
-        is_writable = all(Kept(source).is_writable for source in data.sources if not public.is_public(source))
-        return Accounts(data, None if is_writable else self._config.data.account)
-
     def _score_item(self, mechanism: Mechanism) -> Item:
-        return Item(kind="score", name=f"the scores of {normal_path(self.folder)}", mechanism=mechanism)
+        return Item(kind="score", name=validation.name_in_accounts(RunFolder(self.folder)), mechanism=mechanism)
 
     def _reserved(self, config: RunConfig, mechanism: Mechanism) -> Reserved:
         own = dataclasses.replace(mechanism, clip_norm=config.privacy.clip_norm)

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from vaultgemma import hosts
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import public
-from vaultgemma.data.accounts import Accounts, Kept
+from vaultgemma.data.accounts import Accounts, is_writable
 from vaultgemma.data.sequences import Sequences, normal_path
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
@@ -62,12 +62,17 @@ def name_in_accounts(folder: RunFolder) -> str:
     return f"the scores of {normal_path(folder.path)}"
 
 
+def accounts_of(config: RunConfig, data: Sequences) -> Accounts:
+    """Those of data.validation, which go to data.account only if they are read-only."""
+    own = Accounts(data)
+    return own if all(is_writable(kept.account.folder) for kept in own.kept) else Accounts(data, config.data.account)
+
+
 class Entry:
     """The place of a run's scores in the accounts of data.validation. Only the leader has one."""
 
     def __init__(self, config: RunConfig, data: Sequences, folder: RunFolder) -> None:
-        is_writable = all(Kept(source).is_writable for source in data.sources if not public.is_public(source))
-        self._accounts = Accounts(data, None if is_writable else config.data.account)
+        self._accounts = accounts_of(config, data)
         self._data, self._name = data, name_in_accounts(folder)
         asked = config.train.validation_epsilon or config.privacy.epsilon or config.privacy.total_epsilon
         self._epsilon, self._count = float(asked or _USUAL_EPSILON), config.train.validation_scores
