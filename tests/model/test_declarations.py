@@ -66,7 +66,8 @@ def test_lora_freezes_a_bias(model):
     assert BIAS in frozen and len(trained) == 2 * 7
 
 
-def test_a_bias_gets_no_slots_and_counts_in_the_norm(model):
+def test_biases_and_untied_tables_count_in_the_norm(model):
+    model = dataclasses.replace(model, tied_embeddings=False)
     weights, tokens = small.weights(model), small.rows(3)
     slots = clipping.slots(model, "bookkeeping", "cpu", True, model.sequence_length, weights)
     assert isinstance(slots[MATRIX], Factors) and slots[BIAS] is weights[BIAS]

@@ -45,6 +45,17 @@ def test_the_bound_holds_when_the_look_up_cancels_the_head(dtype):
 
 
 @both_precisions
+def test_the_bound_holds_for_a_table_that_is_only_looked_up(dtype):
+    g, h = np.random.default_rng(0).integers(-100, 100, (2, 16))
+    no_tokens, one_row = (np.zeros((1, 0, 40)), np.zeros((1, 0, 16))), np.full((1, 3), 7, np.float32)
+    for gap in (0, 1e-6, 1e-3, -3):
+        row_grads = jnp.asarray(np.stack([g, h, -(g + h) * (1 + gap)])[None], dtype)
+        norm = np.linalg.norm(added(*no_tokens, 1e-4, dtype, one_row, row_grads))
+        assert norm <= 1e-4 * (1 + 2e-5)
+    assert norm == pytest.approx(1e-4, rel=2e-5)
+
+
+@both_precisions
 def test_the_bound_holds_at_any_scale(dtype):
     left, right = np.random.default_rng(0).normal(size=(2, 1, 6, 8))
     for first, second in itertools.product(10.0 ** np.arange(-36, 37, 3), repeat=2):

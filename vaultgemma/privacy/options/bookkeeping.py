@@ -29,7 +29,10 @@ _MANY = 2  # Uses of a slot.
 
 
 class Factors(NamedTuple):
-    """The gradient leftᵀ @ right. A tied table's gradient also has `row_grads` added at `rows`."""
+    """The gradient leftᵀ @ right. A table's gradient also has `row_grads` added at `rows`.
+
+    For a table that is only looked up, left and right have no tokens.
+    """
 
     left: Float[Array, "*L T I"]
     right: Float[Array, "*L T O"]
@@ -76,7 +79,12 @@ def used_once(loss: Callable[[Any, Any], Array], weights: Any, slots: Any, examp
     counts = jax.tree.unflatten(jax.tree.structure(slots), [_uses(program, slot) for slot in program.invars])
 
     def choose(weight: Array, slot: Any, count: Any) -> Any:
-        return slot if max(jax.tree.leaves(count)) <= 1 else weight
+        if max(jax.tree.leaves(count)) > 1:
+            return weight
+        if type(slot) is Factors and slot.rows is not None and not count.left:
+            # Or a table that makes no logits would still multiply out as many zeros as there are logits.
+            return slot._replace(left=slot.left[:0], right=slot.right[:0])
+        return slot
 
     return jax.tree.map(choose, weights, slots, counts)
 
@@ -131,7 +139,10 @@ def squared_norm(factors: Factors) -> tuple[Float32[Array, ""], Float32[Array, "
     terms = [left * right]
     if factors.rows is not None and factors.row_grads is not None:
         rows = _row_numbers(factors.rows, factors.left.shape[-1])
-        terms.append((rows[:, None] == rows) * _gram(factors.row_grads, factors.row_grads))
+        looked_up = (rows[:, None] == rows) * _gram(factors.row_grads, factors.row_grads)
+        if not len(left):
+            return jnp.sum(looked_up), jnp.sum(jnp.abs(looked_up))
+        terms.append(looked_up)
         # The look-up and the head write to the same table, so their gradients are not orthogonal.
         terms.append(2 * factors.left[:, rows].astype(jnp.float32) * _gram(factors.right, factors.row_grads))
     # One factor's squares can underflow to zero while the other is large enough for their product to matter.
