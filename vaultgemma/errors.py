@@ -38,6 +38,7 @@ ARGUMENTS = {
     "--skip-broken": "reading.skip_broken=True",
     "--split": "reading.split",
     "--topology": "topology_name",
+    "--try": "tries",
     "--weight": "weights",
 }
 _WORDS_AS_VALUES = "sequence|document|user|units|bytes|NAME|windows-1252|utf-16-le"

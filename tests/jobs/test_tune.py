@@ -16,7 +16,9 @@ from vaultgemma.errors import DivergedError, InputError
 from vaultgemma.huggingface import exporting
 from vaultgemma.jobs import account, tune
 from vaultgemma.privacy.account import OverBudgetError
+from vaultgemma.privacy.ledger import Ledger, Plan
 from vaultgemma.privacy.options import scores
+from vaultgemma.privacy.report import of_lineage
 from vaultgemma.train import loop, start
 from vaultgemma.train.reserved import Reserved
 from vaultgemma.train.settings import RunConfig
@@ -130,7 +132,7 @@ def test_a_total_limits_the_whole_search(place):
 
 def test_a_search_resumes_only_as_and_where_it_began(place, tmp_path):
     place.reserve()
-    with pytest.raises(InputError, match=r"Resume with --try train.seed=1,2,"):
+    with pytest.raises(InputError, match=r"Resume with .* train.seed=1,2,"):
         place.reserve(tries={"train.seed": [1, 3]})
     with pytest.raises(InputError, match=r"Resume with privacy.steps=6"):
         place.reserve("privacy.steps=8")
@@ -153,6 +155,13 @@ def test_a_reserved_run_keeps_to_the_data_and_the_weights_that_were_planned(run)
         with pytest.raises(InputError, match="search"):
             dataclasses.replace(reserved, **change).check(plan)
     reserved.check(plan)
+
+
+def test_a_chosen_runs_ledger_holds_its_search(place, tmp_path):
+    planned = place.reserve()
+    plan = tune.SearchPlan.from_dict(json.loads((place.search / "search.json").read_bytes())["plan"])
+    Ledger.create(tmp_path / "ledger", Plan(mechanism=plan.run, data_id="train", settings={}, search=plan.search))
+    assert of_lineage(Ledger.open(tmp_path / "ledger").lineage()).planned_epsilon == planned.epsilon
 
 
 @pytest.mark.slow
