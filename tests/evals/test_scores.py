@@ -47,6 +47,14 @@ def test_a_units_loss_is_what_it_would_be_alone(folder):
     assert unit_losses(together, most=2, steady=True) == pytest.approx(unit_losses(together, most=2))
 
 
+def test_the_sequences_chosen_of_a_long_unit_are_its_own_and_favour_no_place():
+    chosen = {length: scoring._spaced(range(50, 50 + length), 4) - 50 for length in range(1, 200)}
+    for length, own in chosen.items():
+        assert len(set(own) & set(range(length))) == min(length, 4)
+        assert (own == scoring._spaced(range(length), 4)).all()
+    assert np.mean([(own.mean() + 0.5) / length for length, own in chosen.items()]) == pytest.approx(0.5, abs=0.01)
+
+
 def test_each_score_is_entered_with_the_epsilon_of_its_gaussian(folder):
     users = folder()
     first, second = (private_loss(MODEL, users, epsilon=8) for _ in range(2))

@@ -162,7 +162,7 @@ def eval(
             epsilon=epsilon,
             delta=delta,
             completions_only=loss_on == "completions",
-            name=f"the loss of {model}",
+            name=f"of {model}",
             account=account,
         )
         values = {name: value for name, value in vars(score).items() if name != "votes"}

@@ -36,7 +36,7 @@ def private_loss(
     epsilon: float,
     delta: float | None = None,
     completions_only: bool = False,
-    name: str = "a score",
+    name: str = "of a model",
     account: str | Path | None = None,
 ) -> Score:
     """The model's loss on a private folder, with noise. The arguments are those of `compare`."""
@@ -53,7 +53,7 @@ def compare(
     epsilon: float,
     delta: float | None = None,
     completions_only: bool = False,
-    name: str = "scores",
+    name: str = "of several models",
     account: str | Path | None = None,
 ) -> list[Score]:
     """A score for each model, at one ε for all. Choose by `votes`, which tell models apart far better than `loss`.

@@ -17,6 +17,7 @@ from vaultgemma.runtime import sharding
 from vaultgemma.train import heldout
 
 _WORSE_THAN_GUESSING = 1.5
+_GOLDEN = (math.sqrt(5) - 1) / 2  # The fractions of its multiples are spread evenly.
 
 
 def mechanism_for(data: Sequences, epsilon: float, delta: float | None = None) -> Mechanism:
@@ -73,5 +74,7 @@ def unit_losses(
 
 
 def _spaced(owned: range, most: int | None) -> np.ndarray:
+    """Guarantee: which of its sequences are chosen follows from the unit's own length alone."""
     count = min(most or len(owned), len(owned))
-    return owned.start + np.arange(count) * len(owned) // max(count, 1)
+    offset = int(len(owned) * (len(owned) * _GOLDEN % 1))  # Or first sequences, which are unlike the rest, would lead.
+    return owned.start + (np.arange(count) * len(owned) + offset) // max(count, 1)

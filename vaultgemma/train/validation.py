@@ -59,7 +59,7 @@ def open_data(config: RunConfig, train: Sequences) -> Sequences | None:
 
 
 def name_in_accounts(folder: RunFolder) -> str:
-    return f"the scores of {normal_path(folder.path)}"
+    return f"during the run {normal_path(folder.path)}"
 
 
 def accounts_of(config: RunConfig, data: Sequences) -> Accounts:
