@@ -149,7 +149,7 @@ class Kept:
         return InputError(
             f"The account in {account.folder} cannot be written ({cause}), and all work on {self.source.folder} must "
             "be entered there. Let this user write to it or, for read-only data, name another place with "
-            "data.account=FOLDER."
+            "data.account=FOLDER, or for a score with `eval --account`."
         )
 
 

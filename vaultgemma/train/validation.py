@@ -81,7 +81,7 @@ class Entry:
         """Refuse scores that would pass a cap, or that no step is left for. It writes nothing."""
         item = self._item(ledger)
         if not ledger or ledger.draws_spent < ledger.plan.mechanism.steps:
-            self._accounts.check([item], lambda epsilon: [self._planned(epsilon)])
+            self._accounts.check([item], lambda epsilon: [self._planned(epsilon)], is_here=False)
         elif self._accounts.kept and not item.taken_by:
             raise InputError(
                 f"This run has finished, and made no such scores on {self._data.folder}. Set {KEY}=null, and score it "
