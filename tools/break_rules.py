@@ -925,7 +925,7 @@ FAULTS = [
           "self._secret.noise_key(draw)", "self._secret.noise_key(draw - first)",
           "privacy/test_scores.py noise_is_fresh"),
     Fault("12 a score is not entered", "evals/scores.py",
-          "    accounts.enter([dataclasses.replace(item, taken_by=secrets.token_hex(16))])\n", "",
+          "    accounts.enter([item])\n", "",
           "evals/test_scores.py did_not_take"),
     Fault("12 an exact score passes a cap", "evals/loss.py",
           "if Accounts(data).is_capped:", "if False:",

@@ -126,6 +126,18 @@ def test_a_stopped_call_resumes_with_its_key(tmp_path, monkeypatch, part):
     assert_partition(tmp_path)
 
 
+@pytest.mark.slow
+def test_workers_split_into_a_bucket(tmp_path, cloud, monkeypatch):
+    monkeypatch.setattr(read, "_LEAST_PIECE", 12_000)
+    names = [f"gs://bucket/{tmp_path.name}/{part}" for part in ("train", "aside")]
+    options = {"sequence_length": 16, "tokenizer": "bytes", "filters": False, "unit": "user", "user_field": "patient"}
+    options |= {"validation": 0.4, "validation_out": names[1], "workers": 2}
+    assert prepare(ROWS, names[0], **options) == prepare(ROWS, names[0], **options)
+    assert sorted(texts(names[0]) + texts(names[1])) == ALL
+    assert not patients(names[0]) & patients(names[1])
+    assert not [name for name in cloud.objects if name.startswith(tmp_path.name) and "preparing" in name]
+
+
 def test_only_the_two_parts_of_one_split_count_as_other_people(tmp_path, split):
     split(), split(out="again"), split(out="whole", validation=None, validation_out=None)
     train, aside, *others = (Sequences(tmp_path / name) for name in ("train", "train-aside", "again-aside", "whole"))

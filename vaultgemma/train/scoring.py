@@ -23,6 +23,11 @@ _GOLDEN = (math.sqrt(5) - 1) / 2  # The fractions of its multiples are spread ev
 def mechanism_for(data: Sequences, epsilon: float, delta: float | None = None) -> Mechanism:
     """One draw that takes every unit. Guarantee: of the data, it reads only the padded number of units."""
     units = data.units
+    if epsilon <= (cost := max((padding.epsilon for padding in data.paddings), default=0)):
+        raise InputError(
+            f"The blank {data.unit}s of {data.folder} cost ε = {cost:g}, which leaves nothing of {epsilon:g} for a "
+            "score. Ask for more."
+        )
     asked = PrivacyConfig(batch_size=units, max_batch_size=units, steps=1, epsilon=epsilon, delta=delta, bands=1)
     if asked.delta_for(units, data.paddings) > 10 / units:  # The default is fixed where that number is random.
         raise InputError(

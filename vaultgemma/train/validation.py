@@ -48,9 +48,8 @@ def open_data(config: RunConfig, train: Sequences) -> Sequences | None:
         )
     exposed = [("data.heldout", config.data.heldout), ("data.public", config.data.public)]
     for key, folder in [*exposed, *((texts.SETS, folder) for folder in config.data.sets_by_name().values())]:
-        if folder and public.protected_source_sharing(
-            texts.open_like(key, folder, train, completions_only=False), data
-        ):
+        text = None if folder is None else texts.open_like(key, folder, train, completions_only=False)
+        if text is not None and public.protected_source_sharing(text, data):
             raise InputError(
                 f"{key} ({folder}) shares users, documents or lines with {KEY}, and is used without noise. Leave them "
                 "out of one of the two, and prepare it again."
