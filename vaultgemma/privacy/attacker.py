@@ -42,10 +42,6 @@ class Curve:
                 yield 1 - (1 - delta) * math.exp(-epsilon), math.exp(-epsilon)
 
 
-def of_claim(epsilon: float | None, delta: float) -> Curve:
-    return Curve(() if epsilon is None else ((epsilon, delta),))
-
-
 def of_lineage(lineage: Lineage, planned_epsilon: float, delta: float) -> Curve:
     """The curve of the weights whose report claims this planned ε.
 

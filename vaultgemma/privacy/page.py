@@ -137,12 +137,10 @@ def _came_later(foreign: str, run: Spending) -> bool:
 
 def _wider(report: Report) -> Curve | None:
     """The curve of the weakest total, if an account holds more than these weights' claim."""
-    claim = (report.planned_epsilon, report.delta)
-    others = [found for found in report.accounts if (found.planned_epsilon, found.delta) != claim]
-    if not others:
-        return None
     epsilons = [math.inf if found.planned_epsilon is None else found.planned_epsilon for found in report.accounts]
-    return attacker.of_claim(max(epsilons), max(found.delta for found in report.accounts))
+    if all(found.entries <= 1 for found in report.accounts) or max(epsilons) <= (report.planned_epsilon or 0):
+        return None
+    return Curve(((max(epsilons), max(found.delta for found in report.accounts)),))
 
 
 def _in_everyday_words(sentence: str) -> str:
