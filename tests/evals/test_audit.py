@@ -31,7 +31,7 @@ from vaultgemma.evals.audit import AuditConfig, audit
 from vaultgemma.evals.auditing import bound, canaries, directions, evidence, tradeoff
 from vaultgemma.evals.auditing.evidence import Scores, Stretch
 from vaultgemma.evals.auditing.folder import AuditFolder
-from vaultgemma.jobs import account
+from vaultgemma.jobs import account, statement
 from vaultgemma.model import decoder, lora
 from vaultgemma.privacy import accounting
 from vaultgemma.privacy.options.bookkeeping import Factors
@@ -265,6 +265,10 @@ def test_a_resumed_audit_equals_an_uninterrupted_one(honest, tmp_path):
         audited(*kept, "audit.norm=2")
     assert audited(*kept) == dataclasses.replace(honest, audit_dir=str(tmp_path))
     assert runs.read_report(tmp_path)["steps_charged"] == 2
+    statement.write(tmp_path, tmp_path / "page.html", audits=[tmp_path])
+    page = " ".join((tmp_path / "page.html").read_text(encoding="utf-8").split())
+    assert f"at least {honest.epsilon_lower_bound:.3f}" in page and "stopped early" not in page
+    assert "the very software that trained this model, with the same privacy settings" in page
 
 
 @pytest.mark.parametrize("fault", [None, "eighth_of_the_noise"])

@@ -28,6 +28,7 @@ from vaultgemma.privacy.about import UNRECORDED, About, Named, Public, software
 from vaultgemma.privacy.account import Item
 from vaultgemma.privacy.ledger import Ledger, Plan, Start
 from vaultgemma.privacy.lineage import Lineage
+from vaultgemma.privacy.options.selection import Search
 from vaultgemma.privacy.report import AccountTotal
 from vaultgemma.storage import digests
 from vaultgemma.train.validation import name_in_accounts
@@ -202,6 +203,21 @@ def test_text_that_was_trained_on_first_is_listed_as_public(exported, page_of):
     run = dataclasses.replace(RUN, public_ids=("c0",), assumptions=(words.public_text("web", ["c0"]),))
     found = page_of(exported(lineage=Lineage(runs=(run,)))).text
     assert re.search("declared public.* The training text 'web' .* What lies outside", found)
+
+
+def test_a_search_is_named_and_the_claim_counts_it(exported, page_of):
+    search = Search(keys=("optimizer.learning_rate",), trial=RUN.mechanism, trial_ids=("1", "2"), score=RUN.mechanism)
+    found = page_of(exported(lineage=Lineage(runs=(dataclasses.replace(RUN, search=search),)))).text
+    trained, whole = (words.format_epsilon(accounting.composed([(RUN.mechanism, 4)] * n, 1e-5)) for n in (3, 4))
+    assert f"This model ε = {whole}," in found and "also counts the 2 trial runs" in found
+    assert f"2 trials chose optimizer.learning_rate. The trials and this run have ε = {trained}." in found
+
+
+def test_a_tokenizer_of_private_text_is_not_called_public(exported, page_of):
+    about, quoting = About(public=(Public("tokenizer"),)), (words.PRIVATE_TOKENIZER,)
+    assert "(its tokenizer)" in page_of(exported(about=about)).text
+    lineage = Lineage(runs=(dataclasses.replace(RUN, not_private=quoting),))
+    assert "(its tokenizer)" not in page_of(exported("other", about=about, lineage=lineage)).text
 
 
 def test_a_federation_gives_each_silos_claim_and_that_of_someone_in_all(exported, page_of):

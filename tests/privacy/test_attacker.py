@@ -10,6 +10,7 @@ from tests.small import mechanism
 from vaultgemma.privacy import attacker, federation, page, report
 from vaultgemma.privacy.lineage import Lineage, Spending
 from vaultgemma.privacy.mechanism import Padding
+from vaultgemma.privacy.options.selection import Search
 
 FALSE = np.concatenate([np.geomspace(1e-8, 0.01, 50), np.linspace(0.01, 0.999, 200)])
 GAUSSIAN = mechanism(batch=1000, noise=2.0, steps=4)  # Four steps of this noise are a shift of 1.
@@ -50,6 +51,12 @@ def test_the_curve_covers_a_sampled_step_whichever_way_the_test_goes():
 def test_silos_that_were_planned_together_compose_at_every_delta():
     silos = [run(name, silo=name) for name in "ab"]
     excess = heights(curve_of(federation.joined(Lineage(), silos, [("a", "b")]))[0]) - gaussian(2**0.5)
+    assert excess.min() >= 0 and excess.max() < 0.01
+
+
+def test_the_curve_counts_the_search_that_chose_the_settings():
+    search = Search(keys=("optimizer.learning_rate",), trial=GAUSSIAN, trial_ids=("trial",))
+    excess = heights(curve_of(Lineage(runs=(run(search=search),)))[0]) - gaussian(2**0.5)
     assert excess.min() >= 0 and excess.max() < 0.01
 
 

@@ -109,6 +109,7 @@ def _facts(subject: Subject) -> dict[str, Any]:
     own = last_runs(lineage)
     limits = report.outside_the_guarantee
     about_public = [each for each in limits if each.startswith(statement.PUBLIC_TEXT)]
+    has_private_tokenizer = any(map(statement.is_about_tokenizer, report.not_private_because))
     curve = None
     if report.private and report.planned_epsilon is not None and report.delta is not None:
         curve = attacker.of_lineage(lineage, report.planned_epsilon, report.delta)
@@ -124,6 +125,7 @@ def _facts(subject: Subject) -> dict[str, Any]:
         "curve": curve,
         "wider": _wider(report),
         "outside": [_in_everyday_words(each) for each in limits if each not in about_public],
+        "declared": [text for text in subject.about.public if text.use != "tokenizer" or not has_private_tokenizer],
         "public_texts": [each.removeprefix(statement.PUBLIC_TEXT) for each in about_public],
         "made_by": software(),
         "side": _PLOT,
