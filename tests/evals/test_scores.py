@@ -103,6 +103,13 @@ def test_the_command_shows_no_count_and_marks_an_exact_loss(folder, ask, call):
     shown = ask(f"eval {run} --data {users} --epsilon 8")
     assert set(shown) == {"loss", "interval", "clipped_to", "epsilon", "delta", "unit"}
     assert "as private as the text" in call(f"eval {run} --data {users}")[1]
-    for flags in ("--epsilon 0", "--epsilon 0.05", "--epsilon nan", "--epsilon 1 --limit 3", "--delta 1e-6", "--epsilon 1 --delta 0.5"):
+    for flags in (
+        "--epsilon 0",
+        "--epsilon 0.05",
+        "--epsilon nan",
+        "--epsilon 1 --limit 3",
+        "--delta 1e-6",
+        "--epsilon 1 --delta 0.5",
+    ):
         assert call(f"eval {run} --data {users} {flags}")[0] == 2
     assert len(entered(users)) == 1

@@ -20,6 +20,7 @@ from vaultgemma.privacy import accounting, calibration, federation, report, sche
 from vaultgemma.privacy.lineage import Lineage, Spending
 from vaultgemma.privacy.mechanism import Padding
 from vaultgemma.privacy.options import bands, presence
+from vaultgemma.privacy.options.selection import Search
 from vaultgemma.privacy.secret import Secret
 from vaultgemma.privacy.settings import PrivacyConfig
 
@@ -145,6 +146,7 @@ def test_presence_is_claimed_only_if_every_protected_run_is_padded():
         of(spending("old"), spending("new", RANDOM)),
         of(spending("old"), spending("new", RANDOM, earlier_data="disjoint")),
         of(spending("new", RANDOM), spending("old")),
+        of(spending("new", RANDOM, search=Search(keys=(), trial=padded(RANDOM), trial_ids=(), score=PLAIN))),
     ):
         assert weaker.private and not weaker.presence_protected and "and not whether" in weaker.in_words()
 

@@ -141,6 +141,7 @@ def of_lineage(lineage: Lineage) -> Report:
     if planned is None and not reasons:
         reasons.append("Together with the earlier runs, the noise is too little for a finite ε.")
     padded = [bool(run.mechanism.paddings) for run in lineage.protected()]
+    padded += [bool(run.search.score.paddings) for run in lineage.protected() if run.search and run.search.score]
     summaries = [summary(run, lineage, composed) for run in earlier]
     about_start = statement.about_starting_weights(lineage.foreign, summaries, mechanism.unit)
     outside = [*dict.fromkeys(assumption for run in lineage.protected() for assumption in run.assumptions)]
