@@ -1,5 +1,5 @@
-# The sweep behind the shipped law: small models on the demo's text. Give it data.train and data.heldout, both public,
-# and sizes near those that you mean to train.
+# A sweep of small models on the demo's text. Give it data.train and data.heldout, both public, and sizes near those that
+# you mean to train. speeches_law.yaml adds a large model and a recipe.
 run:
   dir: runs/sweep
 data:

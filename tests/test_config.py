@@ -25,7 +25,7 @@ def load_text(folder, text, *overrides):
 @pytest.mark.parametrize("name", config.shipped())
 def test_shipped_configs_can_be_named_from_anywhere(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    kind = {"federated_demo": LocalConfig, "sweep": SweepConfig}.get(name, RunConfig)
+    kind = {"federated_demo": LocalConfig, "sweep": SweepConfig, "speeches_law": SweepConfig}.get(name, RunConfig)
     first, *others = (config.load(kind, form) for form in (name, f"{name}.yaml", f"configs/{name}.yaml"))
     assert others == [first, first]
 

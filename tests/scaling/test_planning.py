@@ -57,12 +57,12 @@ def test_more_of_anything_buys_a_lower_loss(planned):
 
 def test_the_best_recipe_is_chosen_and_written_with_its_own_rate(planned, tmp_path):
     law = synthetic.law()
-    worse = synthetic.recipe("worse", "optimizer.name=sgd", noise=3)
+    worse = synthetic.recipe("worse", "model.heads=1 model.layers=1", noise=3)
     banded = synthetic.recipe("banded", "privacy.bands=auto optimizer.momentum=0.7", rate=2)
     law = dataclasses.replace(
         law, recipes=(*law.recipes, *(fitting.place_recipe(law, each) for each in (worse, banded)))
     )
-    best = planning.plan(law, BUDGET, width=planned.width, out=tmp_path / "planned.yaml")
+    best = planning.plan(law, BUDGET, out=tmp_path / "planned.yaml")
     losses = {name: run.predicted_loss for name, run in best.recipes.items()}
     assert best.predicted_loss == losses["banded"] < losses["base"] < losses["worse"]
     assert best.batch_size < planned.batch_size and "recipe worse" in planning.in_words(best)
@@ -72,7 +72,8 @@ def test_the_best_recipe_is_chosen_and_written_with_its_own_rate(planned, tmp_pa
     assert (written.privacy.bands, written.optimizer.momentum) == ("auto", 0.7) and mechanism.bands == best.bands > 1
     place = best.parameters, best.steps, recipes.ratio_of(mechanism, 1)
     assert written.optimizer.learning_rate == pytest.approx(2 * synthetic.true_rate(*place), rel=0.05)
-    assert search.best(law, BUDGET, search.Fixed(planned.width, recipe="worse"))[0].recipe.name == "worse"
+    shallow = search.best(law, BUDGET, search.Fixed(128, recipe="worse"))[0]
+    assert (shallow.model.layers, shallow.model.heads, shallow.size) == (1, 2, synthetic.SIZES[-1])
 
 
 def test_the_command_says_loudly_that_a_pod_is_far_from_the_shipped_law():

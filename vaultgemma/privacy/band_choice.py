@@ -17,9 +17,11 @@ from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.options import bands
 
 # Later gradients repair earlier noise, at a speed that follows the learning rate, whose best value falls with the root
-# of the run's length. Noise is taken to fade within so many steps times that root. Coefficients that are made for noise
-# that stays for good add more of it to each step, and train no better.
+# of the run's length. Noise is taken to fade within so many steps times that root.
 _FADING = 30
+# Some directions are repaired far sooner. Coefficients that are made for the slow ones add more noise to each single
+# step, and train worse.
+_FAST_FADING = 3.5
 _EXPONENTS = (0.1, 0.9)
 _WORTH_IT = 0.99  # Twice the bands take twice the memory, and must leave at most this share of the noise.
 _LONGEST = 2**17  # Steps. A longer run is judged as one of this length.
@@ -52,7 +54,9 @@ def best_strategy(count: int, steps: int) -> tuple[float, ...]:
     if count == 1:
         return bands.strategy(1)
     found = optimize.minimize_scalar(
-        lambda exponent: noise_left(bands.strategy(count, exponent), steps), bounds=_EXPONENTS, options={"xatol": 0.005}
+        lambda exponent: _summed_variance(bands.strategy(count, exponent), min(steps, _LONGEST), 0, _FAST_FADING),
+        bounds=_EXPONENTS,
+        options={"xatol": 0.005},
     )
     return bands.strategy(count, round(found.x, 2))
 
@@ -80,16 +84,16 @@ def resumes_in_words(mechanism: Mechanism) -> str:
     )
 
 
-def _summed_variance(strategy: tuple[float, ...], steps: int, resumes: int) -> float:
+def _summed_variance(strategy: tuple[float, ...], steps: int, resumes: int, fading: float = _FADING) -> float:
     """Of the weights, over all steps, for fresh noise of variance 1."""
-    kept = math.exp(-1 / (_FADING * math.sqrt(steps)))
+    kept = math.exp(-1 / (fading * math.sqrt(steps)))
     echo = signal.lfilter([1], strategy, signal.unit_impulse(min(steps, _CYCLES * len(strategy))))
     # What is left in the weights of one step's fresh noise, by its age.
     squares = signal.lfilter([1], [1, -kept], np.pad(echo, (0, steps - len(echo)))) ** 2
     until_age, total = np.cumsum(squares), 0.0
     for start, end in itertools.pairwise(np.linspace(0, steps, resumes + 2).round().astype(int)):
-        fading = kept**2 * (1 - kept ** (2 * (steps - end))) / (1 - kept**2)
-        total += until_age[: end - start].sum() + fading * squares[: end - start].sum()
+        afterwards = kept**2 * (1 - kept ** (2 * (steps - end))) / (1 - kept**2)
+        total += until_age[: end - start].sum() + afterwards * squares[: end - start].sum()
     return float(total)
 
 

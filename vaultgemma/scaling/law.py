@@ -39,6 +39,13 @@ class Family:
         """Widths are multiples of this, so that the heads keep their size and their share of the width."""
         return self.base.width // math.gcd(self.base.width, self.base.heads // self.base.kv_heads)
 
+    def of(self, recipe: Recipe) -> "Family":
+        """With a recipe's model settings, which are proportions at the base's width."""
+        base = recipe.applied(self.base)
+        return Family(
+            base, self.widths, tuple(max(round(each * base.layers / self.base.layers), 1) for each in self.layers)
+        )
+
     def at(self, width: int) -> ModelConfig:
         base = self.base
         if width < 1 or width % self.width_step:

@@ -1,7 +1,7 @@
 """Other ways to train than a sweep's own, each measured by a few runs instead of a sweep of its own.
 
-A recipe is taken to reach the loss that the sweep's would reach with some multiple of the noise and of the steps. What
-banded noise cancels is calculated, and so is no part of that multiple.
+A recipe is taken to reach the loss that the sweep's would reach at the same width, with some multiple of the noise and
+of the steps. What banded noise cancels is calculated, and so is no part of that multiple.
 """
 
 import dataclasses
@@ -23,8 +23,8 @@ _Section = TypeVar("_Section", ModelConfig, PrivacyConfig, OptimizerConfig)
 _SECTIONS = {ModelConfig: "model", PrivacyConfig: "privacy", OptimizerConfig: "optimizer"}
 # What a plan chooses, or its data fixes.
 _NOT_A_RECIPES = (
-    *("model.layers", "model.width", "model.heads", "model.head_size", "model.mlp_width", "model.vocab_size"),
-    *("model.sequence_length", "model.bos_id", "model.lora_", "optimizer.learning_rate", "optimizer.cool_down_"),
+    *("model.width", "model.vocab_size", "model.sequence_length", "model.bos_id", "model.lora_"),
+    *("optimizer.learning_rate", "optimizer.cool_down_"),
     *("privacy.batch_size", "privacy.steps", "privacy.epsilon", "privacy.total_epsilon", "privacy.delta"),
     *("privacy.noise_multiplier", "privacy.max_batch_size", "privacy.enabled", "privacy.dataset_size"),
     "privacy.early_",
@@ -83,7 +83,7 @@ def check_settings(settings: Sequence[str]) -> None:
         if setting.partition(".")[0] not in _SECTIONS.values() or setting.startswith(_NOT_A_RECIPES):
             raise InputError(
                 f"settings has {setting!r}. Give key=value for keys of model, privacy and optimizer, other than the "
-                "shape, the budget and the learning rate, which a plan chooses."
+                "width, the budget and the learning rate, which a plan chooses."
             )
 
 

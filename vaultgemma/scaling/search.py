@@ -17,7 +17,7 @@ from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.options import bands
 from vaultgemma.privacy.settings import PrivacyConfig
 from vaultgemma.scaling import recipes
-from vaultgemma.scaling.law import Law
+from vaultgemma.scaling.law import Family, Law
 from vaultgemma.scaling.recipes import Place, Recipe
 
 _MOST_STEPS = 10**6
@@ -149,10 +149,11 @@ def _choices(law: Law, recipe: Recipe, budget: Budget, fixed: Fixed) -> Iterator
     largest_batch = max(budget.dataset_size // fewest_bands, 1)
     ladder = _batch_sizes(law, fixed, largest_batch)
     fewest_steps = _fewest_steps(law, fixed, max(fewest_bands, recipe.applied(law.origin.optimizer).warmup_steps))
-    widths = [fixed.width] if fixed.width else _widths(law)
+    family = law.origin.family.of(recipe)
+    widths = [fixed.width] if fixed.width else _widths(law, family)
 
     def cost_of_a_unit(width: int) -> int:
-        return _operations_per_sequence(recipe.applied(law.origin.family.at(width))) * law.origin.sequences_per_unit
+        return _operations_per_sequence(family.at(width)) * law.origin.sequences_per_unit
 
     cheapest = cost_of_a_unit(widths[0]) * ladder[0] * fewest_steps
     if cheapest > budget.flops:
@@ -162,10 +163,10 @@ def _choices(law: Law, recipe: Recipe, budget: Budget, fixed: Fixed) -> Iterator
 
     surface_at = functools.cache(law.surface.at)
     for width in widths:
-        model, cost = law.origin.family.at(width), cost_of_a_unit(width)
+        model, cost = family.at(width), cost_of_a_unit(width)
         if cost * ladder[0] * fewest_steps > budget.flops:
             return  # Every wider model costs more still.
-        size, model = _parameters(model), recipe.applied(model)
+        size = _parameters(law.origin.family.at(width))
         batch_sizes = set(ladder)
         if fixed.steps and not fixed.batch_size:  # Only the batch can then use up the compute.
             batch_sizes.add(min(int(budget.flops / (cost * fixed.steps)), largest_batch))
@@ -210,11 +211,11 @@ def _step_counts(law: Law, fixed: Fixed, affordable: int) -> list[int]:
     return [most, *(steps for steps in ladder if steps < most)]
 
 
-def _widths(law: Law) -> list[int]:
+def _widths(law: Law, family: Family) -> list[int]:
     """From the sweep's narrowest, about a fifth apart."""
-    family = law.origin.family
+    step = math.lcm(family.width_step, law.origin.family.width_step)
     ladder = np.exp(np.arange(math.log(family.widths[0]), math.log(_WIDEST * family.widths[-1]), math.log(1.2)))
-    return sorted({*family.widths, *(round(width / family.width_step) * family.width_step for width in ladder)})
+    return sorted({max(round(width / step), 1) * step for width in (*family.widths, *ladder)})
 
 
 @functools.cache

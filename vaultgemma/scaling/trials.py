@@ -90,7 +90,7 @@ def run_config(config: SweepConfig, trial: Trial, out: Path, units: int) -> RunC
     return RunConfig(
         run=OutputConfig(dir=str(out / "runs" / trial.name)),
         data=config.data,
-        model=curve.recipe.applied(config.family.at(curve.width)),
+        model=config.family.of(curve.recipe).at(curve.width),
         privacy=curve.recipe.applied(privacy),
         optimizer=curve.recipe.applied(dataclasses.replace(config.optimizer, learning_rate=trial.learning_rate)),
         train=dataclasses.replace(config.train, seed=seed),

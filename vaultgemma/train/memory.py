@@ -29,7 +29,7 @@ from vaultgemma.train.step import Loss, make_step
 
 _log = logging.getLogger(__name__)
 _AUTO_SHARE = 0.85  # The rest is for batches read ahead, the held-out loss and fragmentation.
-_HISTORY_SHARE = 1 / 3  # Of the free memory. More would shrink the microbatch, and so slow the step.
+_HISTORY_SHARE = 1 / 3  # Of the free memory. The rest is for a larger microbatch, and for the estimate's error.
 FIX = (
     "Lower train.microbatch_size (for documents or users, data.sequences_per_unit too), set model.remat=true and "
     "model.dtype=bfloat16, raise mesh.model, or in a new run lower privacy.bands."
@@ -71,7 +71,7 @@ def check_state_fits(model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh,
 def most_bands(config: ResolvedConfig, row: tuple[int, int], mesh: Mesh, room: int | None = None) -> int:
     """As many as have room for their noise history beside the step, on a device or in its `room`.
 
-    The ledger fixes the bands before the step is compiled, so the step's needs are estimated, and on the high side.
+    The ledger fixes the bands before the step is compiled, so the step's needs are estimated.
     """
     model, asked = config.model, config.train.microbatch_size
     state, parts = abstract_state(model, config.optimizer, mesh), mesh.shape[sharding.MODEL]
@@ -81,7 +81,7 @@ def most_bands(config: ResolvedConfig, row: tuple[int, int], mesh: Mesh, room: i
     of_a_layer = tokens * (10 * model.width + (4 * model.mlp_width + 2 * model.heads * model.sequence_length) // parts)
     activations = of_a_layer + tokens * model.width * model.layers if model.remat else of_a_layer * model.layers
     logits = min(tokens * model.vocab_size // parts, model.max_logits)
-    of_a_row = value_bytes * (trained + activations) + 8 * logits
+    of_a_row = value_bytes * max(trained, activations) + 4 * logits  # Its gradient grows as its activations are freed.
     step = _least_bytes(state, mesh) + value_bytes * (trained + frozen) + of_a_row * (1 if asked == "auto" else asked)
 
     free = max(_AUTO_SHARE * (room or available(mesh)) - step, 0)
