@@ -17,8 +17,9 @@ from pathlib import Path
 from vaultgemma import config
 from vaultgemma.data import speeches, tokenizer
 from vaultgemma.data.prepare import prepare
-from vaultgemma.train import loop
+from vaultgemma.train import loop, results
 from vaultgemma.train.settings import RunConfig
+from vaultgemma.train.start import Options
 
 SEEDS = (0, 1, 2)
 COMMON = "optimizer.name=adamw optimizer.decay=linear train.checkpoint_every=1000 train.microbatch_size=8"
@@ -62,7 +63,12 @@ def loss(out: Path, name: str, rate: float, seed: int, changes: str) -> float:
         places = [f"run.dir={folder}", f"data.train={out}/train", f"data.heldout={out}/heldout"]
         own = [f"optimizer.learning_rate={rate}", f"train.seed={seed}", f"debug.seed={seed}"]
         base = name if name in config.shipped() else "tiny"
-        result = loop.train(config.load(RunConfig, base, [*places, *changes.split(), *own]))
+        # Both texts are declared public. MedQuAD's pages repeat lines, for which `train` would refuse to score any.
+        options = Options(all_public=True)
+        with loop.opened(config.load(RunConfig, base, [*places, *changes.split(), *own]), options) as opened:
+            run, paid, advance = opened
+            paid = advance(paid, None)
+            result = results.of(run, paid.state, paid.report, paid.heldout_loss)
         if not result.finished:
             sys.exit("Stopped. Run the command again to go on.")
         saved.write_text(json.dumps({"loss": result.heldout_loss, "epsilon": result.epsilon}))
@@ -85,7 +91,7 @@ def row(out: Path, name: str) -> str:
 def main(out: Path, text: str, names: list[str]) -> None:
     if text == "speeches":
         for part in ("train", "heldout"):
-            speeches.folder(speeches.PREFIX + part, out, 1024, 32)
+            speeches.folder(speeches.PREFIX + part, out, 1024, 32, all_public=True)
     elif not (out / "heldout").exists():
         medquad(Path(text), out)
     for name in names or RECIPES:
