@@ -75,16 +75,24 @@ def compare(
 
 
 def compare_as(
-    models: Iterable[Model], data: Sequences, accounts: Accounts, item: Item, *, completions_only: bool
+    models: Iterable[Model],
+    data: Sequences,
+    accounts: Accounts,
+    item: Item,
+    *,
+    completions_only: bool,
+    most: int | None = None,
 ) -> list[Score]:
-    """`compare`, as this item. A `taken_by` is paid for once, so its caller may release only one result for it."""
+    """`compare`, as this item. A `taken_by` is paid for once, so its caller may release only one result for it.
+
+    `most` limits the sequences that are scored of each unit.
+    """
     mesh, losses = sharding.make_mesh(jax.local_devices()), []
     for model in models:
         check_fit(model, data, completions_only)
         _check_protected(model, data)
-        losses.append(
-            scoring.unit_losses(model.config, model.weights, data, mesh, microbatch_size=microbatch_size(data))
-        )
+        size = microbatch_size(data)
+        losses.append(scoring.unit_losses(model.config, model.weights, data, mesh, microbatch_size=size, most=most))
     if not losses:
         raise InputError("There is no model to score. Give at least one.")
     data.check_unchanged()

@@ -35,6 +35,7 @@ from vaultgemma.train.settings import RunConfig, TrackingConfig, TrainConfig
 
 _log = logging.getLogger(__name__)
 _VERSION = 1
+_MOST_SCORED = 16  # Sequences of a validation unit. With all, scoring long units would take longer than training.
 Record = dict[str, Any]
 
 
@@ -223,6 +224,7 @@ class _Search:
             validation.accounts_of(self._config, self._validation),
             dataclasses.replace(self._score_item(mechanism), taken_by=self.plan.id),
             completions_only=self._config.train.loss_on == "completions",
+            most=_MOST_SCORED,
         )
         for number, score in zip(sound, found, strict=True):
             ended[number] |= {"loss": score.loss, "interval": score.interval, "votes": score.votes}
