@@ -217,7 +217,7 @@ class _Search:
             raise DivergedError("Every trial diverged. Search again in another run.dir, with lower learning rates.")
         if self._validation is None or (mechanism := self.plan.search.score) is None:
             return ended
-        _log.info("Scoring %d trials on data.validation.", len(sound))
+        _log.info("Scoring the trials on data.validation.")
         found = scores.compare_as(
             (runs.read_model(self._trials[number]) for number in sound),
             self._validation,
