@@ -58,7 +58,9 @@ def write(
     # After the weights: a running job charges before it saves, so this covers every draw behind them.
     content = runs.read_report(model)
     own = last_runs(found.lineage)
-    _check_given(found, data_name, user_field)
+    if not own and (data_name or audits):
+        raise InputError(f"No run of vaultgemma lies behind {model}. Leave out --data-name and --audit.")
+    _check_user_field(found, user_field)
     subject = page.Subject(
         name=stored.public_name if isinstance(stored, Source) else abouts.name_of(name),
         report=report.from_dict(content),
@@ -129,9 +131,7 @@ def _has_users(lineage: Lineage) -> bool:
     return any(run.mechanism.unit == "user" for run in last_runs(lineage))
 
 
-def _check_given(found: _Found, data_name: str | None, user_field: str | None) -> None:
-    if data_name and not found.lineage.runs:
-        raise InputError("No run of vaultgemma lies behind these weights, so they have no data. Leave out --data-name.")
+def _check_user_field(found: _Found, user_field: str | None) -> None:
     if user_field and not _has_users(found.lineage):
         raise InputError("This model's unit is not the user, so no column names its units. Leave out --user-field.")
     if user_field and found.about.columns and user_field not in found.about.columns:
