@@ -25,23 +25,33 @@ class DemoResult(loop.Result):
 
 
 def demo(out: str | Path, overrides: configs.Overrides = (), *, stop: threading.Event | None = None) -> DemoResult:
-    """Train a tokenizer, prepare the text, pretrain with configs/demo.yaml and sample. Finished stages are reused."""
+    """Train a tokenizer, prepare the text, train by configs/demo_public.yaml and sample. Finished stages are reused."""
     out = files.local_path(out)
-    _, train, held, run = parts = [out / name for name in ("tokenizer.model", "train", "heldout", "run")]
-    paths = [f"run.dir={run}", f"data.train={train}", f"data.heldout={held}"]
-    if out.is_file() or set(files.entries(out)) - {part.name for part in parts}:
+    if out.is_file() or set(files.entries(out)) - {"tokenizer.model", "public", "train", "heldout", "run"}:
         raise InputError(f"{out} holds files that are not the demo's. Choose another --out.")
-    config = configs.load(RunConfig, configs.shipped()[_recipe(RunFolder(run))], [paths, overrides])
+    recipe = _recipe(RunFolder(out / "run"), overrides)
+    parts = ["train", "heldout", *(["public"] if recipe == "demo_public" else [])]
+    paths = {"run.dir": out / "run"} | {f"data.{part}": out / part for part in parts}
+    config = configs.load(RunConfig, configs.shipped()[recipe], [paths, overrides])
 
-    for part in (train, held):
-        folder(PREFIX + part.name, out, config.model.vocab_size, config.model.sequence_length)
+    for part in parts:
+        folder(PREFIX + part, out, config.model.vocab_size, config.model.sequence_length)
 
-    result = loop.train(config, stop=stop)
-    sample = _PROMPT + generate(runs.load_model(result.run_dir), _PROMPT, max_tokens=60, temperature=0.7)
-    unigram_loss = heldout.unigram_loss(Sequences(config.data.heldout or held))
+    result, sample = loop.train(config, stop=stop), ""
+    if not result.public_steps_left:
+        sample = _PROMPT + generate(runs.load_model(result.run_dir), _PROMPT, max_tokens=60, temperature=0.7)
+    unigram_loss = heldout.unigram_loss(Sequences(config.data.heldout or out / "heldout"))
     return DemoResult(**vars(result), unigram_loss=unigram_loss, sample=sample)
 
 
-def _recipe(run: RunFolder) -> str:
-    """A run whose ledger is older than banded noise began with `tiny`, and resumes only with that."""
-    return "demo" if run.is_new() or "bands" in run.open_ledger().plan.settings else "tiny"
+def _recipe(run: RunFolder, overrides: configs.Overrides) -> str:
+    """A run resumes only with the config that it began with. One that is older than banded noise had `tiny`."""
+    if run.is_new():
+        asked = dict(override.split("=", 1) for override in configs.described(overrides))
+        # The speeches' tokenizer need not be that of the user's own data.train.
+        public = asked.get("data.public", "null" if "data.train" in asked else "speeches")
+        return "demo" if public == "null" else "demo_public"
+    plan = run.open_ledger().plan
+    if plan.public_ids:
+        return "demo_public"
+    return "demo" if "bands" in plan.settings else "tiny"

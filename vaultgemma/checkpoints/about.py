@@ -95,6 +95,8 @@ def _of_start(ledger: Ledger) -> About:
 def _of_settings(settings: dict[str, Any]) -> About:
     scored = [settings.get("data.heldout"), *(settings.get("data.heldout_sets") or ())]
     texts = [Public("heldout", name_of(path).rpartition("=")[2]) for path in scored if path]
+    if path := settings.get("data.public"):
+        texts.append(Public("training", name_of(path)))
     if settings.get("tracking.public_prompts"):
         texts.append(Public("prompts"))
     loss = settings.get("train.loss")

@@ -27,7 +27,7 @@ def demo(
     out: Annotated[Path, typer.Option(help="Where the data and the run go.")] = Path("runs/demo"),
     as_json: Json = False,
 ) -> None:
-    """Pretrain a small private model on State of the Union speeches, in a few minutes."""
+    """Train a small model on early State of the Union speeches, then privately on later ones, in a few minutes."""
     with signals.stop_requests() as stop:
         from vaultgemma import demo as demos
 

@@ -45,15 +45,15 @@ def speeches() -> Speeches:
 def folder(
     name: str | None, out: Path, vocab_size: int, sequence_length: int, *, all_public: bool = False
 ) -> str | None:
-    """The prepared folder that `speeches:train`, `speeches:heldout` or `speeches:FIRST-LAST` stands for.
+    """The prepared folder that `speeches:train`, `:heldout`, `:public` or `speeches:FIRST-LAST` stands for.
 
-    It is made in `out`, unless it is there. Any other name comes back as it is. Speeches that are not held out stand in
-    for private text, and are declared public only with `all_public`.
+    It is made in `out`, unless it is there. Any other name comes back as it is. Later speeches that are not held out
+    stand in for private text, and are declared public only with `all_public`.
     """
     if not (name and name.startswith(PREFIX)):
         return name
     part, text, dated = name.removeprefix(PREFIX), speeches(), years()
-    paths = {"train": text.train, "heldout": text.heldout}.get(part, [])
+    paths = text._asdict().get(part, [])
     if span := re.fullmatch(r"(\d{4})-(\d{4})", part):
         paths = [path for path in text.train if int(span[1]) <= dated[path] <= int(span[2])]
     if not paths:
@@ -65,7 +65,8 @@ def folder(
         tokenizers.train(text.public, tokenizer, vocab_size, public=True)
     if not (out / part).exists():
         _log.info("Preparing %d speeches in %s.", len(paths), out / part)
-        prepare(paths, out / part, sequence_length=sequence_length, tokenizer=tokenizers.load(tokenizer), filters=False)
-    if all_public or part == "heldout":
+        pieces, is_public = tokenizers.load(tokenizer), part == "public"
+        prepare(paths, out / part, sequence_length=sequence_length, tokenizer=pieces, filters=False, public=is_public)
+    if all_public or part in ("heldout", "public"):  # A kill can have come before the declaration.
         public.declare(out / part)
     return str(out / part)

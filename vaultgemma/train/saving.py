@@ -48,7 +48,7 @@ class Saver:
         """Begin to save the state that the ledger's last entry has paid for. The `marks` go into its record."""
         record = self._record(ledger, state) | marks
         if hosts.is_leader():  # Each record hands it on, since the checkpoint of step 0 is soon deleted.
-            record["first_loss"] = self.first_loss() if record["step"] else record.get("heldout_loss")
+            record["loss_at_step_0"] = self.first_loss() if record["step"] else record.get("heldout_loss")
         self._saving = checkpoint.Save(self._folder.checkpoint(draws), _saved_arrays(state), record, self._prune)
 
     def try_saving(self, ledger: Ledger, state: State) -> None:
@@ -79,7 +79,7 @@ class Saver:
     def first_loss(self) -> float | None:
         """The held-out loss at step 0, unless the text or the way of scoring has changed since."""
         newest = self.records(newest=1).values()
-        return next((record.get("first_loss") for record in newest if self.is_scored_alike(record)), None)
+        return next((record.get("loss_at_step_0") for record in newest if self.is_scored_alike(record)), None)
 
     def is_scored_alike(self, record: dict[str, Any]) -> bool:
         """Whether that checkpoint has a held-out loss which can be compared with this start's."""
