@@ -424,7 +424,7 @@ FAULTS = [
           "plain=False).planned", "plain=True).spent",
           "privacy/test_account.py allows_for_choices"),
     Fault("7 a reserved place pays for any plan", "privacy/account.py",
-          "place.mechanism == item.mechanism and not item.group", "not item.group",
+          "_costs_alike(place.mechanism, item.mechanism) and not item.group", "not item.group",
           "privacy/test_account.py taken_once"),
     Fault("7 a place pays for a second run", "privacy/account.py",
           "place.name == item.name and not place.taken_by", "place.name == item.name",

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -139,7 +140,7 @@ def test_data_that_is_overwritten_under_a_run_stops_it_and_releases_nothing(run,
         prepare_text(name * 16_000, tmp_path / name)
 
     def overwrite():
-        for path in (tmp_path / "b").glob(copied):
+        for path in filter(Path.is_file, (tmp_path / "b").glob(copied)):
             shutil.copyfile(path, tmp_path / "a" / path.name)
 
     before_draw(monkeypatch, 0, overwrite)

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vaultgemma.data import public
-from vaultgemma.data.sequences import Sequences, Source, is_prepared, is_same_text, normal_path, read_manifest
-from vaultgemma.data.shards import Readers
+from vaultgemma.data.sequences import Preparation, Sequences, is_prepared, is_same_text, normal_path, read_manifest
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.privacy import headroom, report
 from vaultgemma.privacy.account import Account, Item, OverBudgetError, damaged
@@ -37,7 +36,7 @@ Remake = Callable[[float], Sequence[Item]]  # The same work, planned for another
 class Kept:
     """The account that is kept for one prepared folder, and those that lead to it. Opening it changes nothing."""
 
-    def __init__(self, source: Source, elsewhere: Path | None = None, *, was_moved: bool = False) -> None:
+    def __init__(self, source: Preparation, elsewhere: Path | None = None, *, was_moved: bool = False) -> None:
         """`elsewhere` is the account that a run names. `was_moved` declares that no other copy will be used."""
         self.source, self._was_moved = source, was_moved
         self.own = Account(source.folder / FOLDER).refresh()
@@ -216,7 +215,7 @@ def left_of(budget: float, total: float | None) -> float:
     return 0.0 if total is None else math.floor(max(budget - total, 0) * 1000) / 1000
 
 
-def note_declared_public(source: Source) -> None:
+def note_declared_public(source: Preparation) -> None:
     """Guarantee: a cap is not escaped by a declaration, and an account says that it saw nothing while one stood."""
     if not (source.folder / FOLDER).exists() and not source.manifest.get("has_account"):
         return
@@ -277,7 +276,7 @@ def place_of(name: str | Path) -> Path:
     return path
 
 
-def place_within(name: str | Path | None, source: Source) -> Path | None:
+def place_within(name: str | Path | None, source: Preparation) -> Path | None:
     """What data.account names: one account, or a folder that holds one for each data set, under its id."""
     if name is None:
         return None
@@ -318,7 +317,7 @@ def open_new(folder: Path, out: Path, manifest: dict[str, Any], terms: Terms) ->
         _log.warning("That account has a cap of ε = %g already, and a cap is never raised.", own.budget)
 
 
-def _to_share(sibling: Source, own: Account) -> Account | None:
+def _to_share(sibling: Preparation, own: Account) -> Account | None:
     """Its account. If that cannot be shared and has no cap, `own` learns what it can of it."""
     known = Account(own.folder)
     try:
@@ -359,7 +358,7 @@ def at(place: dict[str, str]) -> Account:
     return account
 
 
-def _siblings(out: Path, manifest: dict[str, Any]) -> Iterator[Source]:
+def _siblings(out: Path, manifest: dict[str, Any]) -> Iterator[Preparation]:
     """The private folders beside `out` that hold its people, as far as that can be seen."""
 
     def manifest_of(name: str) -> dict[str, Any] | None:
@@ -369,7 +368,7 @@ def _siblings(out: Path, manifest: dict[str, Any]) -> Iterator[Source]:
 
     for name, theirs in files.read_each(manifest_of, sorted(set(files.entries(out.parent)) - {out.name})).items():
         if theirs and "sources" not in theirs and _may_share_people(manifest, theirs):
-            source = Source(out.parent / name, theirs, Readers())
+            source = Preparation(out.parent / name, theirs)
             if not public.is_public(source):
                 yield source
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from vaultgemma.data import passages
-from vaultgemma.data.sequences import Sequences, Source, is_same_text
+from vaultgemma.data.sequences import Preparation, Sequences, Source, is_same_text
 from vaultgemma.data.validation import are_two_parts
 from vaultgemma.errors import InputError
 from vaultgemma.privacy import statement
@@ -41,7 +41,7 @@ def is_declared(data: Sequences) -> bool:
     return all(map(is_public, data.sources))
 
 
-def is_public(source: Source) -> bool:
+def is_public(source: Preparation) -> bool:
     """A declaration is about one preparation, and not about whatever is copied into its folder."""
     try:
         return bool(files.read_sealed(source.folder / _NAME, _VERSION).get("data_id") == source.id)

@@ -34,12 +34,19 @@ _OPENED_AT_ONCE = 16
 Kind = Literal["units", "sequences"]
 
 
-class Source:
+class Preparation:
+    """A prepared folder, as far as its manifest tells."""
+
+    def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+        self.folder, self.manifest = folder, manifest
+        self.id: str = manifest["id"]
+
+
+class Source(Preparation):
     """The files of one prepared folder, and the stretches of it that the data takes."""
 
     def __init__(self, folder: Path, manifest: dict[str, Any], readers: Readers) -> None:
-        self.folder, self.manifest = folder, manifest
-        self.id: str = manifest["id"]
+        super().__init__(folder, manifest)
         self.units: int = manifest["units"]
         self._stored_units: int = manifest.get("stored_units", self.units)  # Private. Blanks follow them.
         self.stretches = np.array([((0, self.units), (0, manifest["sequences"]))], STRETCH)
