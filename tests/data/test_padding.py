@@ -216,10 +216,12 @@ def test_a_mix_thins_by_the_padded_number_and_takes_any_places_equally_often(tmp
 
 def test_a_mix_of_a_thinned_mix_takes_only_what_that_took(tmp_path):
     data = folder_of(tmp_path / "data", range(60), declared_units=80)
-    tokens = data.sources[0].manifest["tokens"]
-    mix([data.folder], tmp_path / "half", weights=[1], tokens=tokens / 2, weigh="tokens")
-    quarter = mix([tmp_path / "half"], tmp_path / "quarter", weights=[1], tokens=tokens / 4, weigh="tokens")
-    assert 19 <= quarter.units <= 21 and texts_in(tmp_path / "quarter") < texts_in(tmp_path / "half")
+    first, second = (folder_of(tmp_path / f"{n}", range(n, n + 40), public=True).folder for n in (100, 200))
+    mix([data.folder, first], tmp_path / "half", weights=[1, 1], weigh="units")
+    quarter = mix([tmp_path / "half", second], tmp_path / "quarter", weights=[1, 1], weigh="units")
+    assert quarter.units == 80 and texts_in(tmp_path / "quarter") - texts_in(second) < texts_in(tmp_path / "half")
+    with pytest.raises(InputError, match="hides how many users"):
+        mix([data.folder, first], tmp_path / "by-tokens", weights=[1, 1], weigh="tokens")
 
 
 def test_a_mix_of_the_last_version_is_made_again_without_a_change(tmp_path):

@@ -13,6 +13,7 @@ from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.stages import clean, read, write
 from vaultgemma.data.validation import Split
 from vaultgemma.errors import InputError
+from vaultgemma.jobs import account
 
 ROWS = [{"patient": number % 60, "text": f"<{number % 60}> visit <{number}>"} for number in range(180)]
 ALL = sorted(row["text"] for row in ROWS)
@@ -101,6 +102,26 @@ def test_a_lost_part_is_made_again_of_the_same_units(tmp_path, split, lost):
         split(ROWS[1:])
     split()
     assert_partition(tmp_path)
+    assert "prepared again" in account.read(tmp_path / lost).notes[0]
+
+
+def test_a_capped_part_that_is_made_again_does_not_get_its_budget_again(tmp_path, split):
+    split(budget=2)
+    shutil.rmtree(tmp_path / "train-aside")
+    split()
+    with pytest.raises(InputError, match="missing or damaged"):
+        account.read(tmp_path / "train-aside")
+    assert account.change(tmp_path / "train-aside", recover=True).budget == 2
+
+
+def test_a_stopped_calls_key_is_not_used_with_another_share(tmp_path, split, monkeypatch):
+    seal = write.seal
+    with monkeypatch.context() as patch:
+        patch.setattr(write, "seal", lambda job, found: crash() if job.split.part == "training" else seal(job, found))
+        with pytest.raises(OSError, match="power"):
+            split()
+    split(validation=0.1, validation_out=tmp_path / "smaller")
+    assert public.shared_units(Sequences(tmp_path / "train-aside"), Sequences(tmp_path / "train"))
 
 
 @pytest.mark.parametrize("part", ["validation", "training"])

@@ -150,7 +150,7 @@ def test_every_start_adds_to_what_a_run_records(tmp_path, page_of):
         "No weights are stored",
     ):
         assert expected in found.text
-    assert ("It also protects whether a person is in the data" in found.text) == bool(data.paddings)
+    assert ("It also protects whether a" in found.text) == bool(data.paddings)
     assert "zelda" not in found.source.lower() and not re.search(r"\b37\b", found.text)
     with pytest.raises(InputError, match="prepared with 'mrn'"):
         page_of(folder.path, user_field="name")

@@ -194,7 +194,8 @@ def test_a_search_that_is_cut_short_at_each_stage_pays_and_scores_once(place, tm
         assert (report["own_epsilon"], report["search"]["trials"]) == (tuned.run_epsilon, 2)
     assert "A search of 2 trials" in (tmp_path / "model/README.md").read_text(encoding="utf-8")
     assert call("report", tuned.best, "--html", "page.html")[0] == 0
-    assert "the 2 trial runs" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "the 2 trial runs" in page and "whose total is" in page
     assert "* train.seed=2" in call("tune tiny --try train.seed=1,2", *place.overrides)[1]
 
     on_validation = [f"data.train={place.validation}", f"train.init_from={tuned.best}", "train.earlier_data=disjoint"]

@@ -1,8 +1,11 @@
 """A run's scores on private validation data keep to one plan, through stops, kills and rollbacks."""
 
+import dataclasses
+
 import jax
 import pytest
 
+from tests import small
 from tests.running import before_draw, crash
 from vaultgemma import runs
 from vaultgemma.data.accounts import Kept
@@ -10,6 +13,7 @@ from vaultgemma.data.prepare import prepare
 from vaultgemma.data.public import declare
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
+from vaultgemma.privacy.lineage import Lineage, Spending
 from vaultgemma.privacy.options import scores
 from vaultgemma.runtime import sharding
 from vaultgemma.train import plot, releases, scoring, start, validation
@@ -70,6 +74,15 @@ def test_neither_a_kill_nor_a_rollback_gives_fresh_noise_for_free(run, aside, sh
     assert scored_at(run) == [2, 6]
     assert shares == pytest.approx([1 / 3, 2 / 3])
     assert len(entered(tmp_path)) == 1
+
+
+def test_weights_that_were_trained_on_the_validation_data_are_refused(aside, tmp_path):
+    aside()
+    data = Sequences(tmp_path / "aside")
+    seen = Spending(run_id="a", mechanism=small.mechanism(), draws=1, data_id=data.id)
+    validation.check_unseen(Lineage(runs=(dataclasses.replace(seen, data_id="other"),)), data)
+    with pytest.raises(InputError, match="were trained on"):
+        validation.check_unseen(Lineage(runs=(seen,)), data)
 
 
 def test_another_plan_is_paid_for_again(run, aside, tmp_path):

@@ -30,6 +30,7 @@ _READ_ONLY = "The account is kept apart from its read-only data. Work that named
 _WAS_PUBLIC = "The data was declared public for a time, and nothing was entered while it was."
 _NOT_WRITTEN = "An account that this one shares cannot be written from here, and lacks what was entered here."
 _COPIED = "The data is a copy of a folder that is out of reach. Work on any other copy is not in its account."
+_REMADE = "The folder was lost and prepared again, so work on the earlier one is not in its account."
 Remake = Callable[[float], Sequence[Item]]  # The same work, planned for another ε.
 
 
@@ -231,6 +232,7 @@ class Terms(NamedTuple):
     budget: float | None = None
     budget_delta: float | None = None
     place: str | Path | None = None
+    replaces_lost: bool = False  # The folder is made again, of the units of one that is gone with its account.
 
     def check(self, *, is_public: bool = False) -> None:
         check_range("--budget", self.budget, at_least=1e-3, at_most=10**6)
@@ -249,7 +251,7 @@ class Terms(NamedTuple):
 
 def keep_to(folder: str | Path, terms: Terms, *, was_moved: bool = False) -> None:
     """Cap or move the account of a folder that is prepared already. Guarantee: a cap is never raised."""
-    if terms == Terms() and not was_moved:
+    if (terms.budget, terms.place) == (None, None) and not was_moved:
         return
     kept = Kept(Sequences(folder).sources[0], place_of(terms.place) if terms.place else None, was_moved=was_moved)
     now = kept.view()
@@ -301,9 +303,13 @@ def open_new(folder: Path, out: Path, manifest: dict[str, Any], terms: Terms) ->
     """Give `folder`, which is about to become `out`, its account: a shared one, if one is named or found beside it."""
     manifest["budget"] = terms.budget  # In case the whole account is lost.
     files.remove(folder / FOLDER)  # A stopped job may have left one.
+    if terms.replaces_lost and terms.budget is not None:
+        _log.warning("%s was lost with its account. Restore that, or run `vaultgemma account --recover`.", out)
+        return
     files.make_folder(folder / FOLDER)
     own, shared = Account(folder / FOLDER), terms.place
     own.change(lambda: {"home": _place(own) | {"path": normal_path(out / FOLDER)}} | terms.cap)
+    own.change(lambda: {"gaps": [_REMADE] if terms.replaces_lost else []})
     others = [] if shared is None else [last_of(Account(place_of(shared)))]
     for sibling in _siblings(out, manifest):
         if other := _to_share(sibling, own):

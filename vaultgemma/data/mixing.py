@@ -239,6 +239,11 @@ def _about_lengths(unit: str, private: list[Source], weigh: str | None) -> list[
     """Guarantee: private text decides how many units a mix has only if the owner has asked for that."""
     if unit == "sequence" or not private or weigh == "units":
         return []
+    if padded := [source for source in private if source.manifest.get("paddings")]:
+        raise InputError(
+            f"{padded[0].folder} hides how many {unit}s it has, and its tokens would show that in the size of the mix. "
+            "Pass `--weigh units`, or prepare it with `--public-count`."
+        )
     if weigh is None:
         raise InputError(
             f"{private[0].folder} holds private {unit}s. With shares of tokens, their mean length would decide how "

@@ -20,7 +20,7 @@ from vaultgemma.data.sources import own_fields
 from vaultgemma.data.sources.inputs import Inputs, find_by_input, listed
 from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.data.stages import card, clean, deduplicate, group, padding, parts, read, write
-from vaultgemma.data.stages.job import Job, check_can_write, remove_work, working
+from vaultgemma.data.stages.job import Job, check_can_write, remove_work, split_key_in, working
 from vaultgemma.data.stages.workers import Workers
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.data.validation import check_request
@@ -170,6 +170,10 @@ def prepare(
         if job.tokenized and filters.needing_text:
             _log.warning(_IDS_ARE_KEPT)
         names = [item if isinstance(item, str) else f"input {number}" for number, item in enumerate(inputs, 1)]
+        # The validation part is made first, and a call that stops before the training part leaves its work.
+        if found_before and (missing[0] is not jobs[0] or not split_key_in(missing[0].home)):
+            cap = read_manifest(found_before[0].out).get("budget")
+            terms = terms._replace(budget=terms.budget or cap, replaces_lost=True)
         results |= _make(missing, found_before, pool, names, terms)
     else:
         with contextlib.closing(pool(job)) as readers:

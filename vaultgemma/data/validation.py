@@ -5,8 +5,7 @@ only, changes nothing in the other, and each part can have its own account.
 """
 
 import hashlib
-import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -23,7 +22,7 @@ class Split:
 
     part: Literal["training", "validation"]
     share: float  # Of validation.
-    key: str = field(default_factory=lambda: secrets.token_hex(32))  # As private as the text.
+    key: str  # As private as the text.
 
     @property
     def other_part(self) -> str:

@@ -15,6 +15,7 @@ from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.evals.auditing import results
 from vaultgemma.huggingface.source import Source, locate
+from vaultgemma.jobs import tune
 from vaultgemma.privacy import page, report
 from vaultgemma.privacy.about import UNRECORDED, About
 from vaultgemma.privacy.federation import last_runs
@@ -118,6 +119,8 @@ def _silos_in(folder: Path) -> dict[str, About]:
 def _validation_totals(folder: RunFolder) -> tuple[report.AccountTotal, ...]:
     """Only from an account that holds this run's scores: any other would give too small a total."""
     settings = folder.last_config().get("data", {})
+    if searched := tune.validation_of(folder.path.parent):
+        settings, folder = settings | {"validation": searched}, RunFolder(folder.path.parent)
     for elsewhere in dict.fromkeys([None, settings.get("account")]) if settings.get("validation") else ():
         with contextlib.suppress(InputError, OSError):
             accounts = Accounts(Sequences(settings["validation"]), elsewhere)

@@ -117,6 +117,8 @@ class _Search:
         remake = None
         if self._is_new:
             self._check_empty()
+            if self._validation is not None and config.train.init_from:
+                validation.check_unseen(runs.read_lineage(config.train.init_from), self._validation)
             planner = Planner(
                 [self._run_config(each, self._final) for each in candidates], chosen, asked, self._validation, devices
             )
@@ -166,7 +168,9 @@ class _Search:
         reasons = dict.fromkeys(reason for outcome in outcomes for reason in outcome["not_private"])
         inherited = tuple(f"In a trial of its search: {reason}" for reason in reasons)
         config = self._run_config(self._candidates[best], self._final)
-        reserved = dataclasses.replace(self._reserved(config, self.plan.run), search=search, not_private=inherited)
+        reserved = dataclasses.replace(
+            self._reserved(config, self.plan.run), search=search, validation=self._validation, not_private=inherited
+        )
         return loop.train(config, devices=self._devices, stop=stop, reserved=reserved).finished
 
     def result(self, outcomes: list[Record] | None = None, *, finished: bool = False) -> Tuned:
@@ -303,7 +307,14 @@ class _Search:
         return bool(files.entries(RunFolder(self._final).ledger))
 
     def _write_plan(self, *, replace: bool) -> None:
-        _write(self._plan_file, {"plan": dataclasses.asdict(self.plan), "is_scored": self._is_scored}, replace=replace)
+        record: Record = {"plan": dataclasses.asdict(self.plan), "is_scored": self._is_scored}
+        record["validation"] = None if self._validation is None else normal_path(self._validation.folder)
+        _write(self._plan_file, record, replace=replace)
+
+
+def validation_of(search: Path) -> str | None:
+    """The folder on which the search in this folder scored its trials, if there is one."""
+    return _read(search / "search.json").get("validation") if (search / "search.json").exists() else None
 
 
 def _check_config(config: RunConfig) -> None:

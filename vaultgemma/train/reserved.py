@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.privacy.ledger import Plan
 from vaultgemma.privacy.mechanism import Mechanism
@@ -14,6 +15,7 @@ class Reserved:
     data_id: str  # These two are what it was planned for.
     weights_digest: str | None
     search: Search | None = None  # That chose its settings.
+    validation: Sequences | None = None  # On which that search scored its trials.
     not_private: tuple[str, ...] = ()  # Because of that search's trials.
 
     def check(self, plan: Plan) -> None:

@@ -23,6 +23,7 @@ from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
 from vaultgemma.privacy import band_choice, calibration
 from vaultgemma.privacy.ledger import Ledger, Plan, Start
+from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.settings import MOST_BANDS, PrivacyConfig
 from vaultgemma.runtime import signals, watchdog
@@ -160,6 +161,7 @@ def examine(asked: RunConfig, options: Options) -> Examined:
         hosts.together(lambda: _check_resume(ledger.plan, config.privacy, data, origin.start, options.driver))
         hosts.on_leader(lambda: _check_used(config, folder, is_finished=charged == ledger.plan.mechanism.steps))
     if aside is not None:
+        validation.check_unseen(origin.start.lineage if origin.start else Lineage(), aside)
         hosts.on_leader(lambda: validation.Entry(config, aside, folder).check(ledger))
     course = steering.Course.from_dict(hosts.on_leader(lambda: steering.course(config, folder, charged).as_dict()))
     course = course._replace(notes=(*origins.overruled(asked.model, config.model), *course.notes))
@@ -220,7 +222,8 @@ def open_run(asked: RunConfig, options: Options, held: contextlib.ExitStack) -> 
     reach = int(state.step) + len(draws)
     expected = range(int(state.step), min(last_step, reach))
     if expected or not ledger.draws_spent:
-        hosts.on_leader(lambda: about.note(folder, ledger, dataclasses.asdict(config), data, found.validation))
+        judged_on = options.reserved.validation if options.reserved else found.validation
+        hosts.on_leader(lambda: about.note(folder, ledger, dataclasses.asdict(config), data, judged_on))
     if expected:
         setting, scored = config.data.local_cache, [*filter(None, [heldout]), *found.heldout_sets.values()]
         held.enter_context(cache.cached(setting, data, scored, mesh, stop, lambda: ledger.draws_spent == planned))

@@ -22,6 +22,7 @@ from vaultgemma.model import decoder
 from vaultgemma.privacy import accounting
 from vaultgemma.privacy.account import Item
 from vaultgemma.privacy.ledger import Ledger
+from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.privacy.options import scores
 from vaultgemma.privacy.secret import Secret
 from vaultgemma.storage import files
@@ -55,6 +56,15 @@ def open_data(config: RunConfig, train: Sequences) -> Sequences | None:
                 "out of one of the two, and prepare it again."
             )
     return data
+
+
+def check_unseen(start: Lineage, data: Sequences) -> None:
+    """Guarantee: no run behind the starting weights read it. A score's own ε would leave out what that run shows."""
+    if any(data.ids & (run.data_ids | set(run.public_ids)) for run in start.runs):
+        raise InputError(
+            f"The weights of train.init_from were trained on {KEY} ({data.folder}), so a score there would neither "
+            "test them nor have the ε that it states. Validate on other people's data."
+        )
 
 
 def name_in_accounts(folder: RunFolder) -> str:

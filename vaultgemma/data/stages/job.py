@@ -304,6 +304,11 @@ def _remove_unfinished(job: Job) -> None:
     files.read_each(files.remove, [job.out / name for name in _unfinished(job)])
 
 
+def was_stopped(job: Job) -> bool:
+    """Whether this very job has left work."""
+    return _record_in(job.home) == job.record
+
+
 def split_key_in(folder: Path) -> str | None:
     """That of a job that was stopped."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
