@@ -30,8 +30,8 @@ from vaultgemma.data.prepare import prepare
 from vaultgemma.privacy import accounting, losses
 from vaultgemma.storage import files
 from vaultgemma.train import loop
+from vaultgemma.train.preflight import Options
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.start import Options
 
 HISTORIES, REPEATS = (100, 100_000), 3
 SMALL = (

@@ -18,8 +18,8 @@ from vaultgemma import config
 from vaultgemma.data import speeches, tokenizer
 from vaultgemma.data.prepare import prepare
 from vaultgemma.train import loop, results
+from vaultgemma.train.preflight import Options
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.start import Options
 
 SEEDS = (0, 1, 2)
 COMMON = "optimizer.name=adamw optimizer.decay=linear train.checkpoint_every=1000 train.microbatch_size=8"

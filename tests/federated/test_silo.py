@@ -19,7 +19,7 @@ from vaultgemma.errors import InputError
 from vaultgemma.federated import journal, masking, silo, trainer
 from vaultgemma.privacy import report
 from vaultgemma.train import loop, memory, saving
-from vaultgemma.train.start import Options
+from vaultgemma.train.preflight import Options
 
 
 class Crash(BaseException):

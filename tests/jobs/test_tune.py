@@ -19,7 +19,7 @@ from vaultgemma.privacy.account import OverBudgetError
 from vaultgemma.privacy.ledger import Ledger, Plan
 from vaultgemma.privacy.options import scores
 from vaultgemma.privacy.report import of_lineage
-from vaultgemma.train import loop, start
+from vaultgemma.train import loop, plans, preflight
 from vaultgemma.train.reserved import Reserved
 from vaultgemma.train.settings import RunConfig
 
@@ -148,7 +148,7 @@ def test_a_search_resumes_only_as_and_where_it_began(place, tmp_path):
 
 
 def test_a_reserved_run_keeps_to_the_data_and_the_weights_that_were_planned(run):
-    plan = start.new_plan(start.examine(run.config(), start.Options()))
+    plan = plans.new_plan(preflight.examine(run.config(), preflight.Options()))
     reserved = Reserved(mechanism=plan.mechanism, data_id=plan.data_id, weights_digest=None)
     other = dataclasses.replace(plan.mechanism, clip_norm=7.0)
     for change in ({"data_id": "other"}, {"weights_digest": "other"}, {"mechanism": other}):

@@ -25,7 +25,7 @@ from vaultgemma.privacy import accounting, sampling
 from vaultgemma.privacy.mechanism import Padding
 from vaultgemma.privacy.options import presence
 from vaultgemma.privacy.secret import Secret
-from vaultgemma.train import scoring, start
+from vaultgemma.train import plans, preflight, scoring
 
 prepared = functools.partial(corpus.prepared, public_count=False)
 
@@ -53,7 +53,7 @@ def test_plans_and_refusals_follow_from_the_padded_number_alone(run, tmp_path, m
             ["privacy.delta=0.04"],
         ):
             try:
-                plan = start.new_plan(start.examine(run.config(data, *overrides), start.Options())).mechanism
+                plan = plans.new_plan(preflight.examine(run.config(data, *overrides), preflight.Options())).mechanism
                 yield dataclasses.replace(plan, paddings=()), accounting.epsilon(plan)
             except InputError as error:
                 yield str(error)
@@ -69,7 +69,7 @@ def test_plans_and_refusals_follow_from_the_padded_number_alone(run, tmp_path, m
 def test_the_fixed_delta_is_refused_for_very_many_users(run, tmp_path, monkeypatch):
     data = padded_to(monkeypatch, tmp_path / "data", 3, 2_000_000)
     with pytest.raises(InputError, match=r"over 10/N.*Set privacy.delta to a power of ten"):
-        start.new_plan(start.examine(run.config(data), start.Options()))
+        plans.new_plan(preflight.examine(run.config(data), preflight.Options()))
     with pytest.raises(InputError, match="over 10/N"):
         scoring.mechanism_for(Sequences(tmp_path / "data"), 1)
 

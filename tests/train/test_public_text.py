@@ -21,7 +21,7 @@ from vaultgemma.evals.audit import AuditConfig
 from vaultgemma.privacy import report, statement
 from vaultgemma.privacy.lineage import Lineage, Spending
 from vaultgemma.scaling.settings import SweepConfig
-from vaultgemma.train import public_steps, start
+from vaultgemma.train import preflight, public_steps
 from vaultgemma.train.dry_run import dry_run
 
 RECIPE = ("public.steps=12", "public.batch_size=12", "public.optimizer=adamw", "public.learning_rate=0.02")
@@ -32,7 +32,7 @@ def speech(number):
 
 
 def examine(run, *overrides, steered=True):
-    return start.examine(run.config(*overrides), start.Options(steered=steered))
+    return preflight.examine(run.config(*overrides), preflight.Options(steered=steered))
 
 
 @pytest.fixture(scope="module")

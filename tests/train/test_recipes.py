@@ -20,7 +20,7 @@ from vaultgemma.privacy.options import bands
 from vaultgemma.privacy.secret import Secret
 from vaultgemma.storage import digests
 from vaultgemma.train import loop, memory
-from vaultgemma.train.start import Options
+from vaultgemma.train.preflight import Options
 from vaultgemma.train.state import abstract_history
 
 ON_ONE = Options(devices=jax.devices()[:1])

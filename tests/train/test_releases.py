@@ -10,7 +10,7 @@ from vaultgemma import runs
 from vaultgemma.errors import InputError
 from vaultgemma.privacy import accounting
 from vaultgemma.privacy.ledger import Ledger, LostRaceError
-from vaultgemma.train import loop, start
+from vaultgemma.train import loop, plans, preflight
 from vaultgemma.train.metrics import MetricsLog
 from vaultgemma.train.optimizer import learning_rate
 
@@ -61,7 +61,7 @@ def test_the_loser_of_a_race_writes_no_curves(run, monkeypatch):
 
 def test_a_step_is_sent_before_the_one_before_it_is_waited_for(run, monkeypatch):
     events, block = [], jax.block_until_ready
-    with loop.opened(run.config("train.checkpoint_every=6"), start.Options(devices=jax.devices()[:1])) as opened:
+    with loop.opened(run.config("train.checkpoint_every=6"), preflight.Options(devices=jax.devices()[:1])) as opened:
         found, paid, advance = opened
         monkeypatch.setattr(jax, "block_until_ready", lambda tree: events.append("wait") or block(tree))
         loop.advance(found, lambda *given: events.append("send") or advance.args[1](*given), paid, 3)
@@ -70,8 +70,8 @@ def test_a_step_is_sent_before_the_one_before_it_is_waited_for(run, monkeypatch)
 
 def test_steps_take_constant_time_wherever_others_see_them_or_it_is_nearly_free(run):
     def is_steady(*overrides, driver=None):
-        found = start.examine(run.config(*overrides), start.Options(driver=driver))
-        return start.is_steady(found, start.new_plan(found).mechanism, driver)
+        found = preflight.examine(run.config(*overrides), preflight.Options(driver=driver))
+        return preflight.is_steady(found, plans.new_plan(found).mechanism, driver)
 
     assert not is_steady() and not is_steady("privacy.max_batch_size=16", "train.constant_time=false")
     assert is_steady("train.constant_time=true") and is_steady("privacy.batch_size=500", "privacy.max_batch_size=510")

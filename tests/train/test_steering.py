@@ -12,7 +12,7 @@ from vaultgemma.privacy.secret import Secret
 from vaultgemma.storage import digests
 from vaultgemma.train import loop
 from vaultgemma.train.optimizer import OptimizerConfig, learning_rate
-from vaultgemma.train.start import Options
+from vaultgemma.train.preflight import Options
 
 EVERY_STEP = ("train.checkpoint_every=1", "data.heldout=null")
 

@@ -16,7 +16,7 @@ from vaultgemma.errors import InputError
 from vaultgemma.privacy.lineage import Lineage, Spending
 from vaultgemma.privacy.options import scores
 from vaultgemma.runtime import sharding
-from vaultgemma.train import plot, releases, scoring, start, validation
+from vaultgemma.train import plot, preflight, releases, scoring, validation
 
 OPTIONS = {"sequence_length": 16, "tokenizer": "bytes", "filters": False, "workers": 1}
 
@@ -117,7 +117,7 @@ def test_scores_that_would_pass_the_cap_are_refused_before_the_run_begins(run, a
 def test_halves_of_a_file_that_share_one_patient_are_refused(run, tmp_path, key):
     def examine(rows, name):
         prepare(rows, tmp_path / name, **users, public=key != "data.validation")
-        start.examine(run.config(f"data.train={tmp_path}/first", f"{key}={tmp_path / name}"), start.Options())
+        preflight.examine(run.config(f"data.train={tmp_path}/first", f"{key}={tmp_path / name}"), preflight.Options())
 
     users = OPTIONS | {"unit": "user", "user_field": "patient"}
     rows = [{"patient": row // 2, "text": f"Row {row}."} for row in range(80)]

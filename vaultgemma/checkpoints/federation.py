@@ -8,7 +8,8 @@ from vaultgemma.checkpoints import checkpoint
 from vaultgemma.errors import InputError
 from vaultgemma.privacy.federation import joined, parts
 from vaultgemma.privacy.ledger import Ledger
-from vaultgemma.privacy.lineage import Lineage, furthest
+from vaultgemma.privacy.lineage import Lineage
+from vaultgemma.privacy.options.silos import furthest
 from vaultgemma.storage import files
 
 SERVER, SERVERS_MODEL, SILOS = "server", "model", "silos"  # In a federation's folder.

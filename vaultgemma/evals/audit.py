@@ -28,9 +28,10 @@ from vaultgemma.runtime import sharding, signals
 from vaultgemma.train import loop
 from vaultgemma.train.mesh import for_mesh
 from vaultgemma.train.optimizer import OptimizerConfig
+from vaultgemma.train.preflight import Options
 from vaultgemma.train.releases import Paid
 from vaultgemma.train.settings import OutputConfig, RunConfig
-from vaultgemma.train.start import Options, Run
+from vaultgemma.train.start import Run
 from vaultgemma.train.state import State
 from vaultgemma.train.step import Loss
 

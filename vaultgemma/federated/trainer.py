@@ -29,14 +29,16 @@ from vaultgemma.federated.shared_model import SharedWeights
 from vaultgemma.model import decoder
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.lineage import Lineage, Spending
+from vaultgemma.privacy.options import silos
 from vaultgemma.privacy.secret import Secret
 from vaultgemma.runtime import sharding
 from vaultgemma.train import loop, memory, optimizer, origin, texts
 from vaultgemma.train.mesh import fit_mesh
+from vaultgemma.train.preflight import Options, shared_ledger
 from vaultgemma.train.releases import Paid
 from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.stand_ins import stand_in_for
-from vaultgemma.train.start import Options, Run, shared_ledger
+from vaultgemma.train.start import Run
 from vaultgemma.train.state import abstract_history, init_state, zeros
 
 _log = logging.getLogger(__name__)
@@ -102,7 +104,7 @@ class Trainer:
 
     def note_other_runs(self, others: Lineage) -> None:
         """Enter in the ledger the other runs on this silo's data, so that its report counts them."""
-        if self._run.ledger.note_beside(others):
+        if silos.note_beside(self._run.ledger, others):
             self._run.folder.write_report(self._run.ledger)
 
     def train(self, start: np.ndarray | None, steps: int) -> np.ndarray:

@@ -21,7 +21,7 @@ from vaultgemma.privacy import accounting, headroom, lineage
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.options import selection
 from vaultgemma.privacy.statement import claim, format_epsilon
-from vaultgemma.train import scoring, start
+from vaultgemma.train import plans, preflight, scoring
 from vaultgemma.train.settings import RunConfig, check_unchanged
 
 _log = logging.getLogger(__name__)
@@ -168,7 +168,7 @@ class Planner:
         self._score_epsilon = asked["train"]["validation_epsilon"]
         resolved, bands, public_steps = [], [], set()
         for config in candidates:
-            self._found = found = start.examine(config, start.Options(steered=True))
+            self._found = found = preflight.examine(config, preflight.Options(steered=True))
             if found.config in resolved:
                 twins = (" ".join(as_overrides(chosen[at])) for at in (resolved.index(found.config), len(resolved)))
                 raise InputError(
@@ -176,7 +176,7 @@ class Planner:
                     "nor train.init_from fixes."
                 )
             resolved.append(found.config)
-            bands.append(start.most_bands(found, start.fit_devices(found.config, devices)))
+            bands.append(plans.most_bands(found, preflight.fit_devices(found.config, devices)))
             public_steps.add(found.public.mechanism.steps if found.public else None)
         self._most_bands = min(bands)
         self._public_steps = public_steps.pop() if len(public_steps) == 1 else None
@@ -212,7 +212,7 @@ class Planner:
         found, validation = self._found, self._validation
         privacy = dataclasses.replace(found.config.privacy, epsilon=epsilon, total_epsilon=None, **changes)
         found = dataclasses.replace(found, config=dataclasses.replace(found.config, privacy=privacy))
-        run = start.new_plan(found, most_bands=self._most_bands).mechanism
+        run = plans.new_plan(found, most_bands=self._most_bands).mechanism
         if math.isinf(own := accounting.epsilon(run)):
             raise InputError("privacy.noise_multiplier is too low for a finite ε, which a search needs. Raise it.")
         search = selection.Search(

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.privacy.lineage import EarlierData, Lineage, Spending, furthest
+from vaultgemma.privacy.lineage import EarlierData, Lineage, Spending
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.options.selection import Search
 from vaultgemma.storage import files
@@ -58,11 +58,8 @@ class Plan:
         if start := record.get("start"):
             start = Start(**start | {"lineage": Lineage.from_dict(start["lineage"])})
         lists = {name: tuple(record.get(name, ())) for name in ("sources", "assumptions", "public_ids")}
-        parts = {
-            "mechanism": Mechanism.from_dict(record["mechanism"]),
-            "search": Search.from_dict(record.get("search")),
-        }
-        return cls(**{**record, **lists, **parts, "start": start})
+        mechanism, search = Mechanism.from_dict(record["mechanism"]), Search.from_dict(record.get("search"))
+        return cls(**record | lists | {"mechanism": mechanism, "search": search, "start": start})
 
 
 class Ledger:
@@ -138,18 +135,8 @@ class Ledger:
         numbers = range(self.length) if number is None else range(self.length)[number : number + 1]
         return digest in map(files.digest, _read(self.folder, numbers).values())
 
-    def note_beside(self, told: Lineage) -> bool:
-        """Record runs that a silo's server says have read its data too, and return whether any of that is news.
-
-        Guarantee: nothing is ever taken back, so a server can raise the reported ε and never lower it.
-        """
-        others = (run for run in told.runs if run.run_id != self.own().run_id)
-        runs = furthest(self.beside.runs, others)
-        if runs == self.beside.runs:
-            return False
-        beside = Lineage(runs=runs, together=self.beside.together or told.together[:1])
+    def set_beside(self, beside: Lineage) -> None:
         self._append(self.draws_spent, (), beside)
-        return True
 
     def own(self) -> Spending:
         """This run, with all that it has been charged."""

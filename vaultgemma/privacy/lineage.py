@@ -98,10 +98,8 @@ class Lineage:
         runs = []
         for run in record["runs"]:
             lists = {name: tuple(run.get(name, ())) for name in _LISTS}
-            search = selection.Search.from_dict(run.get("search"))
-            runs.append(
-                Spending(**run | lists | {"mechanism": Mechanism.from_dict(run["mechanism"]), "search": search})
-            )
+            mechanism, search = Mechanism.from_dict(run["mechanism"]), selection.Search.from_dict(run.get("search"))
+            runs.append(Spending(**run | lists | {"mechanism": mechanism, "search": search}))
         return cls(
             tuple(record["foreign"]),
             tuple(runs),
@@ -109,17 +107,6 @@ class Lineage:
             tuple(record.get("declared", ())),
             tuple(map(tuple, record.get("together", ()))),
         )
-
-
-def furthest(*records: Iterable[Spending]) -> tuple[Spending, ...]:
-    """Each run once, with the most draws that any record gives it, and every reason why it is not private."""
-    found: dict[str, Spending] = {}
-    for run in itertools.chain(*records):
-        known = found.get(run.run_id, run)
-        reasons = tuple(dict.fromkeys((*known.not_private, *run.not_private)))
-        draws = min(max(known.draws, run.draws), known.mechanism.steps)
-        found[run.run_id] = dataclasses.replace(known, draws=draws, not_private=reasons)
-    return tuple(found.values())
 
 
 class Total(NamedTuple):

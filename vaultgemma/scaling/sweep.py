@@ -22,8 +22,8 @@ from vaultgemma.scaling.settings import SweepConfig
 from vaultgemma.scaling.trials import Curve, Outcome, Results, Trial
 from vaultgemma.storage import files
 from vaultgemma.train import loop, steering, texts
+from vaultgemma.train.preflight import Options
 from vaultgemma.train.settings import RunConfig, check_unchanged
-from vaultgemma.train.start import Options
 
 _log = logging.getLogger(__name__)
 _VERSION = 2  # A sweep of version 1 tries every rate that is listed, and no other.

@@ -19,7 +19,7 @@ from vaultgemma.privacy import band_choice, statement
 from vaultgemma.privacy import report as reports
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.storage import buckets, files
-from vaultgemma.train import clipping, memory, saving, start
+from vaultgemma.train import clipping, memory, plans, preflight, saving
 from vaultgemma.train import mesh as meshes
 from vaultgemma.train.mesh import Machines
 from vaultgemma.train.settings import ResolvedConfig, RunConfig
@@ -117,12 +117,12 @@ def dry_run(config: RunConfig, machines: Machines | None = None, shared: Sequenc
     """
     if shared or (machines and machines.hosts > 1):
         hosts.together(lambda: _check_shared(config, shared))
-    found = start.examine(config, start.Options(steered=True))
+    found = preflight.examine(config, preflight.Options(steered=True))
     mesh = hosts.together(lambda: _fit(found.config, machines))
     hosts.together(lambda: _check_folder(found))
     room = (machines.memory or _ANY_ROOM) if machines else hosts.on_leader(lambda: memory.available(mesh))
-    ledger = hosts.together(lambda: _ledger_at_start(found, start.most_bands(found, mesh, room), is_here=not machines))
-    banding = start.notes_on_bands(ledger)
+    ledger = hosts.together(lambda: _ledger_at_start(found, plans.most_bands(found, mesh, room), is_here=not machines))
+    banding = plans.notes_on_bands(ledger)
     if room == _ANY_ROOM and not found.ledger and found.config.privacy.bands == "auto":
         banding.append("The memory of those devices is not known here. The start takes fewer bands if it lacks room.")
     report = reports.of_lineage(ledger.lineage())
@@ -151,7 +151,7 @@ def dry_run(config: RunConfig, machines: Machines | None = None, shared: Sequenc
         parameters=decoder.count_parameters(found.config.model),
         hosts=host_count,
         mesh=dict(mesh.shape),
-        constant_time=start.is_steady(found, ledger.plan.mechanism, None),
+        constant_time=preflight.is_steady(found, ledger.plan.mechanism, None),
         sees_spikes=found.heldout is not None and found.is_scored and settings.spike_rise is not None,
         checkpoint_every=every,
         charged_between_checkpoints=every - 1 if is_charged_between else 0,
@@ -163,7 +163,7 @@ def dry_run(config: RunConfig, machines: Machines | None = None, shared: Sequenc
     )
 
 
-def _public_outlook(found: start.Examined) -> tuple[int, list[str]]:
+def _public_outlook(found: preflight.Examined) -> tuple[int, list[str]]:
     if not found.public or found.folder.saved():
         return 0, []
     made = found.public.steps_made()
@@ -199,7 +199,7 @@ def _absolute(path: str) -> Path:
 
 def _fit(config: ResolvedConfig, machines: Machines | None) -> Any:
     if machines is None:
-        return start.fit_devices(config, None)
+        return preflight.fit_devices(config, None)
     mesh: Any = meshes.fit_machines(config.mesh, config.model, config.privacy.largest_batch_size, machines)
     if machines.memory:
         memory.check_state_fits(config.model, config.optimizer, mesh, machines.memory)
@@ -208,7 +208,7 @@ def _fit(config: ResolvedConfig, machines: Machines | None) -> Any:
     return mesh
 
 
-def _check_folder(found: start.Examined) -> None:
+def _check_folder(found: preflight.Examined) -> None:
     """What a start finds out when it first writes, and when it restores."""
     folder, rollback = found.folder, found.course.rollback
     if files.is_remote(folder.path):
@@ -221,16 +221,16 @@ def _check_folder(found: start.Examined) -> None:
         saving.check_resumable(record, found.config.model, found.config.optimizer)
 
 
-def _ledger_at_start(found: start.Examined, most_bands: int, *, is_here: bool) -> Ledger:
+def _ledger_at_start(found: preflight.Examined, most_bands: int, *, is_here: bool) -> Ledger:
     """As the start would leave it before its first step, in memory alone."""
-    entry = start.entry_of(found, is_here=is_here)
+    entry = plans.entry_of(found, is_here=is_here)
     if found.ledger:
         ledger, reasons = found.ledger, found.config.debug.not_private() if found.course.steps else []
         entry.check_resume(ledger, reasons)
     else:
-        ledger = Ledger(found.folder.ledger, start.new_plan(found, most_bands=most_bands))
+        ledger = Ledger(found.folder.ledger, plans.new_plan(found, most_bands=most_bands))
         reasons = found.not_private
-        start.check_cap(found, entry, ledger.plan, reasons, most_bands)
+        plans.check_cap(found, entry, ledger.plan, reasons, most_bands)
     ledger.not_private = tuple(dict.fromkeys([*ledger.not_private, *reasons]))
     return ledger
 

@@ -22,20 +22,20 @@ from vaultgemma.train import (
     public_steps,
     releases,
     results,
-    saving,
-    spikes,
+    retrying,
     start,
     stopping,
     texts,
     watching,
 )
-from vaultgemma.train.health import UnhealthyError
 from vaultgemma.train.in_flight import InFlight
-from vaultgemma.train.releases import Paid, Unpaid
+from vaultgemma.train.preflight import Options
+from vaultgemma.train.releases import Paid
 from vaultgemma.train.reserved import Reserved
 from vaultgemma.train.results import Result
+from vaultgemma.train.rows import Unpaid
 from vaultgemma.train.settings import RunConfig
-from vaultgemma.train.start import Options, Run
+from vaultgemma.train.start import Run
 from vaultgemma.train.state import State, abstract_history, zeros
 from vaultgemma.train.step import Loss, Stepped
 
@@ -58,22 +58,10 @@ def train(
     """
     options = Options(devices=devices, stop=stop, loss=loss, steered=True, reserved=reserved)
     try:
-        return _train(own_loss.naming(config, loss), options)
+        with opened(own_loss.naming(config, loss), options) as begun:
+            return retrying.to_the_end(*begun)
     except public_steps.StoppedError as stopped:
         return stopped.result
-
-
-def _train(config: RunConfig, options: Options) -> Result:
-    with opened(config, options) as (run, paid, advance):
-        while True:
-            try:
-                paid = advance(paid, None)
-                return results.of(run, paid.state, paid.report, paid.heldout_loss)
-            except UnhealthyError as error:
-                spikes.go_back(run, error)
-            # Outside the handler, whose error keeps the diverged state on the devices.
-            state = saving.first_state(run.config, run.folder, run.ledger, run.origin, run.mesh)
-            paid = releases.gone_back(run, state, paid.first_loss)
 
 
 @contextlib.contextmanager

@@ -12,12 +12,12 @@ import jax
 from vaultgemma import config as configs
 from vaultgemma import hosts
 from vaultgemma.privacy import report as reports
-from vaultgemma.privacy.options import curves
 from vaultgemma.privacy.report import Report
 from vaultgemma.storage import files
-from vaultgemma.train import health, results, spikes, steering
+from vaultgemma.train import health, results, rows, spikes, steering
 from vaultgemma.train.health import UnhealthyError
 from vaultgemma.train.metrics import finite_or_none
+from vaultgemma.train.rows import Unpaid
 from vaultgemma.train.start import Run
 from vaultgemma.train.state import State
 
@@ -33,14 +33,6 @@ class Paid(NamedTuple):
     @property
     def draws(self) -> int:
         return self.report.steps_charged
-
-
-class Unpaid(NamedTuple):
-    """What steps have produced beside the state. It waits for the next release, and may still be on its way."""
-
-    curves: list[tuple[int, jax.Array]]  # Each step's expected batch size and noisy means.
-    rows: list[dict[str, Any]]  # Of raw metrics.
-    signals: dict[str, jax.Array]  # The last step's.
 
 
 def begin(run: Run, state: State) -> Paid:
@@ -96,7 +88,7 @@ def release(run: Run, state: State, draws: int, unpaid: Unpaid, first_loss: floa
     if fault:
         raise UnhealthyError(step, fault)
     run.saver.save(draws, run.ledger, state, marks | noisy | {"heldout_loss": heldout_loss})
-    hosts.on_leader(lambda: _write_rows(run, step, unpaid, scores | noisy, report))
+    hosts.on_leader(lambda: rows.write(run, step, unpaid, scores | noisy, report))
     run.progress.released(report, heldout_loss, time.perf_counter() - began, noisy)
     if spike and draws < run.mechanism.steps:
         raise UnhealthyError(step, spike)
@@ -115,7 +107,7 @@ def release_curves(run: Run, state: State, step: int, draws: int, unpaid: Unpaid
     def pay_and_write() -> None:
         jax.block_until_ready(unpaid)  # Or a step that fails would have been paid for.
         run.progress.report = report = _charge(run, draws)
-        _write_rows(run, step, unpaid, scores, report)
+        rows.write(run, step, unpaid, scores, report)
 
     if hosts.is_leader():
         run.between.start(pay_and_write)
@@ -137,13 +129,3 @@ def _pay(run: Run, draws: int, not_private: list[str]) -> None:
     if run.entry:
         run.entry.cover(run.ledger, draws, not_private)
     run.ledger.spend(through=draws, not_private=not_private)
-
-
-def _write_rows(run: Run, step: int, unpaid: Unpaid, scores: dict[str, Any], report: Report) -> None:
-    row: dict[str, Any] = {"step": step, "steps_charged": report.steps_charged, **scores}
-    row |= {name: float(value) for name, value in unpaid.signals.items()}
-    if unpaid.curves and run.mechanism.curves:
-        begun = run.draws.start if run.config.debug.seed is None else 0  # A seed's noise is drawn again from the start.
-        row |= curves.row(unpaid.curves, run.mechanism, range(begun, report.steps_charged))
-    row |= {"epsilon": report.epsilon, "private": report.private}
-    run.metrics.write([*unpaid.rows, row], report)
