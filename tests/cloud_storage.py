@@ -53,8 +53,9 @@ class CloudStorage(ThreadingHTTPServer):
         self.objects[name] = content, next(self.generations)
 
     def upload(self, folder, name):
-        for path in folder.iterdir():
-            self.put(f"{name}/{path.name}", path.read_bytes())
+        for path in folder.rglob("*"):
+            if path.is_file():
+                self.put(f"{name}/{path.relative_to(folder)}", path.read_bytes())
 
     def describe(self, name):
         content, generation = self.objects[name]

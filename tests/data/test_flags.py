@@ -44,7 +44,7 @@ CASES = {
     "--public": Case(None),
     "--declared-units": Case("9", beside="--unit document"),
     "--count-epsilon": Case("0.5", beside="--unit document"),
-    "--public-count": Case(None, RECORDS, "--unit user --user-field user"),
+    "--public-count": Case(None, beside="--unit document"),
     "--prompt-field": Case("body", RECORDS),
     "--prompt-end": Case("Ask:"),
     "--filter": Case("emails=false"),

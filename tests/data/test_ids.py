@@ -245,7 +245,7 @@ def test_each_input_can_name_its_own_fields(tmp_path, call, monkeypatch):
     (tmp_path / "c.csv").write_text("patient,body\n7,c\n8,d\n")
     line = (
         "prepare k=1/ b.parquet c.csv --out out --seq-len 8 --tokenizer bytes --unit user --workers 1 --json "
-        "--tokens-field input_ids --text-field body --text-field k=1=content --user-field k=1/=author"
+        "--public-count --tokens-field input_ids --text-field body --text-field k=1=content --user-field k=1/=author"
     )
     assert "Input 2 has no --user-field" in call(line)[2]
     status, output, errors = call(f"{line} --user-field patient")

@@ -107,6 +107,7 @@ def test_other_folders_keep_their_exact_number(tmp_path, unit, options):
         ("user", {"declared_units": 0}, "declared_units"),
         ("user", {"declared_units": 9.5}, "whole number"),
         ("user", {"count_epsilon": 0}, "count_epsilon"),
+        ("user", {"budget": 0.1}, "leaves nothing"),
     ],
 )
 def test_settings_that_do_not_fit_are_refused(tmp_path, unit, options, words):

@@ -220,7 +220,7 @@ def test_the_folder_holds_no_id_and_its_card_no_text(tmp_path):
     source = write_notes(tmp_path / "a.jsonl", [("patient4711", f"{note(0)} write to x.y@example.org")])
     assert prepared([source], tmp_path / "out", "user").redactions == {"email": 1}
     assert units_of(tmp_path / "out") == [[f"{note(0)} write to [EMAIL]"]]
-    stored = b"".join(path.read_bytes() for path in (tmp_path / "out").iterdir())
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
     assert b"| email | 1 |" in stored and not any(word in stored for word in (b"patient4711", note(0, 1).encode()))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.jsonl", "out"]
 

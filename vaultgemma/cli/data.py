@@ -176,7 +176,7 @@ def prepare(
             lines.append(f"{title}: {listed}.")
     if aside := prepared.validation:
         lines.append(f"Set {aside.units:,} {aside.unit}s ({aside.tokens:,} tokens) aside, in {validation_out}.")
-    if declared_units or count_epsilon or (unit == "user" and not public):
+    if declared_units or count_epsilon or public_count or (unit == "user" and not public):
         lines.append(padding.in_words(read_manifest(files.stored_path(out))))
     lines.append(f"The data card is {out.rstrip('/')}/{CARD_NAME}.")
     show(as_json, dataclasses.asdict(prepared), "\n".join(lines))

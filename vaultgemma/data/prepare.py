@@ -161,6 +161,7 @@ def prepare(
     missing = [job for job in jobs if job not in found_before]
     for job in missing:
         check_can_write(job)
+        padding.check_budget(hiding, budget, has_weights=weights is not None)
     if job.tokenized == len(job.sources):
         filters.check_for_ids()
     job.chain  # noqa: B018 (Refuses a bad list, benchmark or hook before any work is done.)

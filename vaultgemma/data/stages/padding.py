@@ -60,6 +60,21 @@ def asked(
     return None
 
 
+def cost(hiding: Hiding, *, has_weights: bool) -> float:
+    """Guarantee: the ε of all that is drawn about the number of units."""
+    draws = [hiding.declared_units is None, has_weights]
+    return sum(draws) * hiding.epsilon
+
+
+def check_budget(hiding: Hiding | None, budget: float | None, *, has_weights: bool) -> None:
+    """A cap is never raised, so one that no run could keep must not be set."""
+    if hiding and budget is not None and budget <= (taken := cost(hiding, has_weights=has_weights)):
+        raise InputError(
+            f"Hiding the number of units takes ε = {taken:g}, which leaves nothing of a --budget of {budget:g}. Raise "
+            "that, or pass a smaller --count-epsilon, or --declared-units."
+        )
+
+
 def noisy_sizes(hiding: Hiding, unit: str, sizes: list[int]) -> list[float]:
     """Guarantee: together they are private at `hiding.epsilon`, also for a user who is in every input."""
     each = hiding.epsilon / len(sizes) if unit == "user" else hiding.epsilon
@@ -67,12 +82,12 @@ def noisy_sizes(hiding: Hiding, unit: str, sizes: list[int]) -> list[float]:
 
 
 def padded(hiding: Hiding | None, unit: str, units: int, *, has_weights: bool) -> dict[str, Any]:
-    """The manifest's keys for so many units. Guarantee: the padding's ε counts all that was drawn about them."""
+    """The manifest's keys for so many units."""
     if hiding is None:
         return {"units": units}
-    epsilon = hiding.epsilon if has_weights else 0.0
+    epsilon = cost(hiding, has_weights=has_weights)
     if (bound := hiding.declared_units) is None:
-        padding = Padding(secrets.token_hex(16), epsilon + hiding.epsilon, presence.DELTA)
+        padding = Padding(secrets.token_hex(16), epsilon, presence.DELTA)
         keys: dict[str, Any] = {"units": units + presence.blanks(hiding.epsilon)}
     else:
         _check_bound(bound, unit, units)
@@ -99,5 +114,5 @@ def in_words(manifest: dict[str, Any]) -> str:
         return f"Runs disclose the number of {unit}s exactly, and so do not hide who is present."
     padding = Padding(**manifest["paddings"][0])
     blanks = "A random number of blank {}s hides their number" if padding.delta else "Blank {}s fill the declared bound"
-    cost = f"for {padding.epsilon:g} of a run's ε" if padding.epsilon else "at no cost in ε"
-    return f"{blanks.format(unit)}, {cost}."
+    price = f"for {padding.epsilon:g} of a run's ε" if padding.epsilon else "at no cost in ε"
+    return f"{blanks.format(unit)}, {price}."
