@@ -282,7 +282,7 @@ FAULTS = [
           'unit == "sequence" and not has_prompts', "not has_prompts",
           "data/test_units.py one_template"),
     Fault("3 a weight that is used twice keeps its slot", "privacy/options/bookkeeping.py",
-          "count)) <= 1", "count)) <= 99",
+          "count)) > 1", "count)) > 99",
           "privacy/test_uses.py weights_twice"),
     Fault("4 the noise ignores the clip norm", "privacy/gradient.py",
           "phase.noise_multiplier * (mechanism.clip_norm or 0)", "phase.noise_multiplier",

@@ -65,7 +65,7 @@ def find(path: str | Path) -> tuple[RunFolder | Source | Path, str | Path, str |
     return folder if federation.is_folder(folder := files.stored_path(name)) else _find(name), name, step
 
 
-def read_unmerged(folder: RunFolder, step: str) -> dict[str, np.ndarray]:
+def read_unmerged(folder: RunFolder, step: str) -> dict[str, Any]:
     """A LoRA run's adapters and frozen weights, as `train` held them. Merged ones depend on the machine's rounding."""
     saved = folder.at(step)
     return _read_arrays(folder.frozen, "") | (_read_arrays(saved, "average/") or _read_arrays(saved, "weights/"))

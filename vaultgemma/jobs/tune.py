@@ -189,7 +189,7 @@ class _Search:
             private=not reasons and (not has_run or runs.read_report(self._final)["private"]),
             epsilon=plan.total(),
             run_epsilon=accounting.epsilon(plan.run),
-            score_epsilon=plan.search.score and accounting.epsilon(plan.search.score),
+            score_epsilon=accounting.epsilon(plan.search.score) if plan.search.score else None,
             delta=plan.run.delta,
             trials=trials,
             cost=plan.in_words(),
@@ -280,7 +280,8 @@ class _Search:
         """Only its end counts, so it is not watched, steered or kept on the way."""
         mechanism = self.plan.search.trial
         *early, last = mechanism.phases
-        privacy = {"epsilon": None, "total_epsilon": None, "bands": mechanism.bands, "batch_size": last.batch_size}
+        privacy: dict[str, Any] = {"epsilon": None, "total_epsilon": None}
+        privacy |= {"bands": mechanism.bands, "batch_size": last.batch_size}
         privacy |= {"noise_multiplier": last.noise_multiplier, "max_batch_size": last.max_batch_size}
         privacy |= {"early_batch_sizes": tuple(phase.batch_size for phase in early)}
         train = dict.fromkeys(("keep_every", "eval_every", "stop_after", "resume_from", "spike_rise"))

@@ -22,7 +22,7 @@ from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.options import selection
 from vaultgemma.privacy.statement import claim, format_epsilon
 from vaultgemma.train import plans, preflight, scoring
-from vaultgemma.train.settings import RunConfig, check_unchanged
+from vaultgemma.train.settings import ResolvedConfig, RunConfig, check_unchanged
 
 _log = logging.getLogger(__name__)
 Tries = Mapping[str, Iterable[Any]]  # Values, by dotted key.
@@ -109,8 +109,8 @@ class SearchPlan:
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`."""
-        parts = {"run": Mechanism.from_dict(record["run"]), "search": selection.Search.from_dict(record["search"])}
-        return cls(**record | parts)
+        run, search = Mechanism.from_dict(record["run"]), selection.Search.from_dict(record["search"])
+        return cls(**{**record, "run": run, "search": search})
 
     def check_same(self, chosen: list[Choice], asked: dict[str, dict[str, Any]], folder: Path) -> None:
         advice = "choose another run.dir for a new search, which pays again"
@@ -166,7 +166,8 @@ class Planner:
         """Each candidate is the config of the final run, were it chosen. Whatever `train` would refuse is refused."""
         self._chosen, self._asked, self._validation = chosen, asked, validation
         self._score_epsilon = asked["train"]["validation_epsilon"]
-        resolved, bands, public_steps = [], [], set()
+        resolved: list[ResolvedConfig] = []
+        bands, public_steps = [], set()
         for config in candidates:
             self._found = found = preflight.examine(config, preflight.Options(steered=True))
             if found.config in resolved:
@@ -208,7 +209,7 @@ class Planner:
         """Even if the config gives a noise multiplier."""
         return self.at(epsilon, noise_multiplier=None)
 
-    def _at(self, epsilon: float | None, **changes: None) -> SearchPlan:
+    def _at(self, epsilon: float | None, **changes: Any) -> SearchPlan:
         found, validation = self._found, self._validation
         privacy = dataclasses.replace(found.config.privacy, epsilon=epsilon, total_epsilon=None, **changes)
         found = dataclasses.replace(found, config=dataclasses.replace(found.config, privacy=privacy))

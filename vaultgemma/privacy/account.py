@@ -51,7 +51,7 @@ class Item:
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Self:
         mechanism = Mechanism.from_dict(record["mechanism"])
-        return cls(**record | {"mechanism": mechanism, "not_private": tuple(record["not_private"])})
+        return cls(**{**record, "mechanism": mechanism, "not_private": tuple(record["not_private"])})
 
 
 class Account:

@@ -59,7 +59,7 @@ class Plan:
             start = Start(**start | {"lineage": Lineage.from_dict(start["lineage"])})
         lists = {name: tuple(record.get(name, ())) for name in ("sources", "assumptions", "public_ids")}
         mechanism, search = Mechanism.from_dict(record["mechanism"]), Search.from_dict(record.get("search"))
-        return cls(**record | lists | {"mechanism": mechanism, "search": search, "start": start})
+        return cls(**{**record, **lists, "mechanism": mechanism, "search": search, "start": start})
 
 
 class Ledger:

@@ -71,7 +71,7 @@ def unit_losses(
     rows = data.units * (most or 1) if steady else len(owners)
     indices = np.full(sharding.batch_shape(max(rows, 1), microbatch_size, mesh), NO_SEQUENCE)
     if steady:
-        indices.flat = data.decoys("sequences", indices.size)
+        indices.flat[:] = data.decoys("sequences", indices.size)
     indices.flat[: len(owners)] = np.concatenate(chosen)
     by_row = heldout.by_sequence(config, weights, mesh, indices, data.read)[:, : len(owners)]
     nats, tokens = (np.bincount(owners, values, data.units) for values in by_row)
