@@ -10,15 +10,15 @@ model:
   attention_bias: true
   tied_embeddings: false
 public:
-  steps: 700
+  steps: 480
 privacy:
-  batch_size: 880
-  steps: 96
+  batch_size: 768
+  steps: 64
   bands: 16
   curve_share: 0.1
 optimizer:
   name: adamw
-  learning_rate: 0.012
+  learning_rate: 0.013
   warmup_steps: 3
   decay: linear
   momentum: 0.7

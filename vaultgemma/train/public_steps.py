@@ -109,7 +109,9 @@ def _advance(run: Run, part: PublicPart, state: State) -> State:
             )
         if hosts.anyone(run.stop.is_set()):
             return state
-        size, step = memory.compile_for_run(config, part.mechanism, (1, length), mesh, None, False)
+        _log.info("Compiling the public step.")
+        room = hosts.on_leader(lambda: memory.available(mesh))
+        size, step = memory.fit_run(config, part.mechanism, (1, length), mesh, room)
         batches = held.enter_context(contextlib.closing(_batches(part, steps, size, mesh)))
         progress = held.enter_context(Progress(steps, budget=last, every=every, is_public=True))
         vote, sent = stopping.Vote(run.stop, mesh), InFlight(progress)
