@@ -14,6 +14,7 @@ from tests.small import mechanism
 from vaultgemma.checkpoints import checkpoint
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.errors import InputError, TemporaryError, exit_status
+from vaultgemma.jobs import statement
 from vaultgemma.privacy.ledger import Ledger, LostRaceError, Plan
 from vaultgemma.storage import buckets, files
 
@@ -171,6 +172,10 @@ def test_a_run_in_a_bucket_equals_a_local_one_through_a_stop_and_a_damaged_check
     assert [row["step"] for row in remote.metrics()] == [0, 2, 3, 4, 6]
     assert files.all_entries(remote.folder.checkpoints) == ["00000004", "00000006"]
     assert files.entries(remote.folder.path) == files.entries(run.path)
+    for _ in range(2):  # The second replaces the first.
+        statement.write("gs://bucket/run", "gs://bucket/page.html")
+    page = files.stored_path("gs://bucket/page.html").read_text(encoding="utf-8")
+    assert result.weights_digest in page and "bucket" not in page
 
     with monkeypatch.context() as patch, pytest.raises(PermissionError, match="Forbidden"):
         patch.setattr(cloud, "forbidden", "run/checkpoints/00000006/arrays/_METADATA")

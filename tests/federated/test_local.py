@@ -14,7 +14,9 @@ from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.errors import InputError
 from vaultgemma.federated import server
 from vaultgemma.federated.local import LocalTransport
+from vaultgemma.jobs import statement
 from vaultgemma.privacy import accounting, federation
+from vaultgemma.privacy.about import UNRECORDED
 from vaultgemma.privacy.lineage import Lineage, Spending
 
 SHORT = ("privacy.steps=120", "federation.rounds=1")
@@ -28,6 +30,10 @@ def test_one_machine_gives_the_weights_of_a_server_with_silos_of_their_own(tiny)
         )
     assert (together.weights_digest, together.heldout_loss) == (apart.weights_digest, apart.heldout_loss)
     assert not together.private and not runs.read_report(together.run_dir)["private"]
+    for run_dir, knows_the_silos in ((together.run_dir, True), (apart.run_dir, False)):
+        statement.write(run_dir, tiny.folder / "page.html")
+        page = (tiny.folder / "page.html").read_text(encoding="utf-8")
+        assert together.weights_digest in page and (UNRECORDED not in page) == knows_the_silos
 
 
 @pytest.mark.slow
