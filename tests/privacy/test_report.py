@@ -21,7 +21,7 @@ def test_report_states_the_whole_guarantee(tmp_path):
     assert (built["delta"], built["unit"], built["adjacency"]) == (1e-5, "sequence", "zero-out")
     words = report.in_words(built)
     assert f"ε = {statement.format_epsilon(built['planned_epsilon'])}, δ = 1e-05" in words
-    limits = ("deduplication", "packing", "Repeated", "Tuning", "copy of the run", "Timings", "network", "Floating")
+    limits = ("deduplication", "packing", "Repeated", "tuning", "copy of the run", "Timings", "network", "Floating")
     assert [topic for topic in (*limits, "only if no stop", "cap of 60", "1,000") if topic not in words] == []
 
 

@@ -20,8 +20,8 @@ _PREPARATION = {
 }
 _OUTSIDE = (
     "Repeated text: what appears in several units has the weaker guarantee of that many units together.",
-    "Other runs on the same people, such as tuning runs. The data set's total counts those in its account, and not "
-    "those on a folder with another account, nor training continued from a copy of the run folder.",
+    "Other runs on the same people, such as tuning by hand. The data set's total counts those in its account, and "
+    "not those on a folder with another account, nor training continued from a copy of the run folder.",
     "The tokenizer's training text and the held-out text, which are declared public.",
     "Timings, such as tokens per second and file times, which vary with the realised batch. Do not publish them.",
     "The hosts' memory and network, which hold the text, the gradients and the secret while the run lasts.",
