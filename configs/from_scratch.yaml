@@ -1,5 +1,5 @@
 # The best recipe of docs/results.md for a run with no public text, at the demo's compute. Give it data.train and
-# data.heldout. The model's last three keys bring most of the gain, and suit any shape.
+# data.heldout. The model's last three keys bring most of the gain, and work at other shapes too.
 base: tiny
 run:
   dir: runs/from_scratch
