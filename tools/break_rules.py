@@ -820,7 +820,7 @@ FAULTS = [
           "data/test_padding.py its_own_users"),
     Fault("presence: bands use the Feistel shuffle", "privacy/options/bands.py",
           "UniformShuffle if self.mechanism.paddings else Shuffle", "Shuffle",
-          "privacy/test_presence.py every_order or stored_key"),
+          "privacy/test_presence.py stored_key"),
     Fault("presence: the permutation is drawn at each start", "privacy/options/presence.py",
           "KeyStream(key)", "KeyStream(secrets.token_bytes(32))",
           "privacy/test_presence.py stored_key"),

@@ -17,6 +17,7 @@ from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.sources.inputs import find
 from vaultgemma.data.stages.workers import Workers
 from vaultgemma.errors import InputError, naming_flags
+from vaultgemma.privacy.account import Account
 
 COMMAND = typer.main.get_command(cli.app).commands["prepare"]
 TABLES = {".csv", ".tsv", "table.txt"}
@@ -45,6 +46,11 @@ CASES = {
     "--declared-units": Case("9", beside="--unit document"),
     "--count-epsilon": Case("0.5", beside="--unit document"),
     "--public-count": Case(None, beside="--unit document"),
+    "--budget": Case("3"),
+    "--budget-delta": Case("1e-7", beside="--budget 3"),
+    "--account": Case("apart"),
+    "--validation": Case("0.5", set()),  # test_validation.py uses the two together.
+    "--validation-out": Case("aside", set()),
     "--prompt-field": Case("body", RECORDS),
     "--prompt-end": Case("Ask:"),
     "--filter": Case("emails=false"),
@@ -141,7 +147,8 @@ def outcome(tmp_path, monkeypatch, capsys):
         except InputError as error:
             return str(error)
         stored = {str(path): path.suffix == ".array_record" and path.read_bytes() for path in Path().rglob("*")}
-        return capsys.readouterr().out, stored, counts[-1]
+        kept = Account(Path("out/account")).refresh()
+        return capsys.readouterr().out, stored, counts[-1], kept.budget, kept.delta
 
     with naming_flags():
         yield outcome

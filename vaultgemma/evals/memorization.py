@@ -15,6 +15,7 @@ from scipy import stats
 
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data.example import Example
+from vaultgemma.data.accounts import Accounts
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError, check_range
 from vaultgemma.generate import decoding
@@ -74,6 +75,11 @@ def measure(
     """
     settings = settings or MemorizationConfig()
     train = _open("--data", data, model)
+    if any(Accounts(Sequences(folder)).is_capped for folder in filter(None, (data, heldout))):
+        raise InputError(
+            "This data has a cap on its total ε, which a test without noise would pass. Use `vaultgemma audit`, whose "
+            "canaries need no private text."
+        )
     if not all(np.isfinite(weight).all() for weight in model.weights.values()):
         raise RunError("The weights are not finite, so finding nothing would mean nothing.")
     trained_on = {data_id for earlier in model.lineage.runs for data_id in earlier.data_ids}
