@@ -154,7 +154,7 @@ def main(source: Path, out: Path, commands: int) -> None:
     for place, (rate, own) in enumerate(zip(RATES, losses, strict=True)):
         votes = statistics.mean(each["trials"][place]["votes"] or 0 for each in found)
         spread = f"{statistics.mean(own):.3f} ± {statistics.stdev(own):.3f}"
-        print(f"| {rate} | {spread} | {votes:.0f} | {picks.count(place)} |")
+        print(f"| {rate} | {spread} | {round(votes)} | {picks.count(place)} |")
     best = losses.index(min(losses, key=statistics.mean))
     print(f"The best or its neighbour in {sum(abs(pick - best) <= 1 for pick in picks)} of {SEARCHES} searches.")
     print(f"ε = {max(each['epsilon'] for each in found)}, of which the run alone has {found[0]['run_epsilon']}.")
