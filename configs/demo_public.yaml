@@ -10,18 +10,18 @@ model:
   attention_bias: true
   tied_embeddings: false
 public:
-  steps: 480
+  steps: 560
 privacy:
-  batch_size: 768
-  steps: 64
+  batch_size: 704
+  steps: 80
   bands: 16
   curve_share: 0.1
 optimizer:
   name: adamw
-  learning_rate: 0.013
+  learning_rate: 0.012
   warmup_steps: 3
   decay: linear
   momentum: 0.7
   subtract_noise: true
 train:
-  checkpoint_every: 32
+  checkpoint_every: 40
