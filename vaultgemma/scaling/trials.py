@@ -70,7 +70,7 @@ def curves(config: SweepConfig) -> list[Curve]:
         # With this in their names, the runs of a recipe that was changed are made anew.
         mark = zlib.crc32(json.dumps([sorted(asked.settings), asked.epsilon]).encode())
         for width, batch_size, last in zip(asked.widths, asked.batch_sizes, asked.steps, strict=True):
-            shape = f"{name}-{mark:08x}-{family.at(width).layers}x{width}-batch{batch_size}"
+            shape = f"{name}-{mark:08x}-width{width}-batch{batch_size}"
             found.append(Curve(shape, width, batch_size, (last,), listed, epsilon=asked.epsilon, recipe=recipe))
     return found
 
