@@ -193,3 +193,14 @@ def test_the_noise_history_is_sharded_and_counted(monkeypatch):
     assert plain.noise_history_gib_per_chip == 0 and "history" not in str(plain) and "history" in str(banded)
     assert banded.noise_history_gib_per_chip == pytest.approx(history, rel=0.01)
     assert 0.9 * history < banded.hbm_gib_per_chip - plain.hbm_gib_per_chip < 1.2 * history
+
+
+@pytest.mark.slow
+def test_the_step_on_public_text_counts_in_the_memory(monkeypatch):
+    monkeypatch.setattr(topology, "devices", lambda *_: jax.devices()[:4])
+    monkeypatch.setattr(collectives, "find", lambda *_: [])
+    shape = ["model.layers=1", "model.width=16", "optimizer.name=sgd", "privacy.batch_size=4", "privacy.steps=2"]
+    public = ["data.public=articles", "public.optimizer=sgd", "public.batch_size=1000000"]
+    plain, both = (compile_for(config.load(RunConfig, "tiny", [*shape, *more]), "v6e-4") for more in ([], public))
+    batch = 1_000_000 * 32 * (4 + 1 + 4) / 4 / 2**30
+    assert both.fits and both.hbm_gib_per_chip > batch > plain.hbm_gib_per_chip
