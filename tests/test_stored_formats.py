@@ -9,6 +9,7 @@ import pytest
 
 from tests.data.corpus import units_of
 from vaultgemma import config, runs
+from vaultgemma.jobs import account
 from vaultgemma.scaling.law import Law
 from vaultgemma.storage import digests
 from vaultgemma.train import loop
@@ -26,6 +27,7 @@ from vaultgemma.train.settings import RunConfig
         (4, "banded"),
         (5, "plain"),
         (6, "mixed"),
+        (7, "padded"),
     ],
 )
 def test_a_stored_run_opens_and_resumes(version, optimizer, tmp_path, monkeypatch):
@@ -55,3 +57,9 @@ def test_a_stored_law_predicts_what_it_did():
     assert (law.loss(*place), law.learning_rate(*place)) == pytest.approx((4.205006, 0.02101405))
     assert law.interval(*place) == pytest.approx((4.161029, 4.224021))
     assert len(law.observations) == 192 and law.origin.family.at(32).heads == 2
+
+
+def test_a_stored_account_keeps_its_run_and_its_count():
+    found = account.read(Path(__file__).parent / "stored" / "version_7" / "train")
+    assert [(line.kind, line.released) for line in found.runs] == [("run", True)]
+    assert found.planned_epsilon == pytest.approx(found.runs[0].epsilon, abs=0.002) and found.presence_protected
