@@ -13,7 +13,9 @@ from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
 from vaultgemma.privacy import accounting, calibration
 from vaultgemma.scaling import fitting, planning, recipes, search
+from vaultgemma.scaling.law import Law
 from vaultgemma.scaling.planning import Budget
+from vaultgemma.scaling.settings import SweepConfig
 from vaultgemma.train.settings import RunConfig
 
 BUDGET = Budget(epsilon=2, delta=1e-5, dataset_size=100_000, flops=3e12)
@@ -74,6 +76,16 @@ def test_the_best_recipe_is_chosen_and_written_with_its_own_rate(planned, tmp_pa
     assert written.optimizer.learning_rate == pytest.approx(2 * synthetic.true_rate(*place), rel=0.05)
     shallow = search.best(law, BUDGET, search.Fixed(128, recipe="worse"))[0]
     assert (shallow.model.layers, shallow.model.heads, shallow.size) == (1, 2, synthetic.SIZES[-1])
+
+
+def test_the_shipped_law_brackets_every_rate_and_plans_with_its_best_recipe():
+    law = Law.load("speeches")
+    assert all(cell.is_bracketed for cell in fitting.best_cells(law.observations)[1].values())
+    assert law.ranges["parameters"][1] > 1_850_000 and not any("bracketed" in warning for warning in law.warnings)
+    (asked,) = config.load(SweepConfig, "speeches_law").recipes.values()
+    choice, _ = search.best(law, BUDGET, search.Fixed(width=64, batch_size=512))
+    assert choice.recipe.settings == asked.settings
+    assert choice.model == config.load(RunConfig, "from_scratch").model.resolved()
 
 
 def test_the_command_says_loudly_that_a_pod_is_far_from_the_shipped_law():

@@ -209,11 +209,12 @@ def in_words(planned: Planned) -> str:
     """A plan for a terminal. It begins with its config, unless that was written to a file."""
     budget, (low, high) = planned.budget, planned.interval
     banded, spent = f" in {planned.bands} bands" if planned.bands > 1 else "", format_epsilon(planned.epsilon)
+    layers = "1 layer" if planned.layers == 1 else f"{planned.layers} layers"
     lines = [] if planned.path else [planned.config]
     lines += [
         f"ε = {budget.epsilon:g}, δ = {budget.delta:g}, {budget.dataset_size:,} units and {budget.flops:.3g} FLOPs:",
         f"  recipe          {planned.recipe}",
-        f"  model           {planned.layers} layers of width {planned.width:,}: {planned.parameters:,} parameters",
+        f"  model           {layers} of width {planned.width:,}: {planned.parameters:,} parameters",
         f"  batch           {planned.batch_size:,}, capped at {planned.max_batch_size:,}, for {planned.steps:,} steps",
         f"  noise           multiplier {planned.noise_multiplier}{banded}, which spends ε = {spent}",
         f"  learning rate   {planned.learning_rate:g}",
