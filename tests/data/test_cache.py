@@ -52,7 +52,8 @@ def bucket(cloud, tree, corpus):
         cloud.upload(folder, f"{name}/{folder.name}")
 
     def requests(word=""):
-        return [line for line in cloud.requests if f"{name}/" in line and word in line]
+        """But for those to the account, which show nothing of the sample."""
+        return [line for line in cloud.requests if f"{name}/" in line and word in line and "/account" not in line]
 
     return SimpleNamespace(name=name, url=f"gs://bucket/{name}", requests=requests)
 

@@ -77,7 +77,7 @@ def test_a_record_cannot_leave_anything_out():
     for name in vars(THIRD):
         with pytest.raises(TypeError, match=name):
             Family(**{other: value for other, value in vars(THIRD).items() if other != name})
-    with pytest.raises(ValueError, match="lack bos_token_id, head_dim"):
+    with pytest.raises(ValueError, match="lack attention_bias, bos_token_id, head_dim"):
         dataclasses.replace(THIRD, config_defaults={"hidden_size": 8})
 
 

@@ -31,7 +31,7 @@ def test_scoring_and_decoding_multiply_float32_in_full(dtype, expected):
     sampling = Sampler.of(Settings(1, 1.0)), np.ones(model.vocab_size, bool), np.uint32(0), ones, 0
     with jax.default_matmul_precision("default"):  # The tests' own is the highest.
         programs = [
-            heldout._nats_and_tokens.lower(model, weights, rows),
+            heldout._nats_and_tokens.lower(model, small.mesh(1), weights, rows),
             canaries.losses.lower(decoder.unit_loss, model, weights, rows, None),
             likelihood._read.lower(model, weights, state.caches, rows.tokens, ones),
             likelihood._judge.lower(model, weights, state.hidden, ones),

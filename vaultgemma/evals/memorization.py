@@ -14,8 +14,8 @@ from rapidfuzz.distance import Levenshtein
 from scipy import stats
 
 from vaultgemma.checkpoints.folder import RunFolder
-from vaultgemma.data.example import Example
 from vaultgemma.data.accounts import Accounts
+from vaultgemma.data.example import Example
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError, RunError, check_range
 from vaultgemma.generate import decoding

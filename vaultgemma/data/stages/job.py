@@ -36,7 +36,9 @@ _RECORD = "job.json"
 _SUFFIX = ".preparing"
 _PACKING: Any = {zstd.CompressionParameter.compression_level: 1, zstd.CompressionParameter.checksum_flag: 1}
 # What a job writes into a bucket before the manifest.
-_UNFINISHED = re.compile(r"\w+-\d+\.array_record|tokenizer\.(model|json)|passages\.bin|DATA_CARD\.md|preparation\.json")
+_UNFINISHED = re.compile(
+    r"account|\w+-\d+\.array_record|tokenizer\.(model|json)|passages\.bin|DATA_CARD\.md|preparation\.json"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
