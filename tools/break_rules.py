@@ -415,7 +415,7 @@ FAULTS = [
           "    if run.entry:", "    if run.entry and run.ledger.draws_spent:",
           "train/test_budget.py a_kill"),
     Fault("7 a ledger begins before its place is reserved", "train/plans.py",
-          "    entry.reserve(plan, reasons)\n", "",
+          "    entry.reserve(plan, reasons, remake)\n", "",
           "train/test_budget.py a_kill"),
     Fault("7 the loser of a race for the cap is not judged again", "privacy/account.py",
           "            self.check(work)\n", "            self._length > 1 or self.check(work)\n",

@@ -166,7 +166,7 @@ def test_validation_data_has_a_total_only_from_an_account_that_holds_the_runs_sc
     ledger = Ledger.create(folder.ledger, Plan(mechanism=RUN.mechanism, data_id=RUN.data_id, settings={}))
     abouts.note(folder, ledger, {}, data, data)
     folder.config.write_text(json.dumps({"data": {"validation": str(data.folder)}}))
-    assert re.search(r"Private test data aside, id .* its own account\.", page_of(folder.path).text)
+    assert re.search(r"Private validation data aside, id .* its own account\.", page_of(folder.path).text)
     Accounts(data).enter([Item(kind="score", name=name_in_accounts(folder), mechanism=RUN.mechanism, taken_by="a")])
     assert f"whose total is {words.claim(accounting.epsilon(RUN.mechanism), 1e-5)}." in page_of(folder.path).text
 

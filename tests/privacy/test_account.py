@@ -130,6 +130,14 @@ def test_work_without_a_guarantee_voids_the_total_and_passes_any_cap(tmp_path):
             capped.enter([work])
 
 
+def test_a_total_that_older_work_takes_over_the_cap_says_so(tmp_path):
+    account = opened(tmp_path, ONE)
+    account.enter([item("a")])
+    assert stored(account).notes == []
+    account.enter([item("older", taken_by="older", is_late=True)])
+    assert "OVER ITS CAP" in stored(account).notes[0]
+
+
 def test_a_cap_only_falls_and_its_delta_is_not_the_runs_to_loosen(tmp_path):
     account = opened(tmp_path, 3)
     account.change(lambda: {"budget": 4})

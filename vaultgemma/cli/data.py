@@ -170,7 +170,8 @@ def prepare(
         f"Wrote {prepared.sequences:,} sequences ({prepared.tokens:,} tokens){owners} to {out}, from "
         f"{prepared.documents_kept:,} of {prepared.documents_read:,} documents."
     ]
-    for title, counts in (("Dropped", prepared.dropped), ("Redacted", prepared.redactions)):
+    dropped = {reason: count for reason, count in prepared.dropped.items() if reason != "for_validation"}
+    for title, counts in (("Dropped", dropped), ("Redacted", prepared.redactions)):
         if counts:
             listed = ", ".join(f"{name} {count:,}" for name, count in counts.items())
             lines.append(f"{title}: {listed}.")

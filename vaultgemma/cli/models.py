@@ -193,14 +193,18 @@ def _loss_in_words(loss: Any) -> str:
 
 
 def _score_in_words(score: Any, folder: str) -> str:
+    from vaultgemma.data import public
+    from vaultgemma.data.sequences import Sequences
     from vaultgemma.privacy.statement import claim
 
     (least, most), (low, high) = score.interval, score.clipped_to
+    entered = f"`vaultgemma report {folder}` has the total."
+    if public.is_declared(Sequences(folder)):
+        entered = "The data is declared public, so this is in no account, and its exact loss is free."
     return (
         f"Loss {score.loss:.3f} nats per token, and with 95% confidence between {least:.3f} and {most:.3f}. It is the "
         f"mean over {score.unit}s, each of which counts as between {low:.2f} and {high:.2f}.\n"
-        f"This score has {claim(score.epsilon, score.delta)}, for each {score.unit}. `vaultgemma report {folder}` has "
-        "the total."
+        f"This score has {claim(score.epsilon, score.delta)}, for each {score.unit}. {entered}"
     )
 
 

@@ -18,7 +18,7 @@ from vaultgemma.data.sequences import Preparation, Sequences, is_prepared, is_sa
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.privacy import headroom, report
 from vaultgemma.privacy.account import Account, Item, OverBudgetError, damaged
-from vaultgemma.privacy.statement import format_delta, format_epsilon
+from vaultgemma.privacy.statement import format_delta, format_epsilon, total
 from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)
@@ -193,8 +193,6 @@ class Accounts:
             budget, used = account.budget or 0.0, account.planned_with([])
             cause = str(error) or f"This would bring it to {format_epsilon(account.planned_with(work))}."
             advice = "" if str(error) or not remake else self._what_fits(account, remake)
-            if any(not item.taken_by and not item.group for item in account.items.values()):
-                advice += "A run that was never charged a step gives way to a new one with its run.dir. "
             raise OverBudgetError(
                 f"{kept.source.folder} has a cap of ε = {budget:g} at δ = {format_delta(account.delta_with(work))}. "
                 f"Its total is {format_epsilon(used)}, so {left_of(budget, used):g} is left. {cause} {advice}"
@@ -209,7 +207,9 @@ class Accounts:
 
         most = refusing.budget or 0.0
         fits = headroom.largest_epsilon(lambda epsilon: worst_share(remake(epsilon)), 1, worst_share([]), most)
-        return f"With these settings, an ε of {fits:g} would fit. " if fits else "No useful ε would fit. "
+        if fits is None:
+            return "No useful ε would fit. "
+        return f"With the other settings as they are, an ε of {fits:g} would fit: ε does not simply add up. "
 
 
 def left_of(budget: float, total: float | None) -> float:
@@ -259,6 +259,11 @@ def keep_to(folder: str | Path, terms: Terms, *, was_moved: bool = False) -> Non
         raise InputError(
             f"{folder} has a cap of ε = {now.budget:g} at δ = {format_delta(now.delta)}. A cap that is raised after "
             "results were seen bounds nothing, so --budget and --budget-delta can only lower it."
+        )
+    if terms.budget not in (None, now.budget) and (spent := now.total.planned or 0) > (terms.budget or 0):
+        raise InputError(
+            f"{folder} has a total of ε = {format_epsilon(spent)} already, so a cap of {terms.budget:g} would not be "
+            "true. To allow no more work, give that total as --budget."
         )
     kept.check_writable()
     kept.settle().change(lambda: terms.cap)
@@ -319,6 +324,8 @@ def open_new(folder: Path, out: Path, manifest: dict[str, Any], terms: Terms) ->
         link(last_of(other), last_of(others[0]), is_needed=shared is not None)
     if others:
         link(own, others[0], is_needed=shared is not None)
+    if any(other.items for other in others):
+        _log.warning(total(report.of_account(own, manifest["id"]), "The shared account"))
     if terms.budget is not None and own.budget != terms.budget:
         _log.warning("That account has a cap of ε = %g already, and a cap is never raised.", own.budget)
 

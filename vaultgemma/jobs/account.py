@@ -49,10 +49,11 @@ class DataReport(AccountTotal):
     def __str__(self) -> str:
         lines = [statement.total(self, "This data set")]
         if self.left is not None:
-            lines.append(f"{self.left:g} of the cap is left. Later runs add less than their own ε to the total.")
+            lines.append(f"{self.left:g} of the cap is left.")
         lines += ["", *map(str, self.runs)] if self.runs else []
         for count in self.counts:
-            lines.append(f"- count with blanks: {statement.claim(count['epsilon'], count['delta'])}, paid once")
+            cost = statement.claim(count["epsilon"], count["delta"])
+            lines.append(f"A count with blanks has cost {cost}, once. That is within the figures above.")
         return "\n".join([*lines, "", f"The account is in {self.account}."])
 
 

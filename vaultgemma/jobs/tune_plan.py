@@ -74,7 +74,7 @@ def _check_key(key: str) -> None:
         return
     cause = "it is no setting of how the model learns"
     if key.startswith("privacy."):
-        cause = "the trials and the final run must have their ε before any result. `vaultgemma plan` chooses it free"
+        cause = "every run's ε is fixed before any result. `vaultgemma plan` chooses it, and spends no privacy"
     elif key in _ONLY_SPEED:
         cause = "it is a matter of speed, which `vaultgemma bench` measures free"
     sections = ", ".join(f"{section}.*" for section in _SECTIONS)

@@ -204,6 +204,8 @@ def of_account(account: Account, data_id: str) -> AccountTotal:
     if len(padded := {bool(item.mechanism.paddings) for item in items}) > 1:
         notes.append(statement.PARTLY_PADDED)
     spent, planned = (None, None) if exposing else account.total
+    if account.budget is not None and (planned is None or planned > account.budget):
+        notes.insert(0, statement.OVER_ITS_CAP)
     return AccountTotal(
         data_id=data_id,
         unit=" or ".join(units) or None,

@@ -57,6 +57,7 @@ PUBLIC_TEXT = "The text of data.public, "  # The page knows that sentence by thi
 PRIVATE_TOKENIZER = f"{_TOKENIZER}, which it quotes."
 UNSEEN = "No run of vaultgemma lies behind these weights, so nothing here bounds what they reveal of their text."
 SILOS = "A person whose text is in several silos bears the composed ε of those silos, which is more than any one's."
+OVER_ITS_CAP = "The total is OVER ITS CAP, through work that came before the cap or from another account."
 SEVERAL_UNITS = "Its runs protect different units, so the total holds only for text that is one unit in each of them."
 OTHER_SEQUENCES = "Its runs read different sets of sequences. Text that spans several in one has a weaker total."
 REPLY_TIMES = "What is left of the timing of a silo's replies, once every step does the work of a full batch."

@@ -20,6 +20,7 @@ from vaultgemma.privacy.statement import format_epsilon
 
 _log = logging.getLogger(__name__)
 _CUT_SHORT = "A run that had been entered was found missing and entered again, so others may be missing too."
+Remake = Callable[[float], Mechanism]
 Calibrate = Callable[[PrivacyConfig], Mechanism]
 
 
@@ -33,18 +34,14 @@ class Entry:
         if begun and begun.draws_spent:
             self._accounts.kept = [kept for kept in self._accounts.kept if self._may_enter(kept, begun)]
 
-    def check(self, plan: Plan, not_private: Sequence[str], remake: Callable[[float], Mechanism]) -> None:
+    def check(self, plan: Plan, not_private: Sequence[str], remake: Remake) -> None:
         """For a run that has no ledger yet. `remake` plans it for another ε, so that a refusal can say what fits."""
+        self._accounts.check([self._item(plan, not_private)], self._remade(plan, remake), is_here=self._is_here)
 
-        def remade(epsilon: float) -> list[Item]:
-            return [self._item(dataclasses.replace(plan, mechanism=remake(epsilon)), ())]
-
-        self._accounts.check([self._item(plan, not_private)], remade, is_here=self._is_here)
-
-    def reserve(self, plan: Plan, not_private: Sequence[str]) -> None:
+    def reserve(self, plan: Plan, not_private: Sequence[str], remake: Remake) -> None:
         """Guarantee: the whole plan is in every account, within its cap, before the run's folder shows any of it."""
         self._enter_earlier(plan)
-        self._accounts.enter([self._item(plan, not_private)])
+        self._accounts.enter([self._item(plan, not_private)], self._remade(plan, remake))
 
     def check_resume(self, ledger: Ledger, not_private: Sequence[str]) -> None:
         """Guarantee: a run that is older than a cap makes no more steps unless its whole plan fits."""
@@ -76,6 +73,9 @@ class Entry:
         for kept in self._accounts.kept:
             if earlier := [item for run in behind if kept.source.id in run.data_ids for item in begun_items(run, name)]:
                 kept.enter(earlier)
+
+    def _remade(self, plan: Plan, remake: Remake) -> accounts.Remake:
+        return lambda epsilon: [self._item(dataclasses.replace(plan, mechanism=remake(epsilon)), ())]
 
     def _item(self, plan: Plan, not_private: Sequence[str]) -> Item:
         kind, name = "silo" if plan.silo else "run", normal_path(self._folder.path)

@@ -1,5 +1,6 @@
 """What a start would do. It makes the checks of a real one, up to the compiler's, and writes nothing."""
 
+import functools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -230,7 +231,7 @@ def _ledger_at_start(found: preflight.Examined, most_bands: int, *, is_here: boo
     else:
         ledger = Ledger(found.folder.ledger, plans.new_plan(found, most_bands=most_bands))
         reasons = found.not_private
-        plans.check_cap(found, entry, ledger.plan, reasons, most_bands)
+        entry.check(ledger.plan, reasons, functools.partial(plans.at_epsilon, found, most_bands))
     ledger.not_private = tuple(dict.fromkeys([*ledger.not_private, *reasons]))
     return ledger
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
 
 from jax.sharding import Mesh
 
@@ -48,18 +47,16 @@ def claim(found: Examined, entry: budget.Entry, options: Options, mesh: Mesh, he
         reserved.check(plan := dataclasses.replace(plan, search=reserved.search))
     else:
         plan = new_plan(found, options.driver, most)
-    check_cap(found, entry, plan, reasons, most)
+    entry.check(plan, reasons, remake := functools.partial(at_epsilon, found, most))
     held.enter_context(found.folder.claim())
-    entry.reserve(plan, reasons)
+    entry.reserve(plan, reasons, remake)
     return Ledger.create(found.folder.ledger, plan, reasons)
 
 
-def check_cap(found: Examined, entry: budget.Entry, plan: Plan, not_private: Sequence[str], most_bands: int) -> None:
-    def remade(epsilon: float) -> Mechanism:
-        asked = dataclasses.replace(found.config.privacy, epsilon=epsilon, total_epsilon=None, noise_multiplier=None)
-        return _calibrated(found, most_bands, asked)
-
-    entry.check(plan, not_private, remade)
+def at_epsilon(found: Examined, most_bands: int, epsilon: float) -> Mechanism:
+    """The run's mechanism, had it asked for this ε."""
+    asked = dataclasses.replace(found.config.privacy, epsilon=epsilon, total_epsilon=None, noise_multiplier=None)
+    return _calibrated(found, most_bands, asked)
 
 
 def _calibrated(found: Examined, most_bands: int, config: PrivacyConfig) -> Mechanism:
