@@ -62,4 +62,5 @@ def test_a_stored_law_predicts_what_it_did():
 def test_a_stored_account_keeps_its_run_and_its_count():
     found = account.read(Path(__file__).parent / "stored" / "version_7" / "train")
     assert [(line.kind, line.released) for line in found.runs] == [("run", True)]
-    assert found.planned_epsilon == pytest.approx(found.runs[0].epsilon, abs=0.002) and found.presence_protected
+    assert found.planned_epsilon == pytest.approx(found.runs[0].epsilon, abs=0.002)
+    assert found.counts == [{"epsilon": 0.1, "delta": 1e-12}]

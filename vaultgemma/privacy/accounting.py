@@ -62,16 +62,17 @@ def losses_of(
     runs: tuple[tuple[Mechanism, int], ...], delta: float
 ) -> tuple[list[tuple[Losses, ...]], list[int], float] | None:
     """Each phase's losses in both directions, how often each is drawn, and their grid. None for too little noise."""
-    events = [event for run, draws in runs for event in schemes.of(run).events(draws)]
-    if any(event.phase.noise_multiplier < _LEAST_NOISE for event in events):
+    repeats: dict[tuple[Phase, int], int] = {}  # Equal runs share one FFT, or a long account would take minutes.
+    for phase, population, count in (event for run, draws in runs for event in schemes.of(run).events(draws)):
+        repeats[phase, population] = repeats.get((phase, population), 0) + count
+    if any(phase.noise_multiplier < _LEAST_NOISE for phase, _ in repeats):
         return None
-    planned = [event for run, _ in runs for event in schemes.of(run).events(run.steps)]
-    grids = [_grid(event.phase, event.population) for event in planned]
+    grids = [_grid(event.phase, event.population) for run, _ in runs for event in schemes.of(run).events(run.steps)]
     grid = max(min(grids), max(grids) / _MOST_REFINED)
     negligible = 1e-5 * delta / sum(run.steps for run, _ in runs)
-    one_draw = [losses.of_one_draw(event.phase, event.population, grid, negligible) for event in events]
+    one_draw = [losses.of_one_draw(phase, population, grid, negligible) for phase, population in repeats]
     # The real data set against the blanked one, and the blanked one against the real.
-    return list(zip(*one_draw, strict=True)), [event.repeats for event in events], grid
+    return list(zip(*one_draw, strict=True)), [*repeats.values()], grid
 
 
 def round_up(value: float, decimals: int) -> float:
