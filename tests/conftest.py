@@ -51,6 +51,13 @@ def corpus(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module", autouse=True)
+def empty_account(tmp_path_factory):
+    """The corpus forgets other modules' runs, or each start would have hundreds to account for."""
+    for entry in sorted(tmp_path_factory.getbasetemp().glob("corpus0/train/account/*.json"))[1:]:
+        entry.unlink()
+
+
 @pytest.fixture(scope="session")
 def cloud():
     """Cloud Storage on loopback. The clients read their settings once, so the server and the settings last."""

@@ -46,6 +46,14 @@ def test_the_total_is_the_librarys_composition_and_the_headline_is_above_it(tmp_
     assert found.epsilon < found.planned_epsilon < 1.25 * found.epsilon
 
 
+def test_a_loud_run_and_a_quiet_one_have_a_total(tmp_path):
+    account = opened(tmp_path)
+    plans = [mechanism(batch=16, noise=noise, steps=6) for noise in (1.0, 0.1, 40.0)]
+    account.enter([item(str(number), plan) for number, plan in enumerate(plans)])
+    loudest = accounting.epsilon(plans[1])
+    assert stored(account).epsilon == pytest.approx(loudest, rel=0.01) and stored(account).planned_epsilon > loudest
+
+
 def test_one_run_may_take_the_whole_cap_and_then_nothing_fits(tmp_path):
     account = opened(tmp_path, ONE)
     account.enter([item("a")])

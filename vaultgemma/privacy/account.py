@@ -255,7 +255,10 @@ def total(items: Sequence[Item], delta: float, *, plain: bool = True) -> lineage
         choices[choice] = (*choices.get(choice, ()), item.mechanism)
     is_in_order = not any(item.is_late for item in items[1:])
     charged = [(item.mechanism, item.mechanism.steps) for item in items if plain]
-    return lineage.of_choices([*choices.values()], charged, delta, is_in_order)
+    try:
+        return lineage.of_choices([*choices.values()], charged, delta, is_in_order)
+    except InputError:  # The accountant cannot follow them all. That must not close data that has no cap.
+        return lineage.Total(None, None)
 
 
 def begun_items(run: lineage.Spending, name: str) -> list[Item]:

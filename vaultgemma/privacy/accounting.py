@@ -15,7 +15,6 @@ from vaultgemma.privacy.mechanism import Mechanism, Phase
 _DECIMALS = 6
 _LEAST_NOISE = 0.02  # Below this the losses overflow float64's exponent, and epsilon is in the thousands anyway.
 _OUTSIDE_WINDOW = 1e-16
-_MOST_REFINED = 1024  # Or beside a very quiet run, a loud one would need millions of points.
 _WIDE_WINDOW, _WIDEST_WINDOW = 2**22, 2**25  # Points. The widest takes 2 GB and some seconds.
 _VANISHING = 1e-100  # A Fourier coefficient under this is left out, and counted as round-off.
 
@@ -67,8 +66,9 @@ def losses_of(
         repeats[phase, population] = repeats.get((phase, population), 0) + count
     if any(phase.noise_multiplier < _LEAST_NOISE for phase, _ in repeats):
         return None
-    grids = [_grid(event.phase, event.population) for run, _ in runs for event in schemes.of(run).events(run.steps)]
-    grid = max(min(grids), max(grids) / _MOST_REFINED)
+    planned = [event for run, _ in runs for event in schemes.of(run).events(run.steps)]
+    wanted, least = zip(*(_grids(event.phase, event.population) for event in planned), strict=True)
+    grid = 2.0 ** math.floor(math.log2(max(min(wanted), *least)))
     negligible = 1e-5 * delta / sum(run.steps for run, _ in runs)
     one_draw = [losses.of_one_draw(phase, population, grid, negligible) for phase, population in repeats]
     # The real data set against the blanked one, and the blanked one against the real.
@@ -83,15 +83,15 @@ def round_up(value: float, decimals: int) -> float:
     return nearest if nearest >= value else round(nearest + 10.0**-decimals, decimals)
 
 
-def _grid(phase: Phase, dataset_size: int) -> float:
-    """A spacing of at most a tenth of one draw's spread of losses, but coarse enough to cover their range quickly.
+def _grids(phase: Phase, dataset_size: int) -> tuple[float, float]:
+    """The spacing that a draw wants, a tenth of its losses' spread, and the least that covers their range quickly.
 
     Every spacing gives an upper bound; this only trades tightness against time.
     """
     rate, shift = phase.batch_size / dataset_size, 1 / max(phase.noise_multiplier, _LEAST_NOISE)
     spread = min(rate * math.sqrt(math.expm1(min(shift**2, 100))), math.sqrt(rate) * shift)
     reach = shift**2 / 2 + 10 * shift
-    return 2.0 ** math.floor(math.log2(max(0.1 * spread, reach / 1e5, 2e-6)))
+    return 0.1 * spread, max(reach / 1e5, 2e-6)
 
 
 def compose(phases: tuple[Losses, ...], repeats: list[int], grid: float, delta: float) -> Losses:

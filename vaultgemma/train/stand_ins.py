@@ -3,7 +3,6 @@
 import dataclasses
 import math
 
-from vaultgemma.privacy import calibration
 from vaultgemma.privacy.mechanism import Mechanism, Phase
 from vaultgemma.privacy.settings import MOST_BANDS, PrivacyConfig, uncalibrated
 
@@ -28,5 +27,7 @@ def with_bands_settled(config: PrivacyConfig, units: int | None, most: int) -> P
     if config.bands != "auto":
         return config
     if units and config.steps:
+        from vaultgemma.privacy import calibration  # Late: `bench` and `check` must run without dp-accounting.
+
         most = calibration.with_best_bands(uncalibrated(config, units), config, most).bands
     return dataclasses.replace(config, bands=min(most, config.steps or most))
