@@ -206,7 +206,7 @@ def test_four_hosts_stop_asking_after_the_start_and_one_resumes(bucket, cloud, r
     late = []
 
     def note_late(request, _body):
-        if f"{bucket.name}/" in request and run.saved():
+        if f"{bucket.name}/" in request and "/account" not in request and run.saved():
             late.append(request)
 
     monkeypatch.setattr(cloud, "interfere", note_late)

@@ -14,7 +14,7 @@ import yaml
 from vaultgemma.checkpoints import checkpoint
 from vaultgemma.checkpoints.rollbacks import Rollback, Rollbacks
 from vaultgemma.data import accounts
-from vaultgemma.errors import InputError
+from vaultgemma.errors import InputError, RunError
 from vaultgemma.privacy import ledger as ledgers
 from vaultgemma.privacy import report
 from vaultgemma.privacy.account import Account
@@ -42,7 +42,7 @@ class RunFolder:
         self.evaluations = self.path / "evaluations"  # Samples and benchmark scores of milestones.
         self.public = self.path / "public"  # Checkpoints of the steps on data.public.
         self.frozen = self.path / "frozen"  # The weights that LoRA does not train, saved once.
-        self._accounts: dict[str, Account] = {}  # So that each report reads only their new entries.
+        self._totals: list[report.AccountTotal] = []  # Those of the last report.
 
     @classmethod
     def find(cls, path: str | Path) -> Self:
@@ -97,7 +97,10 @@ class RunFolder:
 
     def write_report(self, ledger: ledgers.Ledger) -> report.Report:
         """Raises, and leaves the newer report, if another job has charged since `ledger` was read."""
-        content = dataclasses.replace(report.of_lineage(ledger.lineage()), accounts=self.data_totals())
+        # Between its first and last steps, a run that has copied its data must not depend on that data's storage.
+        if not self._totals or ledger.draws_spent in (0, ledger.plan.mechanism.steps):
+            self._totals = self.data_totals()
+        content = dataclasses.replace(report.of_lineage(ledger.lineage()), accounts=self._totals)
         files.write(
             self.report, (json.dumps(content.as_dict(), indent=2, ensure_ascii=False) + "\n").encode(), replace=True
         )
@@ -113,10 +116,8 @@ class RunFolder:
         totals = []
         for data_id, place in self.entered_in().items():
             try:
-                if data_id not in self._accounts:
-                    self._accounts[data_id] = accounts.at(place)
-                totals.append(report.of_account(accounts.last_of(self._accounts[data_id]), data_id))
-            except (InputError, OSError):
+                totals.append(report.of_account(accounts.last_of(accounts.at(place)), data_id))
+            except (InputError, RunError, OSError):
                 totals += self._last_total(data_id)
         return totals
 
@@ -130,6 +131,7 @@ class RunFolder:
         places = {data_id: accounts.whereabouts(account) for data_id, account in entered.items()}
         if places != self.entered_in():
             files.write_sealed(self.accounts, {"version": _ACCOUNTS_VERSION, "places": places}, replace=True)
+        self._totals = []
 
     def _last_total(self, data_id: str) -> list[report.AccountTotal]:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
