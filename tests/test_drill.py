@@ -151,8 +151,10 @@ def test_four_hosts_get_through_a_preemption_a_kill_a_spike_a_hang_and_an_outage
 
     rows, [rollback] = run.metrics(), run.folder.rollbacks().made
     losses = {row["step"]: row["heldout_loss"] for row in rows if row.get("heldout_loss")}
-    spiked = next(row for row in rows if row["steps_charged"] == rollback.steps_charged)
-    assert rollback.cause == "spike" and spiked["heldout_loss"] > 1.2 * losses[rollback.step]
+    # By chance the gibberish does more than a spike, and a checkpoint that has diverged writes no row.
+    spiked = [row["heldout_loss"] for row in rows if row["steps_charged"] == rollback.steps_charged]
+    spiked += map(float, re.findall(r"held-out loss is ([\d.]+), where a blind guess", job.logs()[0]))
+    assert rollback.cause == "spike" and spiked[0] > 1.2 * losses[rollback.step]
     assert result["heldout_loss"] < 0.8 * losses[0]
 
     report, last = run.report(), result["step"]
