@@ -22,7 +22,7 @@ from vaultgemma.privacy import lineage
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.storage import files
 
-_VERSION = 1
+_VERSION = 2
 _USUAL_DELTA = 1e-5
 Change = dict[str, Any]
 

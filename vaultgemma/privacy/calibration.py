@@ -9,7 +9,8 @@ from scipy import optimize, stats
 
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.privacy import accounting, band_choice
-from vaultgemma.privacy.mechanism import Mechanism, Padding, Phase
+from vaultgemma.privacy.mechanism import Mechanism, Padding, Phase, SharedNoise
+from vaultgemma.privacy.options import shared_noise
 from vaultgemma.privacy.settings import MOST_BANDS, PrivacyConfig, banded, uncalibrated
 
 _SHARE_WITHOUT_CAP = 0.99  # The rest of the target pays for truncation.
@@ -24,12 +25,15 @@ def plan(
     unit: str = "sequence",
     paddings: tuple[Padding, ...] = (),
     most_bands: int = MOST_BANDS,
+    shared: SharedNoise | None = None,
 ) -> Mechanism:
     """The mechanism for a run, with the noise, the cap and the bands, up to `most_bands`, that the config leaves open.
 
     Guarantee: if the config is enabled and has an epsilon, the result spends no more than that, by the same accountant
-    that writes the report. Otherwise this raises.
+    that writes the report. Otherwise this raises. With `shared`, that is the ε if enough silos are honest.
     """
+    if shared:
+        return _with_shared_noise(config, dataset_size, unit, paddings, shared)
     config = config.alone()
     draft = uncalibrated(config, dataset_size, unit, paddings)
     if config.enabled:
@@ -47,6 +51,42 @@ def plan(
             "Set privacy.noise_multiplier=null to have it calibrated, or privacy.epsilon=null to lift the limit."
         )
     return draft if config.max_batch_size else _least_cap(draft, target)
+
+
+def _with_shared_noise(
+    config: PrivacyConfig, dataset_size: int, unit: str, paddings: tuple[Padding, ...], shared: SharedNoise
+) -> Mechanism:
+    """Guarantee: privacy.epsilon limits the ε if honest, and privacy.total_epsilon the one that trusts nobody."""
+    if config.bands not in (1, "auto") or not config.enabled or config.noise_multiplier == 0:
+        raise InputError(
+            "federation.honest_silos shares independent noise, and other silos count on this one's. Set "
+            "privacy.bands=1, privacy.enabled=true and privacy.epsilon, or set federation.honest_silos=null."
+        )
+    draft = uncalibrated(dataclasses.replace(config, bands=1), dataset_size, unit, paddings)
+    draft = dataclasses.replace(draft, shared=shared)
+    _check_left_by_paddings(draft, config.alone().epsilon)
+    if config.noise_multiplier is None:
+        limits = [(config.epsilon, math.sqrt(shared.honest_silos)), (config.total_epsilon, 1)]
+        noises = [_noise_for(draft, limit).phases[0].noise_multiplier / gain for limit, gain in limits if limit]
+        draft = _with(draft, noise_multiplier=accounting.round_up(max(noises) * (1 + 1e-6), 6))
+
+    caps = []
+    for key, view in (("epsilon", shared_noise.if_honest(draft)), ("total_epsilon", draft)):
+        spent, limit = accounting.epsilon(view), getattr(config, key) or math.inf
+        if spent > limit:
+            raise InputError(
+                f"privacy.noise_multiplier={config.noise_multiplier} gives ε = {spent}, over privacy.{key}={limit}. "
+                f"Set privacy.noise_multiplier=null to have it calibrated, or privacy.{key}=null to lift the limit."
+            )
+        if not config.max_batch_size:  # Truncation may add a hundredth to either figure.
+            caps.append(_least_cap(view, min(limit, spent / _SHARE_WITHOUT_CAP)).max_batch_size)
+    # The search found each cap to keep its own figure. That a larger one does too is checked, and not assumed.
+    for cap in range(max(caps), dataset_size + 1) if caps else ():
+        draft = _with(draft, max_batch_size=cap)
+        is_within_total = accounting.epsilon(draft) <= (config.total_epsilon or math.inf)
+        if is_within_total and shared_noise.epsilon(draft) <= (config.epsilon or math.inf):
+            break
+    return draft
 
 
 def _check_left_by_paddings(draft: Mechanism, target: float | None) -> None:
@@ -129,10 +169,16 @@ def solve(
 
 
 def _calibrate(draft: Mechanism, target: float) -> Mechanism:
+    noisy = _noise_for(draft, target)
+    return noisy if draft.phases[0].max_batch_size else _least_cap(noisy, target)
+
+
+def _noise_for(draft: Mechanism, target: float) -> Mechanism:
+    """If the draft has no cap yet, this leaves a part of the target for one."""
     if draft.phases[0].max_batch_size:
         return _least_noise(draft, target)
     counts, _ = accounting.of_paddings([draft])
-    return _least_cap(_least_noise(draft, counts + _SHARE_WITHOUT_CAP * (target - counts)), target)
+    return _least_noise(draft, counts + _SHARE_WITHOUT_CAP * (target - counts))
 
 
 def _with(mechanism: Mechanism, **changes: float) -> Mechanism:

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 from vaultgemma.privacy import randomness, schemes
 from vaultgemma.privacy.mechanism import Curves, Mechanism
-from vaultgemma.privacy.options import bookkeeping, by_size, fused
+from vaultgemma.privacy.options import bookkeeping, by_size, fused, shared_noise
 from vaultgemma.privacy.options import curves as private_curves
 from vaultgemma.privacy.options.bookkeeping import Factors
 from vaultgemma.privacy.schemes import History
@@ -209,7 +209,8 @@ def noisy_mean(
         # Before it is scaled: a scheme that mixes steps then meets each phase's own deviation.
         noise, history, gain = schemes.of(mechanism).noise(noise, history)
         variance *= gain
-        cell = jnp.array([_cell(phase.noise_multiplier, mechanism.clip_norm or 0) for phase in phases])[phase]
+        cell_of = shared_noise.cell if mechanism.shared else _cell
+        cell = jnp.array([cell_of(phase.noise_multiplier, mechanism.clip_norm or 0) for phase in phases])[phase]
         total = jax.tree.map(lambda leaf, values: _on_grid(leaf + deviation * values, cell), total, noise)
     return Noisy(jax.tree.map(lambda leaf: leaf / batch_size, total), variance, history)
 

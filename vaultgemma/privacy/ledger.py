@@ -18,7 +18,7 @@ from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.options.selection import Search
 from vaultgemma.storage import files
 
-_VERSION = 6
+_VERSION = 7
 _READ_LAST = 8
 
 

@@ -13,7 +13,7 @@ public inputs, so its privacy loss is at most that of the draws composed (accoun
 
 schemes.py ties those parts together. Two options change them, and each has its own argument: a `strategy` of several
 bands (options/bands.py), and `curves` (options/curves.py). `paddings` extend the claim to adding or removing a user
-(options/presence.py).
+(options/presence.py). `shared` adds a second ε, which trusts other silos (options/shared_noise.py).
 """
 
 import math
@@ -65,6 +65,20 @@ class Padding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SharedNoise:
+    """The terms on which a silo's draws go into masked sums. They change neither its noise nor the core's ε."""
+
+    honest_silos: int  # Whose noise each sum holds, unless over `least_cohort - honest_silos` silos are dishonest.
+    least_cohort: int  # The fewest silos in a sum.
+    silos: int
+    id: str  # Runs that differ in it are never in one sum.
+
+    def __post_init__(self) -> None:
+        check_range("the silos in a sum", self.least_cohort, at_most=min(self.silos, 10**4))
+        check_range("federation.honest_silos", self.honest_silos, at_least=1, at_most=self.least_cohort)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mechanism:
     """Guarantee: sampler, noise and accountant read this object and no other setting, and it cannot change."""
 
@@ -76,6 +90,7 @@ class Mechanism:
     strategy: tuple[float, ...] = (1.0,)  # A coefficient for each band. One band is plain DP-SGD.
     curves: Curves | None = None
     paddings: tuple[Padding, ...] = ()  # One for each private source. With none, `dataset_size` shows who is present.
+    shared: SharedNoise | None = None
 
     def __post_init__(self) -> None:
         check_range("dataset_size", self.dataset_size, at_least=1, at_most=2**50)
@@ -90,6 +105,8 @@ class Mechanism:
             raise InputError("The strategy's norm must be at most 1, and that of one band exactly 1. Scale it.")
         if self.curves and self.clip_norm is None:
             raise InputError("Private curves take a part of the clip norm. Set clip_norm.")
+        if self.shared and (self.bands > 1 or self.clip_norm is None):
+            raise InputError("Shared noise is proved for plain DP-SGD. Set privacy.bands=1 and privacy.enabled=true.")
         for phase in self.phases:
             if phase.batch_size > self.group_size:
                 each = f" for each of {self.bands} bands" if self.bands > 1 else ""
@@ -141,4 +158,6 @@ class Mechanism:
         curves = None if record.get("curves") is None else Curves(**record["curves"])
         strategy = tuple(record.get("strategy", (1.0,)))
         paddings = tuple(Padding(**padding) for padding in record.get("paddings", ()))
-        return cls(**{**record, "phases": phases, "strategy": strategy, "curves": curves, "paddings": paddings})
+        shared = None if record.get("shared") is None else SharedNoise(**record["shared"])
+        parts = {"phases": phases, "strategy": strategy, "curves": curves, "paddings": paddings, "shared": shared}
+        return cls(**record | parts)

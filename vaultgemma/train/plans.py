@@ -60,7 +60,7 @@ def at_epsilon(found: Examined, most_bands: int, epsilon: float) -> Mechanism:
 
 
 def _calibrated(found: Examined, most_bands: int, config: PrivacyConfig) -> Mechanism:
-    return calibration.plan(config, found.data.units, found.data.unit, found.data.paddings, most_bands)
+    return calibration.plan(config, found.data.units, found.data.unit, found.data.paddings, most_bands, found.shared)
 
 
 def most_bands(found: Examined, mesh: Mesh, room: int | None = None) -> int:

@@ -18,7 +18,7 @@ from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.privacy.ledger import Ledger, Plan, Start
 from vaultgemma.privacy.lineage import Lineage
-from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.privacy.mechanism import Mechanism, SharedNoise
 from vaultgemma.privacy.settings import PrivacyConfig
 from vaultgemma.storage import files
 from vaultgemma.train import (
@@ -59,6 +59,7 @@ class Options:
     paid_by: Sequences | None = None  # The data whose accounts the run is entered in, if data.train is a copy of it.
     steered: bool = False  # The run may go back to a checkpoint or cool down, as under `train`.
     reserved: Reserved | None = None  # Its mechanism, if a search has planned it.
+    shared: SharedNoise | None = None  # The driver lets its draws out only in masked sums, on these terms.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +78,7 @@ class Examined:
     course: steering.Course
     public: public_text.PublicPart | None
     loss: Loss | None  # None for the decoder's.
+    shared: SharedNoise | None
 
     @property
     def not_private(self) -> list[str]:
@@ -112,7 +114,9 @@ def examine(asked: RunConfig, options: Options) -> Examined:
         hosts.on_leader(lambda: texts.check_sets(sets, data))
     is_scored = heldout is None or options.all_public or hosts.on_leader(lambda: texts.may_score(heldout, data, folder))
     charged = ledger.draws_spent if ledger else 0
+    shared = _for_start(options.shared, origin.start)
     if ledger:
+        hosts.together(lambda: _check_terms(ledger.plan.mechanism.shared, shared))
         hosts.together(lambda: _check_resume(ledger.plan, config.privacy, data, origin.start, options.driver))
         hosts.on_leader(lambda: _check_used(config, folder, is_finished=charged == ledger.plan.mechanism.steps))
     if aside is not None:
@@ -137,6 +141,7 @@ def examine(asked: RunConfig, options: Options) -> Examined:
         course=course,
         public=first,
         loss=hosts.together(lambda: own_loss.find(config, texts.row_shape(config.data, data), options.loss)),
+        shared=shared,
     )
 
 
@@ -171,6 +176,24 @@ def fit_devices(config: ResolvedConfig, devices: Sequence[Any] | None) -> Mesh:
     for_mesh(config.model, mesh)
     clipping.check(config.train.clipping, config.model, config.mesh.model, mesh.devices.flat[0].platform)
     return mesh
+
+
+def _for_start(shared: SharedNoise | None, start: Start | None) -> SharedNoise | None:
+    """Guarantee: a federation that trains on from another's model has other terms, and so shares no sum with it."""
+    return shared and dataclasses.replace(shared, id=files.digest({"id": shared.id, "start": _weights_digest(start)}))
+
+
+def _check_terms(recorded: SharedNoise | None, asked: SharedNoise | None) -> None:
+    """Guarantee: a silo shares its noise on the same terms from its first draw to its last, or not at all."""
+    if recorded == asked:
+        return
+    began = "without federation.honest_silos"
+    if recorded:
+        began = (
+            f"with federation.honest_silos={recorded.honest_silos}, among {recorded.silos} silos with fixed identity "
+            f"keys, at least {recorded.least_cohort} of them in each sum"
+        )
+    raise InputError(f"This run began {began}, and its config now says otherwise. Restore that, or {_TRAIN_ON}.")
 
 
 def _check_resume(plan: Plan, config: PrivacyConfig, data: Sequences, start: Start | None, driver: str | None) -> None:
