@@ -638,7 +638,7 @@ FAULTS = [
     Fault("8 a silo's folder hides the other silos", "privacy/ledger.py",
           "(*before.foreign, *others)", "before.foreign",
           "federated/test_silo.py descend_from_others"),
-    Fault("8 an update is masked for a second cohort", "federated/silo.py",
+    Fault("8 an update is masked for a second cohort", "federated/secure_sum.py",
           "stored.cohort.asked != asked", "False",
           "federated/test_silo.py one_cohort"),
     Fault("8 an update can be fetched before its mask", "federated/silo.py",

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.federated import compression, fednova, masking
+from vaultgemma.federated import compression, fednova, secure_sum
 from vaultgemma.federated.conversations import Conversation, Conversations, Dispatcher, Trained
 from vaultgemma.federated.roster import Roster
 from vaultgemma.federated.saves import ServerState
@@ -32,6 +32,9 @@ class Rounds:
         self._config, self._state, self._roster, self._dispatcher = config, state, roster, dispatcher
         self._talk = Conversations(roster, config, state)
         self._codec = compression.Codec(config.compression, config.topk_fraction, state.shared.size)
+        self._secure = secure_sum.ServerSide(
+            self._talk, state.shared.size, lambda conversations: self._succeeded(dispatcher.all(conversations))
+        )
         self._retired: set[str] = set()  # Those that said so, and whose last steps never reached the model.
 
     def greet(self, silos: list[str]) -> None:
@@ -247,27 +250,10 @@ class Rounds:
         return gradient
 
     def _masked_sum(self, updates: dict[str, Trained]) -> np.ndarray | None:
-        """None if a silo fails to mask or the sum is spoiled. A masked vector ends in the silo's term of τ_eff."""
-        size, shares = self._state.shared.size + 1, self._roster.shares(list(updates))
-        cohort = {silo: update.key for silo, update in updates.items()}
-        # Lengths travel in this unit, since those of fednova_noise would overflow the fixed point.
-        unit = max(1.0, *(self._terms(silo, update).length for silo, update in updates.items()))
-        conversations = {
-            silo: self._talk.mask(update.task, cohort, shares[silo], unit, size * masking.WORD.itemsize)
-            for silo, update in updates.items()
-        }
-        masked = self._succeeded(self._dispatcher.all(conversations))
-        if len(masked) < len(cohort):
-            self._state.dropouts += sorted(cohort.keys() - masked.keys())
-            return None
-
-        total = masking.summed(masked.values(), size)
-        total[-1] *= unit
-        gradient, length = total[:-1], total[-1]
-        planned_length, factors = self._length_and_factors(updates)
+        """None if a silo fails to mask or the sum is spoiled."""
+        terms = {silo: self._terms(silo, update) for silo, update in updates.items()}
+        _, factors = self._length_and_factors(updates)
         limit = sum(factor * self._norm_limit(silo) for silo, factor in factors.items())
-        if not math.isclose(length, planned_length, rel_tol=1e-3, abs_tol=1e-9) or np.linalg.norm(gradient) > limit:
-            _log.warning("The masked sum does not fit the silos' plans, so the round is tried again.")
-            return None
-        gradient *= length
+        gradient, dropouts = self._secure.gradient(updates, self._roster.shares(list(updates)), terms, limit)
+        self._state.dropouts += dropouts
         return gradient

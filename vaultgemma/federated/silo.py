@@ -17,17 +17,15 @@ import numpy as np
 
 from vaultgemma import hosts
 from vaultgemma.errors import InputError
-from vaultgemma.federated import fednova
+from vaultgemma.federated import fednova, secure_sum
 from vaultgemma.federated import trainer as trainers
 from vaultgemma.federated.compression import Codec
-from vaultgemma.federated.journal import Begun, Cohort, Journal, Stored
-from vaultgemma.federated.masking import Masker
+from vaultgemma.federated.journal import Begun, Journal, Stored
 from vaultgemma.federated.settings import OwnConfig, SiloConfig
 from vaultgemma.federated.transport import messages
 from vaultgemma.federated.transport.messages import Profile, ProtocolError, Stretch, Task
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.runtime import signals
-from vaultgemma.storage import files
 from vaultgemma.train import health
 
 _log = logging.getLogger(__name__)
@@ -55,7 +53,7 @@ class Silo:
         self.name, self.stop, self.trainer = own.name, stop, trainer
         self._own, self._journal = own, journal
         self._arriving_digest, self._arrived = "", bytearray()  # The weights whose pieces are coming in.
-        self._masker = Masker()
+        self._secure = secure_sum.SiloSide(own.name, journal)
 
     def handle(self, request: bytes) -> bytes:
         """The reply to any bytes. It raises only for the silo's own failure, whose text is not for the server."""
@@ -164,13 +162,13 @@ class Silo:
         for block, sent in codec.decode(io.BytesIO(update)):
             direction[block] -= sent
         residual = direction if direction.any() else direction[:0]
-        self._masker = Masker()  # Each update has a key of its own.
+        self._secure.new_key()
         return self._journal.store(task.digest, stretch, update, residual)
 
     def _update(self, request: messages.Train, stored: Stored) -> messages.Update:
         profile, stretch = self._profile(), stored.stretch
         if request.task.secure:
-            payload, key = b"", stored.cohort.key if stored.cohort else self._masker.public
+            payload, key = b"", self._secure.key(stored)
         else:
             payload, key = bytes(stored.update[: request.limit]), ""
         earlier_plan = stretch.steps != profile.steps_from(stretch.first_draw)
@@ -179,19 +177,7 @@ class Silo:
         )
 
     def _mask(self, request: messages.Mask) -> messages.Piece:
-        """An update is masked for one cohort only. Two sums that differed by a silo would reveal it."""
-        task, stored = request.task, self._stored_for(request.task)
-        asked = files.digest({"cohort": request.cohort, "share": request.share, "unit": request.length_unit})
-        if not task.secure or (stored.cohort and stored.cohort.asked != asked):
-            raise ProtocolError("its update cannot be masked for this cohort")
-        if not stored.cohort:
-            terms = fednova.silo_terms(task.algorithm, self._profile(), stored.stretch)
-            weighted = np.frombuffer(stored.update, "<f4") * np.float64(terms.weight)
-            weighted = np.append(weighted, terms.length / request.length_unit)
-            masked = self._masker.mask(weighted, request.share, self.name, request.cohort, stored.task)
-            cohort = Cohort(key=self._masker.public, asked=asked)
-            stored = self._journal.store(stored.task, stored.stretch, masked, stored.residual, cohort)
-            self._masker = Masker()  # The key that could undo the masks is dropped.
+        stored = self._secure.masked(request, self._stored_for(request.task), self._profile())
         return messages.Piece(task=stored.task, payload=stored.update[: request.limit])
 
     def _fetch(self, request: messages.Fetch) -> messages.Piece:
