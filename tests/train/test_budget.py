@@ -96,6 +96,8 @@ def test_a_run_over_the_cap_is_refused_before_it_starts_with_what_would_fit(fres
     assert first.report()["private"]
     with pytest.raises(InputError, match="cannot be declared public"):
         public.declare(data_of(first))
+    with pytest.raises(InputError, match="stays private"):
+        public.check_heldout(Sequences(data_of(first)))
     with pytest.raises(InputError, match="would not be true"):
         account.change(data_of(first), budget=0.1)
     for looser in ({"budget": 2}, {"budget": 1.5, "budget_delta": 1e-3}):

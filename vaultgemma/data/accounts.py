@@ -6,36 +6,33 @@ a copy of a folder goes by its original for as long as that can be reached. priv
 
 import contextlib
 import functools
-import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from vaultgemma.data import public
-from vaultgemma.data.sequences import Preparation, Sequences, is_prepared, is_same_text, normal_path, read_manifest
-from vaultgemma.errors import InputError, check_range
+from vaultgemma.data.sequences import Preparation, Sequences, is_prepared, normal_path
+from vaultgemma.errors import InputError
 from vaultgemma.privacy import headroom, report
 from vaultgemma.privacy.account import Account, Item, OverBudgetError, damaged
-from vaultgemma.privacy.statement import format_delta, format_epsilon, total
+from vaultgemma.privacy.statement import format_delta, format_epsilon
 from vaultgemma.storage import files
 
-_log = logging.getLogger(__name__)
 FOLDER = "account"
 OPENED = "opened-account.json"  # In a folder whose manifest is older than its account, or was public.
 _OLDER = "The data is older than its account. Earlier runs are in it only if they were entered by name."
-_OUT_OF_REACH = "An account that this one shared was out of reach, so work that was entered there since may be missing."
+OUT_OF_REACH = "An account that this one shared was out of reach, so work that was entered there since may be missing."
 _READ_ONLY = "The account is kept apart from its read-only data. Work that named another place for it is not in it."
 _WAS_PUBLIC = "The data was declared public for a time, and nothing was entered while it was."
 _NOT_WRITTEN = "An account that this one shares cannot be written from here, and lacks what was entered here."
 _COPIED = "The data is a copy of a folder that is out of reach. Work on any other copy is not in its account."
-_REMADE = "The folder was lost and prepared again, so work on the earlier one is not in its account."
 Remake = Callable[[float], Sequence[Item]]  # The same work, planned for another ε.
 
 
 class Kept:
-    """The account that is kept for one prepared folder, and those that lead to it. Opening it changes nothing."""
+    """The account that is kept for one prepared folder, and those that lead to it. Opening it enters nothing."""
 
     def __init__(self, source: Preparation, elsewhere: Path | None = None, *, was_moved: bool = False) -> None:
         """`elsewhere` is the account that a run names. `was_moved` declares that no other copy will be used."""
@@ -78,12 +75,12 @@ class Kept:
         account = self.settle()
         with self._writing(account):
             account.enter(work, self._link)
-        if account is not self.own and self.own.id and _seems_writable(self.own.folder):
+        if account is not self.own and self.own.id and seems_writable(self.own.folder):
             with contextlib.suppress(OSError):  # A record for the day when the other account is out of reach.
                 self.own.change(lambda: self.own.missing_from(account) | {"gaps": []})
 
     def check_writable(self) -> None:
-        if not _seems_writable(self.account.folder):
+        if not seems_writable(self.account.folder):
             raise self._unwritable(self.account, "it is read-only")
 
     def _followed(self, first: Account) -> tuple[list[Account], Account]:
@@ -109,7 +106,7 @@ class Kept:
         if last.link and is_needed:
             raise damaged(Path(target["path"]), f"{last.folder} leads there, and does not find it")
         if last.link:
-            self.gaps.append(_OUT_OF_REACH)
+            self.gaps.append(OUT_OF_REACH)
         elif self._was_moved or (target["inode"] and target["inode"] == _inode(last.folder)):
             return
         elif is_needed:
@@ -226,50 +223,6 @@ def note_declared_public(source: Preparation) -> None:
     kept.own.change(lambda: {"gaps": [_WAS_PUBLIC]})
 
 
-class Terms(NamedTuple):
-    """What an owner asks of an account."""
-
-    budget: float | None = None
-    budget_delta: float | None = None
-    place: str | Path | None = None
-    replaces_lost: bool = False  # The folder is made again, of the units of one that is gone with its account.
-
-    def check(self, *, is_public: bool = False) -> None:
-        check_range("--budget", self.budget, at_least=1e-3, at_most=10**6)
-        check_range("--budget-delta", self.budget_delta, at_least=1e-15, at_most=1e-2)
-        if self.budget_delta is not None and self.budget is None:
-            raise InputError("--budget-delta is the δ of a cap, and there is none. Pass --budget too.")
-        if is_public and (self.budget is not None or self.place is not None):
-            raise InputError("Public data keeps no account. Leave out --public, or --budget and --account.")
-        if self.place is not None and not _seems_writable(place_of(self.place)):
-            raise InputError(f"The account in {self.place} cannot be written. Let this user write to it.")
-
-    @property
-    def cap(self) -> dict[str, float | None]:
-        return {"budget": self.budget, "budget_delta": self.budget_delta}
-
-
-def keep_to(folder: str | Path, terms: Terms, *, was_moved: bool = False) -> None:
-    """Cap or move the account of a folder that is prepared already. Guarantee: a cap is never raised."""
-    if (terms.budget, terms.place) == (None, None) and not was_moved:
-        return
-    kept = Kept(Sequences(folder).sources[0], place_of(terms.place) if terms.place else None, was_moved=was_moved)
-    now = kept.view()
-    if now.budget is not None and ((terms.budget or 0) > now.budget or (terms.budget_delta or 0) > now.delta):
-        raise InputError(
-            f"{folder} has a cap of ε = {now.budget:g} at δ = {format_delta(now.delta)}. A cap that is raised after "
-            "results were seen bounds nothing, so --budget and --budget-delta can only lower it."
-        )
-    if terms.budget not in (None, now.budget) and (spent := now.total.planned or 0) > (terms.budget or 0):
-        raise InputError(
-            f"{folder} has a total of ε = {format_epsilon(spent)} already, so a cap of {terms.budget:g} would not be "
-            "true. To allow no more work, give that total as --budget."
-        )
-    kept.check_writable()
-    kept.settle().change(lambda: terms.cap)
-    kept.enter([])
-
-
 def place_of(name: str | Path) -> Path:
     """The account that a user names: a prepared folder's, one that is kept apart, or an empty place for one."""
     path = files.stored_path(name)
@@ -298,55 +251,10 @@ def link(account: Account, kept_instead: Account, *, is_needed: bool) -> None:
 
     def change() -> dict[str, Any]:
         kept_instead.change(lambda: kept_instead.missing_from(account) | _home(kept_instead))
-        found = _link_to(kept_instead, (account.home or _place(account))["path"], is_needed=is_needed)
+        found = _link_to(kept_instead, (account.home or location(account))["path"], is_needed=is_needed)
         return {} if found == account.link else account.missing_from(kept_instead) | {"link": found}
 
     account.change(change)
-
-
-def open_new(folder: Path, out: Path, manifest: dict[str, Any], terms: Terms) -> None:
-    """Give `folder`, which is about to become `out`, its account: a shared one, if one is named or found beside it."""
-    manifest["budget"] = terms.budget  # In case the whole account is lost.
-    files.remove(folder / FOLDER)  # A stopped job may have left one.
-    if terms.replaces_lost and terms.budget is not None:
-        _log.warning("%s was lost with its account. Restore that, or run `vaultgemma account --recover`.", out)
-        return
-    files.make_folder(folder / FOLDER)
-    own, shared = Account(folder / FOLDER), terms.place
-    own.change(lambda: {"home": _place(own) | {"path": normal_path(out / FOLDER)}} | terms.cap)
-    own.change(lambda: {"gaps": [_REMADE] if terms.replaces_lost else []})
-    others = [] if shared is None else [last_of(Account(place_of(shared)))]
-    for sibling in _siblings(out, manifest):
-        if other := _to_share(sibling, own):
-            others.append(other)
-            _log.info("%s holds the same text, so the two share one account.", sibling.folder)
-    for other in others[1:]:
-        link(last_of(other), last_of(others[0]), is_needed=shared is not None)
-    if others:
-        link(own, others[0], is_needed=shared is not None)
-    if any(other.items for other in others):
-        _log.warning(total(report.of_account(own, manifest["id"]), "The shared account"))
-    if terms.budget is not None and own.budget != terms.budget:
-        _log.warning("That account has a cap of ε = %g already, and a cap is never raised.", own.budget)
-
-
-def _to_share(sibling: Preparation, own: Account) -> Account | None:
-    """Its account. If that cannot be shared and has no cap, `own` learns what it can of it."""
-    known = Account(own.folder)
-    try:
-        kept = Kept(sibling)
-        known = kept.view()
-        if is_writable(kept.account.folder):
-            return kept.settle()
-    except InputError as error:
-        _log.warning("%s", error)
-    if known.budget is not None or sibling.manifest.get("budget"):
-        raise InputError(
-            f"{sibling.folder} holds the same text and has a cap, but its account is lost or read-only, and so cannot "
-            "be shared. Mend that, and run the command again."
-        )
-    own.change(lambda: own.missing_from(known) | {"gaps": [*known.gaps, _OUT_OF_REACH]})
-    return None
 
 
 def last_of(account: Account) -> Account:
@@ -371,26 +279,7 @@ def at(place: dict[str, str]) -> Account:
     return account
 
 
-def _siblings(out: Path, manifest: dict[str, Any]) -> Iterator[Preparation]:
-    """The private folders beside `out` that hold its people, as far as that can be seen."""
-
-    def manifest_of(name: str) -> dict[str, Any] | None:
-        with contextlib.suppress(InputError, OSError, KeyError):
-            return read_manifest(out.parent / name)
-        return None
-
-    for name, theirs in files.read_each(manifest_of, sorted(set(files.entries(out.parent)) - {out.name})).items():
-        if theirs and "sources" not in theirs and _may_share_people(manifest, theirs):
-            source = Preparation(out.parent / name, theirs)
-            if not public.is_public(source):
-                yield source
-
-
-def _may_share_people(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
-    return is_same_text(ours, theirs)
-
-
-def _place(account: Account) -> dict[str, Any]:
+def location(account: Account) -> dict[str, Any]:
     return {"path": normal_path(account.folder), "inode": _inode(account.folder)}
 
 
@@ -401,7 +290,7 @@ def _inode(folder: Path) -> int | None:
 
 def _home(account: Account) -> dict[str, Any]:
     files.make_folder(account.folder)
-    return {} if account.home and not _original_of(account) else {"home": _place(account)}
+    return {} if account.home and not _original_of(account) else {"home": location(account)}
 
 
 def _original_of(account: Account) -> dict[str, Any] | None:
@@ -433,8 +322,9 @@ def _reach(account: Account, target: dict[str, Any]) -> Account | None:
 
 
 def is_writable(folder: Path) -> bool:
+    """In a bucket, this writes an empty object and removes it."""
     if not files.is_remote(folder):
-        return _seems_writable(folder)
+        return seems_writable(folder)
     try:
         files.write(trial := files.partial_name(folder / "trial"), b"", replace=False)
         files.remove(trial)
@@ -443,7 +333,7 @@ def is_writable(folder: Path) -> bool:
     return True
 
 
-def _seems_writable(folder: Path) -> bool:
+def seems_writable(folder: Path) -> bool:
     """A bucket tells only when it is written to."""
     if files.is_remote(folder):
         return True

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vaultgemma import config as configs
-from vaultgemma.data import accounts, reuse
+from vaultgemma.data import account_terms, reuse
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.filters.settings import FilterConfig
 from vaultgemma.data.public import declare
@@ -133,7 +133,7 @@ def prepare(
         public=public,
         has_weights=weights is not None,
     )
-    terms = accounts.Terms(budget, budget_delta, account)
+    terms = account_terms.Terms(budget, budget_delta, account)
     terms.check(is_public=public)
     tokenizer = _load_tokenizer(tokenizer)
     found = find_by_input(inputs, reading.split)
@@ -185,7 +185,7 @@ def prepare(
         if public:
             declare(job.out)
         else:
-            accounts.keep_to(job.out, terms)
+            account_terms.keep_to(job.out, terms)
         with contextlib.suppress(OSError):  # The folder may be read-only by now.
             remove_work(job)
         _log.info("%s already holds these records, prepared in this way. It is left as it is.", job.out)
@@ -196,7 +196,11 @@ def prepare(
 
 
 def _make(
-    jobs: list[Job], found_before: list[Job], pool: Callable[[Job], Workers], inputs: list[str], terms: accounts.Terms
+    jobs: list[Job],
+    found_before: list[Job],
+    pool: Callable[[Job], Workers],
+    inputs: list[str],
+    terms: account_terms.Terms,
 ) -> dict[Path, Prepared]:
     """The first job reads the inputs for all, and so ends last."""
     first, *others = jobs
@@ -210,7 +214,7 @@ def _make(
 
 
 def _run_stages(
-    workers: Workers, pieces: list[read.Piece], inputs: list[str], terms: accounts.Terms, found_before: list[Job]
+    workers: Workers, pieces: list[read.Piece], inputs: list[str], terms: account_terms.Terms, found_before: list[Job]
 ) -> Prepared:
     """Guarantee: it completes the other part of a split, if that was `found_before`, only from the same records."""
     job = workers.job
@@ -252,7 +256,7 @@ def _run_stages(
     card.write_card(job, inputs, shares, counts, manifest)
     reuse.note(job.result, manifest["id"], settings, records, counts)
     if not job.public:
-        accounts.open_new(job.result, job.out, manifest, terms)
+        account_terms.open_new(job.result, job.out, manifest, terms)
     write.seal(job, manifest)
     if job.public:
         declare(job.result)

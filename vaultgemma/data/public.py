@@ -61,11 +61,15 @@ def not_private(reasons: Sequence[str], sources: Sequence[Source]) -> list[str]:
 
 
 def check_declared(key: str, data: Sequences, reason: str) -> None:
-    if not is_declared(data):
-        raise InputError(
-            f"{key} ({data.folder}) is not declared public, and {reason}. If nothing in its text needs protection, "
-            f"prepare it with --public, or run: vaultgemma declare-public {data.folder}"
-        )
+    if is_declared(data):
+        return
+    fix = (
+        "If nothing in its text needs protection, prepare it with --public, or run: "
+        f"vaultgemma declare-public {data.folder}"
+    )
+    if any(source.manifest.get("budget") for source in data.sources):
+        fix = "It was prepared with --budget, and so stays private. Name other data, prepared with --public."
+    raise InputError(f"{key} ({data.folder}) is not declared public, and {reason}. {fix}")
 
 
 def check_still_declared(data: Sequences) -> None:

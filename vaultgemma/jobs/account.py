@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vaultgemma.data import accounts, public
+from vaultgemma.data import account_terms, accounts, public
 from vaultgemma.data.accounts import Kept
 from vaultgemma.data.sequences import Sequences, Source, normal_path
 from vaultgemma.errors import InputError
@@ -87,7 +87,7 @@ def change(
     recover: bool = False,
 ) -> DataReport:
     """Change a prepared folder's account, and return it. docs/budget.md explains each change."""
-    terms = accounts.Terms(budget, budget_delta, keep_in)
+    terms = account_terms.Terms(budget, budget_delta, keep_in)
     terms.check()
     if same_people and not enter:
         raise InputError("--same-people is about the runs that are entered. Pass --enter too.")
@@ -95,7 +95,7 @@ def change(
     older = [item for model in enter for item in _runs_behind(model, source, same_people)]
     if recover:
         _recover(source)
-    accounts.keep_to(data, terms, was_moved=moved)
+    account_terms.keep_to(data, terms, was_moved=moved)
     if older:
         Kept(source, accounts.place_within(keep_in, source)).enter(older)
     return read(data, keep_in)

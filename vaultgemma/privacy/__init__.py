@@ -22,7 +22,7 @@ first draw that is not charged, and to refuse other data or settings. A contract
 Unless train.clipping=vmap, some norms come from options/bookkeeping.py or fused.py. Documents and users are put into
 microbatches by options/by_size.py. Each has its own argument.
 
-The total over all runs on a data set rests on `account`, options/adaptive.py, data/accounts.py and train/budget.py.
+The total over all runs on a data set rests on `account`, options/adaptive.py, data/account*.py and train/budget.py.
 That a user's presence is protected rests on options/presence.py and data/stages/padding.py.
 Beside it, `settings` and `calibration` turn a request into a mechanism, `report`, `statement`, `federation` and
 `page` state the result, and each file in options/ changes one part of the core and has its own argument.
