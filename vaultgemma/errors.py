@@ -15,6 +15,7 @@ from collections.abc import Iterator
 ARGUMENTS = {
     "--allow-overlap": "allow_overlap=True",
     "--allow-private-tokenizer": "allow_private_tokenizer=True",
+    "--chat": "chat=True",
     "--delimiter": "reading.delimiter",
     "--disjoint-users": "disjoint_users=True",
     "--distributed": "join()",

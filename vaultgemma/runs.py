@@ -95,7 +95,8 @@ def load_tokenizer(name: str | Path) -> tokenizers.Tokenizer:
     is_file = not files.is_remote(path) and path.exists() and not path.is_dir()  # A pipe will do.
     if name == tokenizers.BYTES or is_file or _is_absent(name):
         return tokenizers.load(name)
-    found = _find(name)
+    is_alone = not files.is_remote(path) and (path / "tokenizer_config.json").is_file()  # Perhaps without its model.
+    found = Source(path) if is_alone and not RunFolder(name).ledger.exists() else _find(name)
     if isinstance(found, Source):
         return tokenizing.read(found)[0]
     return found.load_newest(

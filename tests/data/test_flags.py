@@ -51,6 +51,8 @@ CASES = {
     "--account": Case("apart"),
     "--validation": Case("0.5", set()),  # test_validation.py uses the two together.
     "--validation-out": Case("aside", set()),
+    "--chat": Case(None, set()),  # Bytes have no template. test_chat.py uses a model.
+    "--overflow": Case("truncate", beside="--prompt-end Ask:"),
     "--prompt-field": Case("body", RECORDS),
     "--prompt-end": Case("Ask:"),
     "--filter": Case("emails=false"),

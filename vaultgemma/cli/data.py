@@ -71,6 +71,16 @@ def prepare(
         list[str] | None, typer.Option(metavar=_FIELD, help="With --unit user: the field that holds a user's id.")
     ] = None,
     public: _Public = False,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Read conversations, and write them with the template of --tokenizer MODEL.")
+    ] = False,
+    overflow: Annotated[
+        str | None,
+        typer.Option(
+            metavar="truncate|drop",
+            help="Keep each example whole, and do this if it is too long. With --chat, truncate by default.",
+        ),
+    ] = None,
     prompt_field: Annotated[
         list[str] | None, typer.Option(metavar=_FIELD, help="A field that holds a prompt, or a part of one.")
     ] = None,
@@ -145,6 +155,8 @@ def prepare(
         out,
         sequence_length=seq_len,
         tokenizer=tokenizer,
+        chat=chat,
+        overflow=overflow,
         filters=_filter_config(no_filters, filter or []),
         unit=unit,
         fields=for_one,
@@ -175,6 +187,8 @@ def prepare(
         if counts:
             listed = ", ".join(f"{name} {count:,}" for name, count in counts.items())
             lines.append(f"{title}: {listed}.")
+    if prepared.truncated:
+        lines.append(f"Truncated: {prepared.truncated:,}.")
     if aside := prepared.validation:
         lines.append(f"Set {aside.units:,} {aside.unit}s ({aside.tokens:,} tokens) aside, in {validation_out}.")
     if declared_units or count_epsilon or public_count or (unit == "user" and not public):

@@ -127,7 +127,10 @@ def eval(
     ] = None,
     delta: Annotated[float | None, typer.Option(help="The δ for --epsilon. By default, as for a run.")] = None,
     account: Annotated[str | None, typer.Option(help="With --epsilon: where read-only data keeps its account.")] = None,
-    loss_on: Annotated[Literal["all", "completions"], typer.Option(help="Which tokens of --data count.")] = "all",
+    loss_on: Annotated[
+        Literal["all", "completions"],
+        typer.Option(help="Which tokens of --data count. In conversations, only the assistant's do."),
+    ] = "all",
     tasks: Annotated[str | None, typer.Option(help="Benchmarks, as A,B. vaultgemma is the published suite.")] = None,
     task_files: Annotated[str | None, typer.Option(help="A folder of TASK.jsonl files, so as not to download.")] = None,
     shots: Annotated[int | None, typer.Option(help="Examples before each question, in every task.")] = None,

@@ -136,9 +136,8 @@ def mix(
     manifest |= {key: earlier[key] for key in _KEPT_KEYS} if earlier else {}
     mixed = _summary(str(out), manifest, inputs, weights, parts)
     if manifest != earlier:
-        _write(
-            folder, manifest, inputs[0], _card(mixed, manifest, public.not_private(manifest["not_private"], sources))
-        )
+        card = _card(mixed, manifest, public.not_private(manifest["not_private"], sources))
+        _write(folder, manifest, _lead(inputs), card)
     return mixed
 
 
@@ -176,6 +175,23 @@ def _check_alike(inputs: list[Sequences]) -> None:
                     f"{first.folder} and {other.folder} differ in {flag} ({ours} and {theirs}), and a run has only "
                     "one. Prepare one of them again as the other was."
                 )
+        if first.tokenizer.eos_id != other.tokenizer.eos_id:
+            raise InputError(
+                f"{first.folder} ends its documents with the id {first.tokenizer.eos_id}, and {other.folder} with "
+                f"{other.tokenizer.eos_id}. Prepare both again, with the model itself as --tokenizer."
+            )
+    chats = [each for each in inputs if each.has_conversations]
+    for other in chats[1:]:
+        if other.tokenizer.profile.template != chats[0].tokenizer.profile.template:
+            raise InputError(
+                f"{chats[0].folder} and {other.folder} were written by different chat templates, and a model has only "
+                "one. Prepare one of them again as the other was."
+            )
+
+
+def _lead(inputs: list[Sequences]) -> Sequences:
+    """The input whose tokenizer the mix keeps: one that has the template of its conversations, if there are any."""
+    return max(inputs, key=lambda each: (each.has_conversations, bool(each.tokenizer.profile)))
 
 
 def _check_distinct(sources: list[Source]) -> None:
@@ -308,6 +324,7 @@ def _manifest(
         "units": thinning.units_in(stretches),
         "sequence_length": inputs[0].sequence_length,
         "tokenizer": inputs[0].tokenizer.identity,
+        "tokenizer_profile": _lead(inputs).tokenizer.profile.digest,
         "has_prompts": any(each.has_prompts for each in inputs),
         "sequences": int(stretches["sequences"]["count"].sum()),
         "fingerprint": files.digest({"parts": [[entry["fingerprint"], entry["stretches"]] for entry in entries]}),
@@ -316,6 +333,8 @@ def _manifest(
         "source_ids": [*dict.fromkeys(data_id for each in inputs for data_id in each.source_ids or [each.id])],
         "sources": entries,
     }
+    if any(each.has_conversations for each in inputs):
+        manifest["has_conversations"] = True
     if paddings := _paddings(private):
         manifest["paddings"] = paddings
     for name in inputs[0].text_digests:  # As if the sources had been prepared together.
@@ -349,7 +368,7 @@ def _entry(folder: Path, part: _Part) -> dict[str, Any]:
 def _earlier(folder: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
     """The manifest of this very mix, if `folder` holds it. Refuses a folder that holds anything else."""
     names = [folder.name] if folder.is_file() else files.entries(folder)
-    is_unfinished = files.is_remote(folder) and [name for name in names if not name.startswith("tokenizer.")] == [_CARD]
+    is_unfinished = files.is_remote(folder) and [name for name in names if not name.startswith("tokenizer")] == [_CARD]
     if not names or is_unfinished:
         files.check_can_create(folder, "--out")
         return None

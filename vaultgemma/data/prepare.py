@@ -12,6 +12,7 @@ from typing import Any
 
 from vaultgemma import config as configs
 from vaultgemma.data import account_terms, reuse
+from vaultgemma.data import chat as chats
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.filters.settings import FilterConfig
 from vaultgemma.data.public import declare
@@ -19,7 +20,7 @@ from vaultgemma.data.sequences import read_manifest
 from vaultgemma.data.sources import own_fields
 from vaultgemma.data.sources.inputs import Inputs, find_by_input, listed
 from vaultgemma.data.sources.record import ReadConfig
-from vaultgemma.data.stages import card, clean, deduplicate, group, padding, parts, read, write
+from vaultgemma.data.stages import card, clean, deduplicate, examples, group, padding, parts, read, write
 from vaultgemma.data.stages.job import Job, check_can_write, remove_work, split_key_in, working
 from vaultgemma.data.stages.workers import Workers
 from vaultgemma.data.tokenizer import Tokenizer
@@ -46,6 +47,7 @@ class Prepared:
     unit: str = "sequence"
     units: int = 0  # The true number, without blanks.
     empty_units: int = 0  # They are counted among the units.
+    truncated: int = 0  # The examples that were kept without their end.
     redactions: dict[str, int] = field(default_factory=dict)
     validation: "Prepared | None" = None  # The same for the units that were set aside.
 
@@ -58,6 +60,8 @@ def prepare(
     tokenizer: Tokenizer | str | Path,
     text_field: str | None = None,
     tokens_field: str | None = None,
+    chat: bool = False,
+    overflow: str | None = None,
     filters: bool | FilterConfig | Mapping[str, Any] = True,
     unit: str | None = None,
     user_field: str | None = None,
@@ -91,6 +95,9 @@ def prepare(
         tokenizer: A tokenizer, its file, the word "bytes", or a model: a run folder, a Hugging Face folder, a hub name.
         text_field: The field of each record that holds its text. By default it is "text".
         tokens_field: The field that holds a list of the tokenizer's ids, to read in place of a text.
+        chat: Each record is a conversation, to be written by the chat template of the model that is `tokenizer`.
+        overflow: "truncate" or "drop" an example that is longer than a sequence. Conversations are truncated by
+            default. Prompts with completions are packed like any text, unless this is given.
         filters: True for the default filters, False for none, or their settings as a `FilterConfig` or a dict.
         unit: What ε protects: "sequence", "document" or "user". Without it the unit is the sequence, and records
             with other fields than the text are refused unless they are `public`.
@@ -117,9 +124,11 @@ def prepare(
     signals.forbid_core_dumps()
     out, inputs = files.stored_path(out), listed(inputs)
     reading = ReadConfig.of(reading).with_fields(text_field=text_field, user_field=user_field)
+    reading = dataclasses.replace(reading, chat=True) if chat else reading
     reading, own = reading.with_fields(tokens_field=tokens_field), own_fields.numbered(fields, inputs)
     first = own_fields.configs(reading, own, len(inputs) or 1)[0]
     _check(len(inputs), sequence_length, unit, first.user_field, weights, workers)
+    overflow = _overflow(overflow, first)
     aside = None if validation_out is None else _resolved(files.stored_path(validation_out))
     check_request(validation, str(_resolved(out)), None if aside is None else str(aside))
     benchmarks = [decontaminate] if isinstance(decontaminate, str | Path) else decontaminate
@@ -136,6 +145,8 @@ def prepare(
     terms = account_terms.Terms(budget, budget_delta, account)
     terms.check(is_public=public)
     tokenizer = _load_tokenizer(tokenizer)
+    if reading.chat and chats.of(tokenizer).turn_end is None:
+        _log.warning("The chat template ends no answer with a token, so the model cannot learn where to stop.")
     found = find_by_input(inputs, reading.split)
     job = Job(
         out=_resolved(out),
@@ -154,6 +165,7 @@ def prepare(
         unit=unit or "sequence",
         only_text=unit is None and not public,
         sequence_length=sequence_length,
+        overflow=overflow,
         hiding=hiding,
     )
     jobs = parts.jobs_of(job, validation, aside)
@@ -235,10 +247,13 @@ def _run_stages(
     characters, task_bytes = sum(piece.characters for piece in pieces), read.task_bytes(job)
     copies = deduplicate.find_all(workers, [part["marks"] for part in cleaned], characters, task_bytes)
     dropped = _total([part["dropped"] for part in cleaned] + copies)
+    remarks = _total([part["remarks"] for part in cleaned])
     if not tokens:
-        raise _no_text(job, inputs, dropped)
+        raise _no_text(job, inputs, dropped, remarks)
 
     runs = group.group_all(workers, list(map(bool, copies)), documents, tokens, task_bytes)
+    truncated = sum(run.truncated for run in runs)
+    examples.warn(job, remarks, dropped, truncated)
 
     in_tokenizer = any(piece.in_tokenizer for piece in pieces) or any(part["in_tokenizer"] for part in cleaned)
     manifest = write.write_all(workers, runs, cleaned, in_tokenizer)
@@ -248,6 +263,7 @@ def _run_stages(
         dropped=dropped,
         redactions=_total([part["redactions"] for part in cleaned]),
         empty_units=sum(run.empty_units for run in runs),
+        truncated=truncated,
         units=manifest.get("stored_units", manifest["units"]),
         **{name: manifest[name] for name in ("unit", "sequences", "tokens", "fingerprint")},
     )
@@ -287,8 +303,28 @@ def _load_tokenizer(tokenizer: Tokenizer | str | Path) -> Tokenizer:
     return runs.load_tokenizer(tokenizer)
 
 
-def _no_text(job: Job, inputs: list[str], dropped: dict[str, int]) -> InputError:
+def _overflow(given: str | None, reading: ReadConfig) -> str | None:
+    if given is None:
+        return "truncate" if reading.chat else None
+    if given not in ("truncate", "drop"):
+        raise InputError(f"--overflow is {given}. Set it to truncate or drop.")
+    if not reading.has_prompts:
+        raise InputError("--overflow is for examples with a prompt. Add --chat or --prompt-field, or leave it out.")
+    return given
+
+
+def _no_text(job: Job, inputs: list[str], dropped: dict[str, int], remarks: dict[str, int]) -> InputError:
     reasons = ", ".join(f"{count:,} as {reason}" for reason, count in dropped.items())
+    if refusals := examples.refusals(remarks):
+        return InputError(
+            f"No conversation in {', '.join(inputs)} is left. {' '.join(refusals)} Change them to suit it, or use "
+            "another model."
+        )
+    if examples.OVERFLOW in dropped or examples.LONG_PROMPT in dropped:
+        return InputError(
+            f"No example in {', '.join(inputs)} that could be kept fits in {job.sequence_length:,} tokens. Dropped: "
+            f"{reasons}. Raise --seq-len."
+        )
     if clean.NO_PROMPT_END in dropped:
         return InputError(
             f"No text in {', '.join(inputs)} that could be kept holds the --prompt-end. Dropped: {reasons}. Correct "
@@ -300,7 +336,8 @@ def _no_text(job: Job, inputs: list[str], dropped: dict[str, int]) -> InputError
             f"Dropped: {reasons or 'nothing'}. Check the files and the filters, or change the share and remove the "
             "other part, if it was made."
         )
-    fix = f"Dropped: {reasons}. Check --text-field and the filters." if dropped else "Check the files."
+    suspect = "the assistant's turns" if job.reading.chat else "--text-field"
+    fix = f"Dropped: {reasons}. Check {suspect} and the filters." if dropped else "Check the files."
     return InputError(f"There is no text in {', '.join(inputs)}. {fix}")
 
 

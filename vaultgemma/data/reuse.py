@@ -50,6 +50,11 @@ def settings_of(job: Job) -> dict[str, Any]:
     for name, value in dataclasses.asdict(job.reading).items():
         flag = "--no-quotes" if name == "quotes" else f"--{name.replace('_', '-')}"
         settings[flag] = value
+    settings |= {  # None is what a folder from before these flags has.
+        "--chat": job.reading.chat or None,
+        "--overflow": job.overflow,
+        "chat template": job.tokenizer.profile.digest if job.reading.chat else None,
+    }
     return json.loads(json.dumps(settings, default=str))  # As they will be read back: a tuple becomes a list.
 
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vaultgemma.data import example
+from vaultgemma.data import example, tokenizer_profile
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data.example import Example
 from vaultgemma.data.shards import ChangedError, Readers, Shards
@@ -24,7 +24,7 @@ from vaultgemma.runtime import signals
 from vaultgemma.storage import files
 
 NO_SEQUENCE = -1  # In place of a sequence's index, it reads as a row of padding.
-VERSION = 6
+VERSION = 7
 MANIFEST = "manifest.json"
 SPAN = np.dtype([("first", "<i8"), ("count", "<i8")])  # A unit's sequences.
 STRETCH = np.dtype([("units", SPAN), ("sequences", SPAN)])  # In its source's own numbering.
@@ -111,7 +111,7 @@ class Sequences:
     """A prepared folder or a mix, for random reads. Only ids, assumptions and the number of units may leave it."""
 
     def __init__(self, folder: str | Path, *, completions_only: bool = False) -> None:
-        """With `completions_only`, the loss masks of the examples leave out their prompts."""
+        """With `completions_only`, the examples' loss masks leave out their prompts, as a conversation's always do."""
         signals.forbid_core_dumps()
         self._completions_only = completions_only
         self.folder = files.stored_path(folder)
@@ -131,7 +131,13 @@ class Sequences:
         self.text_digests: dict[str, str] = {name: manifest[name] for name in _DIGESTS}
         self.not_private: list[str] = manifest["not_private"]  # Why no run on this data can have a guarantee.
         self.has_prompts: bool = manifest.get("has_prompts", False)
+        self.has_conversations: bool = manifest.get("has_conversations", False)
         self.tokenizer = tokenizers.load_saved(self.folder, manifest["tokenizer"])
+        if manifest.get("tokenizer_profile") not in (None, self.tokenizer.profile.digest):
+            raise InputError(
+                f"{self.folder / tokenizer_profile.FILE_NAME} is missing or has changed. Copy it from a folder that "
+                "was prepared with the same --tokenizer."
+            )
         self._count: int = manifest["sequences"]
         self.is_split = False  # Whether each host can read only the ranges that it has copied, which are `held`.
         self.held: dict[Kind, range] = {"units": range(self.units), "sequences": range(self._count)}

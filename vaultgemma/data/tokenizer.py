@@ -15,12 +15,13 @@ import numpy as np
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
-from vaultgemma.data import tokenizer_json
+from vaultgemma.data import tokenizer_json, tokenizer_profile
 from vaultgemma.data.provenance import Provenance, Recorder
 from vaultgemma.data.sources.inputs import Inputs
 from vaultgemma.data.sources.reading import documents, sources_for
 from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.data.tokenizer_json import JsonTokenizer
+from vaultgemma.data.tokenizer_profile import Profile
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.storage import files
 
@@ -39,6 +40,7 @@ class ByteTokenizer:
 
     identity = BYTES
     eos_id, bos_id, vocab_size = 1, 2, 260
+    profile = Profile()
 
     def encode(self, text: str) -> list[int]:
         return np.add(np.frombuffer(text.encode(), np.uint8), 4, dtype=np.uint16).tolist()
@@ -52,14 +54,18 @@ class ByteTokenizer:
     def save_in(self, folder: Path) -> None:
         """There is nothing to save."""
 
+    def with_profile(self, profile: Profile) -> "ByteTokenizer":
+        """No model has more to say about bytes."""
+        return self
+
 
 class PieceTokenizer:
     """A SentencePiece model, from the content of its file."""
 
-    def __init__(self, model: bytes) -> None:
+    def __init__(self, model: bytes, profile: Profile | None = None) -> None:
         if not model:
             raise ValueError("SentencePiece would take an empty model for none.")
-        self._model = model
+        self._model, self.profile = model, profile or Profile()
         self._pieces = pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
         self._space_mark = [pieces.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         self._has_bytes = all(map(pieces.is_byte, self._space_mark))
@@ -69,7 +75,7 @@ class PieceTokenizer:
         self.vocab_size: int = max(len(pieces), self.eos_id + 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PieceTokenizer, (self._model,)
+        return PieceTokenizer, (self._model, self.profile)
 
     def encode(self, text: str) -> list[int]:
         # SentencePiece writes a space as U+2581, so a real U+2581 would come back as a space.
@@ -94,6 +100,10 @@ class PieceTokenizer:
 
     def save_in(self, folder: Path) -> None:
         files.write(folder / FILE_NAME, self._model, replace=True)
+        self.profile.save_in(folder)
+
+    def with_profile(self, profile: Profile) -> "PieceTokenizer":
+        return PieceTokenizer(self._model, profile)
 
     def parsed(self) -> Any:
         """The file's content, as SentencePiece's protocol buffer."""
@@ -132,6 +142,8 @@ def load(name: str | Path) -> Tokenizer:
     fix = "Give a SentencePiece .model file, a tokenizer.json, or the word bytes."
     try:
         tokenizer = of_content(Path(name).expanduser().read_bytes())
+        if isinstance(tokenizer, JsonTokenizer):
+            tokenizer = tokenizer.with_an_end()
         lossless = is_lossless(tokenizer)
     except OSError as error:
         raise InputError(f"The tokenizer {name} cannot be read: {error.strerror}. {fix}") from None
@@ -158,7 +170,7 @@ def load_saved(folder: Path, identity: str) -> Tokenizer:
     paths = [folder / FILE_NAME, folder / tokenizer_json.FILE_NAME]
     for path in paths:
         if path.is_file() and hashlib.sha256(content := path.read_bytes()).hexdigest() == identity:
-            return of_content(content)
+            return of_content(content, tokenizer_profile.saved_in(folder))
     raise InputError(
         f"{paths[0]} (or {tokenizer_json.FILE_NAME}) is missing or has changed. "
         "Copy the tokenizer that prepared the data to that path."
@@ -256,8 +268,8 @@ def _training_text(inputs: Inputs, reading: ReadConfig) -> tuple[list[str], list
     return lines, recorder.notes()
 
 
-def of_content(content: bytes) -> Tokenizer:
-    return JsonTokenizer(content) if _JSON_START.match(content) else PieceTokenizer(content)
+def of_content(content: bytes, profile: Profile | None = None) -> Tokenizer:
+    return JsonTokenizer(content, profile) if _JSON_START.match(content) else PieceTokenizer(content, profile)
 
 
 def _parsed(model: bytes) -> Any:

@@ -194,7 +194,7 @@ def _first_excerpts(rows: Example, prompt: int, continuation: int, eos_id: int) 
         return np.lib.stride_tricks.sliding_window_view(array, length, axis=1)
 
     length = prompt + continuation
-    leaves_its_document = windows(rows.is_padding | (rows.tokens == eos_id), length).any(-1)
+    leaves_its_document = windows(rows.is_padding | ((rows.tokens == eos_id) & ~rows.is_conversation), length).any(-1)
     is_scored = windows(rows.loss_mask[:, prompt:], continuation).all(-1)
     fits = np.asarray(is_scored & ~leaves_its_document)  # For each row and each place to start.
     having = np.flatnonzero(fits.any(1))

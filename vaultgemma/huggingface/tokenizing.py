@@ -10,7 +10,7 @@ from vaultgemma.data import tokenizer_json
 from vaultgemma.data.tokenizer import ByteTokenizer, PieceTokenizer, Tokenizer
 from vaultgemma.data.tokenizer_json import JsonTokenizer
 from vaultgemma.errors import InputError
-from vaultgemma.huggingface import conversion
+from vaultgemma.huggingface import conversion, profile
 from vaultgemma.huggingface.source import OUR_KEY, Source, write_json
 from vaultgemma.model.pretrained import Model
 from vaultgemma.storage import files
@@ -30,10 +30,10 @@ def read(source: Source) -> tuple[Tokenizer, list[int]]:
         raise source.lacks(f"tokenizer ({' or '.join(_FILES)})", "Save the model's own there with its save_pretrained.")
     tokenizer = _load(source, name)
     if isinstance(tokenizer, JsonTokenizer):
-        return _original(source, tokenizer) or tokenizer, tokenizer.prefix()
-    settings = source.record(_SETTINGS) or {}
-    prefix = [tokenizer.bos_id] if settings.get("add_bos_token") else []
-    return tokenizer, prefix
+        tokenizer, prefix = _original(source, tokenizer) or tokenizer, tokenizer.prefix()
+    else:
+        prefix = [tokenizer.bos_id] if (source.record(_SETTINGS) or {}).get("add_bos_token") else []
+    return tokenizer.with_profile(profile.read(source, tokenizer)), prefix
 
 
 def _load(source: Source, name: str) -> Tokenizer:

@@ -243,13 +243,18 @@ def _predicting(model: Decoder, example: Example) -> Float[Array, "T D"]:
     def one_later(array: Array, first: int) -> Array:
         return jnp.concatenate([jnp.full((*array.shape[:-1], 1), first), array[..., :-1]], axis=-1)
 
-    inputs = one_later(example.tokens, config.bos_id)
-    if not config.document_masking:
-        return model(inputs)[0]
-    # Each document follows a start token, as a prompt does, and not the end of the one before. Positions need not
-    # restart, since the rotary embedding sees only their differences.
-    begins = example.segments != one_later(example.segments, 0)
-    return model(jnp.where(begins, config.bos_id, inputs), segments=example.segments)[0]
+    inputs, segments = one_later(example.tokens, config.bos_id), None
+    if config.document_masking:
+        # Each document follows a start token, as a prompt does, and not the end of the one before. Positions need not
+        # restart, since the rotary embedding sees only their differences.
+        segments = example.segments
+        inputs = jnp.where(segments != one_later(segments, 0), config.bos_id, inputs)
+    # A conversation is read as its template wrote it. A start token before it would be one that no chat program sends.
+    is_conversation = jnp.broadcast_to(example.is_conversation, inputs.shape)
+    hidden = model(jnp.where(is_conversation, example.tokens, inputs), segments=segments)[0]
+    rows = hidden.reshape(*inputs.shape, -1)
+    later = jnp.concatenate([jnp.zeros_like(rows[..., :1, :]), rows[..., :-1, :]], axis=-2)
+    return jnp.where(is_conversation[..., None], later, rows).reshape(hidden.shape)
 
 
 def unit_loss(config: ModelConfig, weights: Weights, example: Example) -> Float32[Array, ""]:

@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import logging
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
 
 from vaultgemma import hosts, runs
-from vaultgemma.data import public
+from vaultgemma.data import public, tokenizer_profile
 from vaultgemma.data.sequences import Sequences
+from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.errors import InputError
 from vaultgemma.model import decoder
 from vaultgemma.model.pretrained import Model
@@ -45,7 +47,7 @@ def find(config: RunConfig, begun: Ledger | None, data: Sequences, heldout: Sequ
             source=settings.init_from,
             weights_digest=digests.sha256(model.weights),
             model=model.config.inherited(),
-            stop_ids=list(model.stop_ids),
+            stop_ids=[end for end in (*model.stop_ids, model.tokenizer.eos_id) if end != data.tokenizer.eos_id],
             lineage=model.lineage,
             earlier_data=settings.earlier_data,
         )
@@ -62,6 +64,15 @@ def weights(origin: Origin, settings: TrainConfig, mesh: Mesh) -> decoder.Weight
     model = hosts.together(lambda: origin.model or _read_again(start, settings))
     placements = sharding.shardings(model.weights, decoder.declarations(model.config), mesh)
     return {name: sharding.placed(np.asarray(weight), placements[name]) for name, weight in model.weights.items()}
+
+
+def tokenizer_of(origin: Origin, data: Sequences, folder: Path) -> Tokenizer:
+    """The run's. It is the data's, with the starting model's chat template where the data has none."""
+    own = data.tokenizer
+    if origin.start is None or own.profile.template:
+        return own
+    inherited = origin.model.tokenizer.profile if origin.model else tokenizer_profile.saved_in(folder)
+    return own.with_profile(dataclasses.replace(inherited, eos_id=own.profile.eos_id)) if inherited.template else own
 
 
 def _check_same(start: Start | None, settings: TrainConfig) -> None:

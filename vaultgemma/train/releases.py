@@ -44,7 +44,7 @@ def begin(run: Run, state: State) -> Paid:
         if run.draws:
             steering.note_changes(run.config, run.folder, step, run.draws.start)
             files.write(run.folder.config, configs.dump(run.config).encode(), replace=True)
-        run.data.tokenizer.save_in(run.folder.path)
+        run.tokenizer.save_in(run.folder.path)
         return run.folder.write_report(run.ledger).as_dict()
 
     is_new, step = hosts.on_leader(lambda: not run.folder.saved()), int(state.step)

@@ -14,6 +14,7 @@ from vaultgemma.checkpoints import about
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import cache
 from vaultgemma.data.sequences import Sequences
+from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.model import decoder
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.privacy.mechanism import Mechanism
@@ -32,7 +33,7 @@ from vaultgemma.train import (
 )
 from vaultgemma.train import mesh as meshes
 from vaultgemma.train.metrics import MetricsLog
-from vaultgemma.train.origin import Origin
+from vaultgemma.train.origin import Origin, tokenizer_of
 from vaultgemma.train.preflight import Options
 from vaultgemma.train.progress import Progress, peak_speed
 from vaultgemma.train.settings import ResolvedConfig, RunConfig
@@ -53,6 +54,7 @@ class Run:
     entry: budget.Entry | None  # In the accounts of its data. Only the leader has it.
     origin: Origin
     data: Sequences
+    tokenizer: Tokenizer
     heldout: Sequences | None
     heldout_sets: dict[str, Sequences]
     public: public_text.PublicPart | None
@@ -129,6 +131,7 @@ def open_run(asked: RunConfig, options: Options, held: contextlib.ExitStack) -> 
         entry=entry,
         origin=Origin(found.origin.start),
         data=data,
+        tokenizer=hosts.together(lambda: tokenizer_of(found.origin, data, folder.path)),
         heldout=heldout if found.is_scored else None,
         heldout_sets=found.heldout_sets,
         public=found.public,

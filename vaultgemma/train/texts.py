@@ -22,6 +22,8 @@ def open_data(config: DataConfig, *, completions_only: bool = False) -> tuple[Se
         raise InputError("data.train is not set. Pass data.train=FOLDER, with a folder made by `vaultgemma prepare`.")
     train = _open("data.train", config.train, completions_only)
     public.check_still_declared(train)
+    if train.has_conversations and not completions_only:
+        _log.info("In conversations the loss is on the assistant's turns alone, for any train.loss_on.")
     if completions_only and train.has_prompts:
         for source in train.sources:
             if not source.manifest.get("has_prompts"):

@@ -36,6 +36,15 @@ class Filters:
             return Verdict(text="", dropped="classifier")
         return Verdict(text=text, redactions=redactions)
 
+    def apply_to_parts(self, parts: list[str]) -> tuple[Verdict, list[str]]:
+        """The verdict on a conversation's messages together, and each of them redacted."""
+        if reason := self._reason_to_drop("\n".join(parts), self._config):
+            return Verdict(text="", dropped=reason), []
+        parts, redactions = self._redactor.redact_parts(parts)
+        if self._is_classified(text := "\n".join(parts)):
+            return Verdict(text="", dropped="classifier"), []
+        return Verdict(text=text, redactions=redactions), parts
+
     def judge_decoded(self, text: str) -> str | None:
         """The reason to drop the ids that spell this text, from the rules that `needing_text` does not list."""
         if reason := self._reason_to_drop(text, self._for_decoded):

@@ -21,7 +21,7 @@ def read(source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
             if isinstance(record, Mapping):
                 yield fields.cells(record, f"record {number}", config)
             else:
-                words = f'not a dict. Give each record as {{"{config.text_field}": "..."}}.'
+                words = f'not a dict. Give each record as {{"{config.document_field}": "..."}}.'
                 yield Fault(f"record {number}", "not_an_object", words)
 
 

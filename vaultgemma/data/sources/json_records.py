@@ -64,9 +64,10 @@ def read(source: Source, config: ReadConfig) -> Iterator[Cells | Fault]:
 
 def _lists(wrapper: Any, config: ReadConfig, depth: int = 1) -> Iterator[tuple[dict[str, Any], list[Any]]]:
     """Each list of records inside an object, with the fields around it."""
+    names = config.telling_fields
     for key, inner in wrapper.items():
         found: Iterable[tuple[dict[str, Any], list[Any]]] = []
-        if isinstance(inner, list) and any(fields.path_to(record, config.document_field) for record in inner):
+        if isinstance(inner, list) and any(fields.path_to(*pair) for pair in itertools.product(inner, names)):
             found = [({}, inner)]
         elif isinstance(inner, dict) and depth < _WRAPPER_DEPTH:
             found = _lists(inner, config, depth + 1)

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from vaultgemma.data.sources import fields
 from vaultgemma.data.sources.inputs import Source
-from vaultgemma.data.sources.record import ABSENT, MASK_FIELD, Cells, Fault, ReadConfig, too_long
+from vaultgemma.data.sources.record import ABSENT, Cells, Fault, ReadConfig, too_long
 from vaultgemma.errors import InputError
 from vaultgemma.storage import files
 from vaultgemma.storage.text import is_packed, open_bytes
@@ -146,11 +146,13 @@ def _path(schema: pa.Schema, wanted: str, source: Source, config: ReadConfig) ->
     fields.position(schema.names, wanted)  # Refuses a repeated name, which the tree would hide.
     kind: Any = _tree(schema)
     if (path := fields.path_to(kind, wanted)) is None:
-        if fields.value(source.folder_fields, wanted) is not ABSENT or (wanted == MASK_FIELD and config.tokens_field):
+        if fields.value(source.folder_fields, wanted) is not ABSENT or config.is_optional(wanted):
             return None
         raise InputError(f"{source}: {fields.missing(wanted, config, kind)}")
     for name in path:
         kind = kind[name]
+    if config.chat and wanted != config.user_field:
+        return path  # Each value is checked, as in JSON.
     if wanted in config.list_fields:
         if not (isinstance(kind, _LISTS) and pa.types.is_integer(kind.value_type)):
             raise InputError(
@@ -204,7 +206,7 @@ def _values(batch: pa.RecordBatch, path: list[str]) -> Any:
         is_view = column.type.value_type == pa.string_view()
         dictionary = column.dictionary.cast(pa.large_string()) if is_view else column.dictionary
         column = dictionary.take(column.indices)
-    if isinstance(column.type, _LISTS):
+    if isinstance(column.type, _LISTS) and pa.types.is_integer(column.type.value_type):
         return column.to_numpy(zero_copy_only=False)  # An array for each row.
     if column.type in (pa.float16(), pa.float32()):
         return column.to_numpy(zero_copy_only=False)  # As Python floats, rounded ids would look exact.

@@ -9,7 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from vaultgemma.data.sources import fields, ids, in_memory, json_records, megatron, plain_text, tables, tfds, users
+from vaultgemma.data.sources import (
+    conversations,
+    fields,
+    ids,
+    in_memory,
+    json_records,
+    megatron,
+    plain_text,
+    tables,
+    tfds,
+    users,
+)
 from vaultgemma.data.sources.ids import Vocabulary
 from vaultgemma.data.sources.inputs import Inputs, Source, find_by_input
 from vaultgemma.data.sources.record import ABSENT, Broken, Cells, Fault, ReadConfig, Record, too_long
@@ -100,6 +111,8 @@ def records(
     Guarantee: with a user field, every Record has its owner's id; `skip_broken` never excuses a missing one.
     """
     is_empty, checked_fields = True, None
+    if config.chat:
+        _check_holds_conversations(source, config)
     if not is_tokenized(source, config):
         config, vocabulary = dataclasses.replace(config, tokens_field=None), None
     elif vocabulary is None:
@@ -113,11 +126,13 @@ def records(
                 if isinstance(found, Fault):
                     yield _skipped(found, None, source, config)
                     continue
-                if only_text and found.text is not ABSENT and found.fields is not checked_fields:
+                if only_text and found.fields is not checked_fields and _is_a_record(found, config):
                     _check_only_text(found, source, config)
                     checked_fields = found.fields  # The rows of a table share theirs.
                 user = _user(found, source, config)
-                if vocabulary is None:
+                if config.chat:
+                    record = conversations.record(found, user, config)
+                elif vocabulary is None:
                     record = _record(found, user, config)
                 else:
                     own = ids.of(found, source, config, vocabulary)
@@ -171,16 +186,33 @@ def _skipped(fault: Fault, user: str | None, source: Source, config: ReadConfig)
     return Broken(fault.reason, user)
 
 
+def _check_holds_conversations(source: Source, config: ReadConfig) -> None:
+    if source.format in _HOLD_LISTS or (tables.is_table(source, config) and not config.finds_chat_fields):
+        return
+    raise InputError(
+        f"--chat reads JSON and Parquet, and {source} is neither. For a table, name the columns: the user's with "
+        "--prompt-field and the assistant's with --text-field."
+    )
+
+
+def _is_a_record(cells: Cells, config: ReadConfig) -> bool:
+    """If not, that is the fault to report."""
+    if config.finds_chat_fields:
+        return any(fields.path_to(cells.fields, name) for name in config.telling_fields)
+    return cells.text is not ABSENT
+
+
 def _check_only_text(cells: Cells, source: Source, config: ReadConfig) -> None:
     if not (others := fields.others(cells.fields, config)):
         return
+    alone = "each conversation alone" if config.chat else "runs of --seq-len tokens"
     listed = [repr(name) for name in others if len(name) <= _LONGEST_LISTED][:_MOST_LISTED]  # A longer one may be text.
     if len(listed) < len(others):
         listed.append(f"{len(others) - len(listed):,} not shown")
     raise InputError(
         f"{source}, {cells.place}: the record has other fields ({', '.join(listed)}), so choose what ε protects. "
         "If one says whose the record is, pass --unit user --user-field NAME. If no person has two records, pass "
-        "--unit document. --unit sequence protects only runs of --seq-len tokens. For public text, pass --public."
+        f"--unit document. --unit sequence protects only {alone}. For public text, pass --public."
     )
 
 

@@ -11,6 +11,13 @@ ABSENT = object()
 _CHARS_PER_PART = 16
 MASK_FIELD = "attention_mask"  # Beside ids, it is 0 at their padding.
 FIELD_SETTINGS = ("text_field", "tokens_field", "user_field", "prompt_field")  # Each input can have its own.
+MESSAGES = ("messages", "conversations", "conversation")
+QUESTIONS, ANSWERS = ("instruction", "prompt"), ("completion", "output", "response")
+# With `chat`, each of these is read if a record has it. Those of the last line are read to be refused.
+CHAT_FIELDS = (
+    *(*MESSAGES[1:], *QUESTIONS, *ANSWERS, "input", "context", "history", "system", "system_prompt"),
+    *("tools", "functions", "image", "images", "audio", "video"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +36,12 @@ class ReadConfig:
     max_record_chars: int = 64_000_000
     prompt_field: str | Sequence[str] | None = None  # Their values, one to a line, and `prompt_end` precede the text.
     prompt_end: str | None = None  # After the field, a line break by default. Without one, it is sought in the text.
+    chat: bool = False  # Each record is a conversation.
 
     def __post_init__(self) -> None:
+        if self.chat and (self.tokens_field is not None or self.prompt_end is not None):
+            flag = "--prompt-end" if self.tokens_field is None else "--tokens-field"
+            raise InputError(f"{flag} does not apply to --chat, where the template writes the messages. Leave one out.")
         for flag, name in self.fields:
             if name == "" or not isinstance(name, str | None):
                 raise InputError(f"{flag} is empty, or is not one name. Give the name of a field.")
@@ -77,11 +88,29 @@ class ReadConfig:
         if self.tokens_field is not None:
             return [("--tokens-field", self.tokens_field), ("--user-field", self.user_field), ("", MASK_FIELD)]
         prompts = [("--prompt-field", name) for name in self.prompt_fields]
-        return [("--text-field", self.text_field), ("--user-field", self.user_field), *prompts]
+        optional = [("", name) for name in CHAT_FIELDS if self.chat]
+        return [("--text-field", self.document_field), ("--user-field", self.user_field), *prompts, *optional]
 
     @property
     def document_field(self) -> str:
-        return self.tokens_field or self.text_field
+        return MESSAGES[0] if self.finds_chat_fields else self.tokens_field or self.text_field
+
+    @property
+    def finds_chat_fields(self) -> bool:
+        """Whether a conversation's fields are known by their usual names, since no flag names them."""
+        return self.chat and self.text_field == ReadConfig.text_field and not self.prompt_fields
+
+    @property
+    def telling_fields(self) -> tuple[str, ...]:
+        """What has one of these is a record."""
+        return (*MESSAGES, *ANSWERS) if self.finds_chat_fields else (self.document_field,)
+
+    def is_optional(self, field: str) -> bool:
+        if field == self.user_field:
+            return False
+        if field == self.document_field:
+            return self.finds_chat_fields
+        return ("", field) in self.fields and field not in self.prompt_fields
 
     @property
     def list_fields(self) -> tuple[str, ...]:
@@ -89,11 +118,11 @@ class ReadConfig:
 
     @property
     def has_prompts(self) -> bool:
-        return bool(self.prompt_fields) or self.prompt_end is not None
+        return bool(self.prompt_fields) or self.prompt_end is not None or self.chat
 
     @property
     def seeks_prompt_end(self) -> bool:
-        return self.has_prompts and not self.prompt_fields
+        return self.prompt_end is not None and not self.prompt_fields
 
     @property
     def max_record_parts(self) -> int:
@@ -110,7 +139,7 @@ class ReadConfig:
 
 
 class Record(NamedTuple):
-    text: str
+    text: str  # Of a conversation, its messages as JSON.
     user: str | None = None
     prompt_length: int = 0  # The characters of the text that are its prompt.
     ids: Any = None  # An array, if the record is already tokenized. The text is then empty.

@@ -216,7 +216,7 @@ def _column(header: _Header, wanted: str | None, source: Source, config: ReadCon
     if wanted is None:
         return None
     index = fields.position(header.names, wanted)
-    if index is None and fields.value(source.folder_fields, wanted) is ABSENT:
+    if index is None and fields.value(source.folder_fields, wanted) is ABSENT and not config.is_optional(wanted):
         fault = plain_text.encoding_fault("".join(header.names), header.line, config)
         raise (fault or Fault(f"line {header.line}", "no_field", fields.missing(wanted, config))).error(source)
     return index

@@ -19,6 +19,7 @@ def write_card(
     settings = {
         "tokenizer": job.tokenizer.identity,
         "sequence_length": job.sequence_length,
+        "overflow": job.overflow,
         "decontaminate": ", ".join(map(str, job.benchmarks)) or None,
         "validation": f"{job.split.share:g}, and this is the {job.split.part} part" if job.split else None,
         **dataclasses.asdict(job.reading),
@@ -37,6 +38,7 @@ def write_card(
         *(f"**A run that trains on this data is not private.** {reason}" for reason in manifest["not_private"]),
         _table("Inputs", ("Input", "Files", "Weight", "Share kept by mixing"), _input_rows(job, inputs, shares)),
         *_filters_not_run(job),
+        *_whole_examples(job),
         _table("Counts", ("What", "Count"), totals),
         _table("Dropped documents", ("Reason", "Count"), list(counts["dropped"].items())),
         _table("Redactions", ("Kind", "Count"), list(counts["redactions"].items())),
@@ -61,6 +63,15 @@ def _filters_not_run(job: Job) -> list[str]:
         f"{job.tokenized:,} of the {len(job.sources):,} files held ids, which were not redacted. {outcome} Any other "
         "filter, and deduplication, read the text that the ids spell.",
     ]
+
+
+def _whole_examples(job: Job) -> list[str]:
+    if not job.overflow:
+        return []
+    words = "Each sequence holds one example, from its start. One that was too long is counted as truncated or dropped."
+    if job.reading.chat:
+        words += " Each is a conversation in the model's chat template, and only the assistant's turns are scored."
+    return ["## Examples", words]
 
 
 def _input_rows(job: Job, inputs: list[str], shares: list[float]) -> list[tuple[str, int, str, str]]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vaultgemma.data import passages
-from vaultgemma.data.stages import deduplicate, read
+from vaultgemma.data.stages import deduplicate, examples, read
 from vaultgemma.data.stages.job import Job
 from vaultgemma.storage import files
 
@@ -23,6 +23,7 @@ class Kept(NamedTuple):
     prompt: str = ""
     ids: np.ndarray | None = None
     redactions: Mapping[str, int] = {}
+    fitted: np.ndarray | None = None  # The tokens of an example that is kept whole.
 
 
 def clean(job: Job, number: int, name: str, share: float, coins: str, in_all: int) -> dict[str, Any]:
@@ -37,12 +38,14 @@ def clean(job: Job, number: int, name: str, share: float, coins: str, in_all: in
     documents = read.documents_of(job, name)
     texts = [read.text_of(job, document) for document in documents]
     split, is_own = job.split, [True] * len(documents)
-    if split and not split.cuts_documents(job.unit, in_all):
+    cuts_documents = split is not None and job.packs and split.cuts_documents(job.unit, in_all)
+    if split and not cuts_documents:
         is_own = [split.takes(job.unit, document.key, text) for document, text in zip(documents, texts, strict=True)]
     noted = _note_as_read(job, number, documents, texts, is_own)
 
     dropped: collections.Counter[str] = collections.Counter()
     redactions: collections.Counter[str] = collections.Counter()
+    remarks: collections.Counter[str] = collections.Counter()
     keys: list[int] = []  # For each row.
     kept: dict[int, Kept] = {}  # By row.
     chosen = 0  # By mixing: characters where the sequence is the unit, and otherwise documents.
@@ -59,7 +62,7 @@ def clean(job: Job, number: int, name: str, share: float, coins: str, in_all: in
             continue
         if document.broken:
             dropped[f"broken_{document.broken}"] += 1
-        elif isinstance(found := _filtered(job, document, text), str):
+        elif isinstance(found := _kept(job, document, text, remarks), str):
             dropped[found] += 1
         elif found.text or job.unit == "sequence":  # A blanked unit must add nothing, not even the end of a text.
             if found.redactions:
@@ -73,8 +76,11 @@ def clean(job: Job, number: int, name: str, share: float, coins: str, in_all: in
             dropped[deduplicate.EXACT] += 1
             del kept[row]
 
-    encoded = [_tokens(job, found) for found in kept.values()]
-    if split and split.cuts_documents(job.unit, in_all):
+    if not job.reading.chat:
+        written = [found.text for found in kept.values() if found.ids is None]
+        remarks[examples.TYPED_MARKERS] = examples.rendered_by_hand(job, written)
+    encoded = [_tokens(job, found) if found.fitted is None else found.fitted for found in kept.values()]
+    if split and cuts_documents:
         ends = np.cumsum([0, *map(len, encoded)])
         taken = np.split(split.takes_tokens(number, int(ends[-1]), job.sequence_length), ends[1:])
         encoded = [tokens[mask] for tokens, mask in zip(encoded, taken, strict=False)]
@@ -84,11 +90,26 @@ def clean(job: Job, number: int, name: str, share: float, coins: str, in_all: in
     job.store("tokens", number, np.concatenate([np.zeros(0, job.dtype), *encoded]))
     job.store("documents", number, table)
     counts = {"documents": len(keys), "tokens": sum(map(len, encoded)), "marks": marks.store(number), "chosen": chosen}
-    return counts | noted | {"dropped": dropped, "redactions": redactions}
+    return counts | noted | {"dropped": dropped, "redactions": redactions, "remarks": remarks}
+
+
+def _kept(job: Job, document: read.Document, text: str, remarks: collections.Counter[str]) -> Kept | str:
+    """What is kept of the document, or the reason to drop it."""
+    if job.reading.chat:
+        chat = examples.conversation(job, document.text)
+        remarks.update([chat.remark] if chat.remark else [])
+        if chat.dropped:
+            return chat.dropped
+        kept, stored = Kept(chat.prompt + chat.rest, chat.prompt, None, chat.redactions), chat.stored
+    elif isinstance(found := _filtered(job, document, text), str) or not job.overflow:
+        return found
+    else:
+        kept, stored = found, _tokens(job, found)
+    # Before deduplication, which would count a long example's copies as dropped twice.
+    return fitted if isinstance(fitted := examples.fitted(job, stored), str) else kept._replace(fitted=fitted)
 
 
 def _filtered(job: Job, document: read.Document, text: str) -> Kept | str:
-    """What is kept of the document, or the reason to drop it."""
     if document.ids is not None:
         return _filtered_ids(job, document.ids, text)
     if job.readings[document.source].seeks_prompt_end and text and not document.prompt_length:
@@ -143,7 +164,7 @@ def _note_as_read(
         digest += whole
         unprompted_digest += _digest(fields[-1]) if len(fields) > 1 else whole
         if is_taken:
-            forms += {text, fields[-1]}
+            forms += [examples.exchanges(document.text)] if job.reading.chat else {text, fields[-1]}
             if (user_field := job.readings[document.source].user_field) and document.key != read.NOBODY:
                 users.add((user_field, document.key))
     table = passages.table(forms, users)
@@ -172,8 +193,13 @@ def noted_passages(job: Job, cleaned: list[dict[str, Any]]) -> np.ndarray:
 
 
 def _fields(job: Job, document: read.Document, text: str) -> list[str]:
-    """The prompt field, if there is one, and the text field, as another command would have read each alone."""
+    """The prompt field, if there is one, and the text field, as another command would have read each alone.
+
+    Of a conversation, each message and then all of them.
+    """
     config = job.readings[document.source]
+    if config.chat:
+        return [*examples.texts_of(document.text), text]
     if not config.prompt_fields:
         return [text]
     return [text[: document.prompt_length].removesuffix(config.prompt_end or ""), text[document.prompt_length :]]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vaultgemma.data.stages import deduplicate
+from vaultgemma.data.stages import deduplicate, examples
 from vaultgemma.data.stages.clean import DOCUMENT
 from vaultgemma.data.stages.job import Job
 from vaultgemma.data.stages.shuffle import Scattered, Shuffle, Slice
@@ -14,12 +14,13 @@ _TOKENS_PER_ROW = 32  # A shuffle moves rows of one size, so a user's documents 
 
 
 class Run(NamedTuple):
-    """Where the sequence is the unit, a run has only tokens: sequences pass from one run into the next."""
+    """Where the job packs, a run has only tokens: sequences pass from one run into the next."""
 
     tokens: int
     sequences: int
     units: int
     empty_units: int
+    truncated: int = 0
 
 
 def group_all(workers: Workers, have_copies: list[bool], documents: int, tokens: int, task_bytes: int) -> list[Run]:
@@ -67,11 +68,15 @@ def tokens_of(job: Job, run: int) -> np.ndarray:
 
 def sequences_of_units(job: Job, run: int) -> np.ndarray:
     """How many each of the run's units has."""
+    if job.overflow:
+        return job.load("run_counts", run, "<i8")
     return -(-job.load("run_units", run, "<i8") // job.sequence_length)
 
 
 def sequence_lengths(job: Job, run: int) -> np.ndarray:
     """Guarantee: no sequence holds tokens of two units."""
+    if job.overflow:
+        return job.load("run_lengths", run, "<i8")
     owned = job.load("run_units", run, "<i8")
     return _cut(owned, -(-owned // job.sequence_length), job.sequence_length)
 
@@ -88,11 +93,25 @@ def _kept(job: Job, piece: int, has_copies: bool) -> tuple[np.ndarray, np.ndarra
 
 def _store_run(job: Job, number: int, tokens: np.ndarray, owned: np.ndarray) -> Run:
     """`owned` says how many of the tokens each unit has, in order. One with none is still a unit."""
+    if job.overflow:
+        return _store_examples(job, number, tokens, owned)
     job.store("run_tokens", number, tokens)
     if job.unit == "sequence":
         return Run(len(tokens), 0, 0, 0)
     job.store("run_units", number, owned.astype("<i8"))
     return Run(len(tokens), int(np.sum(-(-owned // job.sequence_length))), len(owned), int(np.sum(owned == 0)))
+
+
+def _store_examples(job: Job, number: int, tokens: np.ndarray, owned: np.ndarray) -> Run:
+    """Guarantee: each example is one sequence, and a unit has its own examples and no others."""
+    tokens, ends, truncated = examples.separated(tokens)
+    job.store("run_tokens", number, tokens)
+    job.store("run_lengths", number, (np.diff(ends, prepend=0) - 1).astype("<i8"))
+    if job.unit == "sequence":
+        return Run(len(tokens), len(ends), len(ends), 0, truncated)
+    counts = np.diff(ends.searchsorted(np.cumsum(owned), "right"), prepend=0)
+    job.store("run_counts", number, counts.astype("<i8"))
+    return Run(len(tokens), len(ends), len(owned), int(np.sum(counts == 0)), truncated)
 
 
 def _cut(totals: np.ndarray, counts: np.ndarray, most: int) -> np.ndarray:

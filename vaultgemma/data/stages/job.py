@@ -31,13 +31,14 @@ from vaultgemma.errors import InputError, RunError
 from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)
-_LAYOUT = 7  # Raise it when a stage's files or a filter's verdicts change, so that older work is done again.
+_LAYOUT = 8  # Raise it when a stage's files or a filter's verdicts change, so that older work is done again.
 _RECORD = "job.json"
 _SUFFIX = ".preparing"
 _PACKING: Any = {zstd.CompressionParameter.compression_level: 1, zstd.CompressionParameter.checksum_flag: 1}
 # What a job writes into a bucket before the manifest.
 _UNFINISHED = re.compile(
-    r"account|\w+-\d+\.array_record|tokenizer\.(model|json)|passages\.bin|DATA_CARD\.md|preparation\.json"
+    r"account|\w+-\d+\.array_record|tokenizer(\.model|\.json|_profile\.json)|passages\.bin|DATA_CARD\.md"
+    r"|preparation\.json"
 )
 
 
@@ -61,6 +62,7 @@ class Job:
     unit: str
     only_text: bool  # No unit was chosen, so a record with other fields is refused.
     sequence_length: int
+    overflow: str | None = None  # "truncate" or "drop", if each example is kept whole in a sequence of its own.
     hiding: Hiding | None = None  # How the number of units is hidden, if it is.
     split: Split | None = None  # Which part it makes, if units are set aside for validation.
     read_by: Path | None = None  # The other part's tables, which hold the text: a pipe can be read only once.
@@ -76,6 +78,11 @@ class Job:
     @property
     def has_prompts(self) -> bool:
         return self.readings[0].has_prompts  # All have them, or none.
+
+    @property
+    def packs(self) -> bool:
+        """Whether all the tokens are one row, which is cut into sequences anywhere."""
+        return self.unit == "sequence" and not self.overflow
 
     @property
     def tokenized(self) -> int:
@@ -133,7 +140,7 @@ class Job:
             "readings": None,
             "reading": dataclasses.asdict(self.reading),
             "filters": dataclasses.asdict(filters),
-            "tokenizer": self.tokenizer.identity,
+            "tokenizer": [self.tokenizer.identity, self.tokenizer.profile.digest],
             "chain": stamps,
         }
         digest = hashlib.sha256(json.dumps(identity, default=str, sort_keys=True).encode()).hexdigest()

@@ -16,7 +16,7 @@ import numpy as np
 from vaultgemma.data.provenance import Provenance, ShortLines
 from vaultgemma.data.sources import reading
 from vaultgemma.data.sources.record import Broken
-from vaultgemma.data.stages import padding
+from vaultgemma.data.stages import examples, padding
 from vaultgemma.data.stages.job import Job
 from vaultgemma.data.stages.shuffle import Scattered, Shuffle, Slice
 from vaultgemma.data.stages.workers import Workers
@@ -44,7 +44,7 @@ class Document(NamedTuple):
     key: int  # 64 bits that stand for its user, or without users for its place in the inputs.
     source: int
     place: int  # Among the source's records.
-    text: str
+    text: str  # Of a conversation, its messages as JSON.
     broken: str | None = None  # Why it was skipped. It still counts towards the number of units.
     prompt_length: int = 0
     ids: Any = None  # An array in place of the text, if it came tokenized.
@@ -169,6 +169,8 @@ def _documents(job: Job, index: int, span: range | None) -> Iterator[Document]:
 
 def text_of(job: Job, document: Document) -> str:
     """Its text, or what its ids spell. An end token among them, as in a packed row, is read as a line break."""
+    if job.reading.chat:
+        return "\n".join(examples.texts_of(document.text))
     if document.ids is None:
         return document.text
     ids = document.ids.tolist()

@@ -36,8 +36,8 @@ def write_all(workers: Workers, runs: list[Run], cleaned: list[dict[str, Any]], 
     job = workers.job
     if not files.is_remote(job.result):
         job.result.mkdir(0o700, exist_ok=True)
-    tokens, count, units, _ = np.sum(runs, axis=0).tolist()
-    if job.unit == "sequence":
+    tokens, count, units, *_ = np.sum(runs, axis=0).tolist()
+    if job.packs:
         count = units = -(-tokens // job.sequence_length)
     counted = padding.padded(job.hiding, job.unit, units, has_weights=job.weights is not None)
     tasks = [("digest", 0, stretch) for stretch in _stretches(job, runs, "sequences", _SEQUENCES_PER_DIGEST)]
@@ -57,8 +57,10 @@ def write_all(workers: Workers, runs: list[Run], cleaned: list[dict[str, Any]], 
         **counted,
         "sequence_length": job.sequence_length,
         "tokenizer": job.tokenizer.identity,
+        "tokenizer_profile": job.tokenizer.profile.digest,
         "dtype": job.dtype,
         "has_prompts": job.has_prompts,
+        "has_conversations": job.reading.chat,
         "sequences": count,
         "tokens": tokens,
         "fingerprint": digests[0] if len(digests) == 1 else hashlib.sha256(bytes.fromhex("".join(digests))).hexdigest(),
@@ -78,7 +80,7 @@ def seal(job: Job, manifest: dict[str, Any]) -> None:
 
 def _stretches(job: Job, runs: list[Run], kind: str, length: int) -> Iterator[Stretch]:
     """All the "sequences" or "units", `length` at a time. A task is told only of its own runs."""
-    if job.unit == "sequence":
+    if job.packs:
         kind, length = "tokens", length * job.sequence_length
     offsets = np.cumsum([0, *(getattr(run, kind) for run in runs)])
     first_sequences = np.cumsum([0, *(run.sequences for run in runs)])
@@ -160,7 +162,7 @@ def _blocks(job: Job, stretch: Stretch) -> Iterator[tuple[np.ndarray, np.ndarray
     step = max(_TOKENS_AT_A_TIME // length, 1)
     for run, first, last in stretch.runs:
         tokens = group.tokens_of(job, run)
-        if job.unit == "sequence":
+        if job.packs:
             tokens = np.concatenate([rest, tokens[first:last]])
             bounds = np.arange(0, len(tokens) + 1, length)
             rest = tokens[bounds[-1] :]

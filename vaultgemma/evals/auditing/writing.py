@@ -57,6 +57,7 @@ def write(folder: Path, shape: Shape, rows: list[np.ndarray], mixed: Sequences |
         "fingerprint": fingerprint.hexdigest(),
         "records_per_shard": _RECORDS_PER_SHARD,
         "not_private": list(shape.not_private),
+        "has_conversations": mixed is not None and mixed.has_conversations,
         "has_prompts": mixed is not None and mixed.has_prompts,
     }
     if mixed is not None:

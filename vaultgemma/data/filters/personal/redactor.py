@@ -1,5 +1,6 @@
 """Replaces personal data with typed placeholders. It is best effort, and no part of the privacy guarantee."""
 
+import collections
 import functools
 import re
 import unicodedata
@@ -59,6 +60,19 @@ class Redactor:
     def redact(self, text: str) -> tuple[str, dict[str, int]]:
         """The text with placeholders, and how many there are of each kind."""
         return spans.replace(text, self._find(text))
+
+    def redact_parts(self, parts: list[str]) -> tuple[list[str], dict[str, int]]:
+        """The same for the messages of a conversation. They are read as one text: a question can label its answer."""
+        found = list(self._find("\n".join(parts)))
+        redacted, start = [], 0
+        counts: collections.Counter[str] = collections.Counter()
+        for part in parts:
+            own = [Span(max(span.start - start, 0), min(span.end - start, len(part)), span.kind) for span in found]
+            text, replaced = spans.replace(part, [span for span in own if span.start < span.end])
+            redacted.append(text)
+            counts.update(replaced)
+            start += len(part) + 1
+        return redacted, dict(counts)
 
     def _find(self, text: str) -> Iterator[Span]:
         plain = text if text.isascii() else _LONG_VOWEL.sub("-", text.translate(_PLAIN))
