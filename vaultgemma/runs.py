@@ -144,7 +144,7 @@ def _read_any(name: str | Path, *, needs_ledger: bool) -> Model:
         return _read_run(found, step, needs_ledger=needs_ledger)
     if step:
         raise _has_one_step(name, step)
-    return importing.read_model(found)
+    return dataclasses.replace(importing.read_model(found), commit=found.commit)
 
 
 def _has_one_step(name: str | Path, step: str) -> InputError:

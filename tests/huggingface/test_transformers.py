@@ -14,7 +14,7 @@ from vaultgemma.generate import generate
 from vaultgemma.huggingface import tokenizing
 from vaultgemma.huggingface.exporting import export
 from vaultgemma.huggingface.source import Source
-from vaultgemma.model import decoder, families
+from vaultgemma.model import decoder
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -70,19 +70,6 @@ def test_an_export_gives_the_same_logits_and_survives_their_save(tmp_path, confi
     back = runs.read_model(tmp_path / "theirs")
     assert same_weights(back.weights, ours.weights)
     assert (back.config, back.lineage, back.adds_bos, back.stop_ids) == (config, PRIVATE, True, (9,))
-
-
-def test_a_family_with_a_sliding_window_needs_only_its_record(tmp_path, monkeypatch):
-    sliding = dataclasses.replace(
-        families.LLAMA,
-        attention_pattern=lambda config: (families.LayerAttention(5, config.rope_theta),),
-        model_type="mistral",
-        architecture="MistralForCausalLM",
-    )
-    monkeypatch.setitem(families.FAMILIES, "sliding", sliding)
-    ours = model(dataclasses.replace(GEMMA, family="sliding"))
-    export(ours, tmp_path / "ours")
-    assert distances(ours.config, ours.weights, load(tmp_path / "ours")).max() < 1e-4
 
 
 def test_their_training_voids_the_guarantee_and_their_rounding_does_not(exported):

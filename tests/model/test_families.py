@@ -1,4 +1,4 @@
-"""A third family, made of one record alone. Its layers differ in their window and in their RoPE base."""
+"""A further family, made of one record alone, which has every feature of the real ones, on every path."""
 
 import dataclasses
 import functools
@@ -10,28 +10,41 @@ import pytest
 from scipy import special
 
 from tests import small
-from tests.huggingface.folders import edit_json, same_weights
+from tests.huggingface.folders import STORED, edit_json, same_weights
 from tests.model.written_out import slow_logits
 from vaultgemma import config, runs
+from vaultgemma.data import example
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
+from vaultgemma.federated.shared_model import SharedWeights, differences
 from vaultgemma.huggingface.exporting import export
-from vaultgemma.model import attention, decoder, families
-from vaultgemma.model.families import Family, Fixed, LayerAttention
+from vaultgemma.model import attention, decoder, families, lora
+from vaultgemma.model.families import Family, Fixed
 from vaultgemma.model.pretrained import Model
+from vaultgemma.model.settings import RARE_SETTINGS, ModelSettings, without_unset
+from vaultgemma.train import clipping, optimizer, origin
 from vaultgemma.train.settings import RunConfig
 
 THIRD = Family(
     activation="silu",
     norm_offset=1,
     scales_embeddings=False,
-    attention_pattern=lambda model: (LayerAttention(4, 30.0), LayerAttention(None, model.rope_theta)),
+    has_qk_norms=True,
+    has_post_norms=True,
+    has_qkv_biases=True,
+    options=frozenset(families.OPTIONS),
+    sliding_pattern="sf",
+    sliding_rope_theta=30.0,
     model_type="third",
     architecture="ThirdForCausalLM",
-    tensor_names=families.tensor_names(mlp_norm="second_norm"),
-    config_defaults=families.LLAMA.config_defaults | {"rope_theta": 77.0},
-    fixed_keys=lambda _: {"local_rope_theta": Fixed(30.0, "another base in the sliding layers")},
+    tensor_names=families.GEMMA2.tensor_names | families.tensor_names(mlp_norm="second_norm"),
+    config_defaults=families.GEMMA2.config_defaults | {"rope_theta": 77.0},
+    fixed_keys={"experts": Fixed(1, "a mixture of experts")},
+    multimodal=None,
 )
+# The caps are low enough to bend most scores and logits.
+FEATURES = {"sliding_window": 4, "query_scalar": 3, "attention_cap": 2.0, "logit_cap": 1.5}
+UNROLLED_IN_SLICES = {"scan_layers": False, "max_logits": 170}  # Three slices of logits, the last of them padded.
 TOKENS = small.rows(3)[2]
 
 
@@ -48,16 +61,12 @@ def add_family(monkeypatch):
 
 @pytest.fixture
 def model(add_family):
-    return add_family("third", THIRD, layers=3)
+    return add_family("third", THIRD, layers=3, **FEATURES)
 
 
 def written_out(model, weights, tokens):
     layers = [(4, 30.0), (None, 10_000.0), (4, 30.0)]
     return slow_logits(model, weights, tokens, layers=layers, activation=lambda x: x * special.expit(x), scaled=False)
-
-
-def with_pattern(*layers):
-    return dataclasses.replace(THIRD, attention_pattern=lambda _: layers)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -69,7 +78,7 @@ def logits(model, weights, tokens, caches=None, start=0):
 
 def test_an_unknown_family_is_refused_with_the_known_ones(model):
     assert config.load(RunConfig, "tiny", ["model.family=third"]).model.family == "third"
-    with pytest.raises(InputError, match=r"model\.family is 'fourth'; set it to gemma or llama or third"):
+    with pytest.raises(InputError, match=r"model\.family is 'fourth'; set it to one of gemma, gemma2, .*, third"):
         config.load(RunConfig, "tiny", ["model.family=fourth"])
 
 
@@ -77,7 +86,7 @@ def test_a_record_cannot_leave_anything_out():
     for name in vars(THIRD):
         with pytest.raises(TypeError, match=name):
             Family(**{other: value for other, value in vars(THIRD).items() if other != name})
-    with pytest.raises(ValueError, match="lack attention_bias, bos_token_id, head_dim"):
+    with pytest.raises(ValueError, match="lack attention_bias, attn_logit_softcapping, bos_token_id"):
         dataclasses.replace(THIRD, config_defaults={"hidden_size": 8})
 
 
@@ -91,7 +100,7 @@ def test_training_follows_the_model_written_out_with_and_without_the_scan(model)
         loss = functools.partial(decoder.unit_loss, dataclasses.replace(model, **settings))
         return jax.jit(jax.value_and_grad(loss))(weights, small.examples(TOKENS))
 
-    (loss, scanned), (_, unrolled) = loss_and_gradient(remat=True), loss_and_gradient(scan_layers=False)
+    (loss, scanned), (_, unrolled) = loss_and_gradient(remat=True), loss_and_gradient(**UNROLLED_IN_SLICES)
     assert loss == pytest.approx(slow_loss(weights), rel=1e-5)
     norm = np.linalg.norm(small.flat(scanned))
     assert small.distance(scanned, unrolled) < 2e-6 * norm
@@ -102,12 +111,89 @@ def test_training_follows_the_model_written_out_with_and_without_the_scan(model)
     assert (moved(1e-5) - moved(-1e-5)) / 2e-5 == pytest.approx(norm, rel=1e-4)
 
 
-def test_book_keeping_clips_layers_that_differ(model):
-    tokens = small.rows(3)
-    total = jax.jit(functools.partial(small.clipped_sum, model, "bookkeeping", small.mesh(1), 0.01))
+def assert_clips_as_a_loop(model, method, devices=1):
+    tokens = small.rows(3, model)
+    total = jax.jit(functools.partial(small.clipped_sum, model, method, small.mesh(devices), 0.01))
     expected = small.one_at_a_time(tokens, 0.01, model)
     found = total(small.weights(model), small.batch(tokens, 3))
     assert small.distance(found, expected) < 1e-5 * np.linalg.norm(expected)
+
+
+def test_book_keeping_clips_every_feature(model):
+    assert_clips_as_a_loop(model, "bookkeeping")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "devices", "settings"),
+    [
+        ("vmap", (1, 1, 2), {}),
+        ("bookkeeping", (1, 1, 4), {}),  # A key-value head is split between two devices, and so is its norm.
+        ("auto", 1, UNROLLED_IN_SLICES | {"layers": 2, "tied_embeddings": False}),
+    ],
+)
+def test_the_other_ways_to_clip_every_feature(model, method, devices, settings):
+    assert_clips_as_a_loop(dataclasses.replace(model, **settings), method, devices)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="float32 leaves no room for an accelerator's rounding")
+def test_fused_norms_clip_every_feature(model, monkeypatch):
+    monkeypatch.setattr(clipping, "_is_cheaper", lambda *_: False)
+    shape = {"layers": 1, "width": 128, "heads": 2, "head_size": 64, "mlp_width": 128, "vocab_size": 128}
+    model = dataclasses.replace(model, **shape, sequence_length=64, scan_layers=False)
+    assert clipping._fused_shapes(model).total() == 8
+    assert_clips_as_a_loop(model, "fused")
+
+
+@pytest.mark.slow
+def test_adapters_compute_what_their_merged_weights_do_and_are_clipped_alone(model):
+    adapted, tokens = dataclasses.replace(model, lora_rank=2, lora_alpha=2.0), small.rows(3)
+    weights = small.weights(adapted)
+    expected = written_out(model, lora.merged(adapted, weights), TOKENS)
+    np.testing.assert_allclose(logits(adapted, weights, TOKENS)[0], expected, atol=2e-5)
+
+    trained, frozen = lora.split(adapted, weights)
+    assert all(".lora_" in name for name in trained)
+    grads = [small.flat(lora.split(adapted, small.gradient_of(adapted)(weights, row))[0]) for row in tokens]
+    expected = sum(0.01 * grad / max(np.linalg.norm(grad), 0.01) for grad in grads)
+    total = jax.jit(functools.partial(small.clipped_sum, adapted, "bookkeeping", small.mesh(1), 0.01))
+    assert small.distance(total(trained, small.batch(tokens, 3), frozen), expected) < 1e-5 * np.linalg.norm(expected)
+
+
+@pytest.mark.slow
+def test_masked_documents_and_several_sequences_slide_as_if_alone(model):
+    """The sequences are long enough for two blocks of queries, and a window reaches across their border."""
+    model = dataclasses.replace(model, document_masking=True, sequence_length=140)
+    weights, rows = small.weights(model), np.random.default_rng(0).integers(3, 40, (2, 140), dtype=np.int32)
+    rows[:, 8] = 1
+    unit = example.from_stored(rows, eos_id=1, completions_only=False)
+    found = jax.jit(decoder.token_logits, static_argnums=0)(model, weights, unit)
+    for row, own in zip(rows, found, strict=True):
+        alone = [written_out(model, weights, [model.bos_id, *document[:-1]]) for document in np.split(row, [9])]
+        np.testing.assert_allclose(own, np.concatenate(alone), atol=1e-4)
+
+
+def test_the_new_weights_are_neither_decayed_nor_given_to_muon(model):
+    declared = decoder.declarations(model)
+    vectors = [name for name in declared if "norm" in name or name.endswith(".bias")]
+    assert len(vectors) == 10 and vectors == [name for name in declared if declared[name].is_vector]
+    axes = optimizer._muon_axes(declared, decoder.weight_shapes(model))
+    assert not any(axes[name] for name in vectors) and axes["blocks.attention.query.kernel"]
+
+
+def test_the_estimates_count_windows_norms_and_caps(model):
+    full = dataclasses.replace(model, sliding_window=None, sequence_length=64)
+    hidden_pairs = np.tri(64, k=-16).sum() - 48 / 2  # As in a full layer's count, a diagonal counts as half.
+    saved = decoder.operations_per_token(full) - decoder.operations_per_token(
+        dataclasses.replace(full, sliding_window=16)
+    )
+    assert saved == 2 * 12 * model.heads * model.head_size * hidden_pairs / 64
+
+    def held(**settings):
+        return decoder.activations_per_token(dataclasses.replace(small.MODEL, **settings), 1)
+
+    assert held() == held(family="llama") < min(held(family="gemma2"), held(family="qwen3"), held(attention_cap=5.0))
 
 
 @pytest.mark.parametrize("scan_layers", [True, False])
@@ -122,22 +208,75 @@ def test_cached_decoding_follows_the_model_written_out(model, scan_layers):
     np.testing.assert_allclose(np.concatenate(pieces)[:12], written_out(model, weights, TOKENS), atol=2e-5)
 
 
-def test_alike_layers_and_a_window_that_hides_nothing_add_nothing_to_the_program(add_family):
+def test_alike_layers_and_a_window_that_hides_nothing_add_nothing_to_the_program():
     def program(model):
         return logits.lower(model, decoder.weight_shapes(model), TOKENS).as_text()
 
-    wide = add_family("wide", with_pattern(LayerAttention(12, 30.0), LayerAttention(None, 30.0)))
-    assert program(wide) == program(add_family("full", with_pattern(LayerAttention(None, 30.0))))
+    assert program(dataclasses.replace(small.MODEL, sliding_window=12)) == program(small.MODEL)
 
 
-def test_only_a_window_that_hides_something_rules_out_the_fused_kernels(add_family):
-    large = {"sequence_length": 256, "head_size": 128, "dtype": "bfloat16"}
-    bases = add_family("bases", with_pattern(LayerAttention(256, 30.0), LayerAttention(None, 50.0)), **large)
-    assert attention.choose(bases, "tpu") == "splash"
-    sliding = add_family("third", THIRD, **large)
-    assert attention.choose(sliding, "tpu") == "plain"
-    with pytest.raises(InputError, match="sliding window"):
-        attention.choose(dataclasses.replace(sliding, attention="splash"), "tpu")
+def test_a_cap_or_a_window_that_hides_something_rules_out_the_fused_kernels():
+    large = dataclasses.replace(small.MODEL, family="gemma2", sequence_length=256, head_size=128, dtype="bfloat16")
+    suited = dataclasses.replace(large, family="gemma3", sliding_window=256, query_scalar=7, logit_cap=3.0)
+    assert attention.choose(suited, "tpu") == "splash"
+    for settings, words in (({"sliding_window": 255}, "sliding window"), ({"attention_cap": 50.0}, "soft-cap")):
+        for platform, kernel in (("tpu", "splash"), ("gpu", "cudnn")):
+            assert attention.choose(dataclasses.replace(large, **settings), platform, tries=False) == "plain"
+            with pytest.raises(InputError, match=words):
+                attention.choose(dataclasses.replace(large, attention=kernel, **settings), platform)
+
+
+@pytest.mark.slow
+def test_a_fused_kernel_gets_the_norms_and_the_query_scalar(model, monkeypatch):
+    small.stand_in_for_cudnn(monkeypatch)
+    model = dataclasses.replace(model, attention="cudnn", sliding_window=None, attention_cap=None)
+    weights = small.weights(model)
+    expected = slow_logits(model, weights, TOKENS, activation=lambda x: x * special.expit(x), scaled=False)
+    np.testing.assert_allclose(logits(model, weights, TOKENS)[0], expected, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"family": "llama", "sliding_window": 8}, "sliding_window is no setting of the family llama"),
+        ({"family": "gemma3", "attention_cap": 5.0}, "set model.family to gemma or gemma2"),
+        ({"family": "qwen2", "attention_bias": True}, "attention_bias is no setting"),
+        ({"family": "mistral", "sliding_window": 8, "sliding_pattern": "sf"}, "sliding_pattern is no setting"),
+        ({"sliding_pattern": "sf"}, "without model.sliding_window"),
+        ({"sliding_window": 8, "sliding_pattern": "ff"}, "write s for each sliding layer"),
+        ({"sliding_window": 8, "sliding_pattern": "s,f"}, "write s for each sliding layer"),
+        ({"sliding_window": 0}, "model.sliding_window"),
+        ({"logit_cap": 0.0}, "model.logit_cap"),
+        ({"rope_factor": 2.0, "rope_linear_factor": 2.0}, "two kinds of scaling"),
+        ({"family": "qwen3", "attention_bias": True, "init": "local"}, "Set model.init=plain"),
+    ],
+)
+def test_a_setting_that_would_be_passed_over_is_refused(settings, words):
+    with pytest.raises(InputError, match=words):
+        ModelSettings(**settings)
+
+
+def test_starting_weights_overrule_a_window_or_a_cap_that_they_lack():
+    asked = ModelSettings(**FEATURES)
+    used = asked.resolved(**small.MODEL.inherited())
+    assert not any(getattr(used, name) for name in RARE_SETTINGS)
+    assert "model.logit_cap is None and not 1.5" in origin.overruled(asked, used)[0]
+
+
+def test_identities_name_a_rare_setting_only_where_it_is_set():
+    """Digests of these keys name the folders of public steps, and mark checkpoints and federations."""
+    stored = json.loads((STORED.parent / "version_7/padded/settings.jsonl").read_text().splitlines()[0])["settings"]
+    assert {f"model.{name}" for name in without_unset(vars(small.MODEL))} == {
+        key for key in stored if "model." in key[:6]
+    }
+
+    def identity(**settings):
+        model = dataclasses.replace(small.MODEL, **settings)
+        return SharedWeights(model, None, "").identity(model, "bytes", None)
+
+    assert not any(name in str(identity()) for name in RARE_SETTINGS) and not differences(identity(), identity())
+    capped = identity(logit_cap=30.0)
+    assert differences(identity(), capped) == differences(capped, identity()) == ["model.logit_cap"]
 
 
 @pytest.fixture
@@ -152,7 +291,7 @@ def test_an_export_has_the_familys_names_and_comes_back_with_its_defaults(export
     ours, folder = exported
     record = json.loads((folder / "config.json").read_text())
     assert record["layer_types"] == ["sliding_attention", "full_attention", "sliding_attention"]
-    assert (record["model_type"], record["sliding_window"], record["local_rope_theta"]) == ("third", 4, 30)
+    assert (record["model_type"], record["sliding_window"], record["experts"]) == ("third", 4, 1)
     assert "ThirdForCausalLM" in (folder / "README.md").read_text()
     assert b"model.layers.2.second_norm.weight" in (folder / "model.safetensors").read_bytes()
 
@@ -162,18 +301,10 @@ def test_an_export_has_the_familys_names_and_comes_back_with_its_defaults(export
     assert back.config == ours.config and same_weights(back.weights, ours.weights)
 
 
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({"sliding_window": None}, "a window of 4 in layer 0"),
-        ({"layer_types": ["sliding_attention"] * 3}, "shorter than the context"),
-        ({"local_rope_theta": 5.0}, "another base"),
-    ],
-)
-def test_an_import_refuses_other_layers_than_the_familys(exported, changes, words):
+def test_an_import_checks_the_familys_fixed_keys(exported):
     _, folder = exported
-    edit_json(folder / "config.json", changes)
-    with pytest.raises(InputError, match=words):
+    edit_json(folder / "config.json", {"experts": 8})
+    with pytest.raises(InputError, match="a mixture of experts is not supported"):
         runs.read_model(folder)
 
 

@@ -30,7 +30,7 @@ from vaultgemma.runtime import watchdog
 from vaultgemma.storage import buckets, digests, files
 
 _log = logging.getLogger(__name__)
-_VERSION = 7
+_VERSION = 8
 _RECORD = "checkpoint.json"
 _ARRAYS = "arrays"
 _MANIFEST = "manifest.ocdbt"

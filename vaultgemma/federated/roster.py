@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from vaultgemma.federated import fednova
 from vaultgemma.federated.settings import MOST_LOCAL_STEPS, FederationConfig, Member
+from vaultgemma.federated.shared_model import differences
 from vaultgemma.federated.transport import messages
 from vaultgemma.federated.transport.messages import Profile, ProtocolError, Stretch
 from vaultgemma.privacy.federation import related
@@ -61,7 +62,7 @@ class Roster:
         return messages.OtherRuns(runs=tuple(runs), together=self.together if runs else ())
 
     def admit(self, silo: str, hello: messages.Hello) -> None:
-        if differing := [name for name, value in self._identity.items() if hello.identity.get(name) != value]:
+        if differing := differences(self._identity, hello.identity):
             raise ProtocolError(f"it disagrees with the server about {', '.join(differing)}")
         self._enter(silo, hello.profile, has_trained=False)
         self.admitted[silo] = hello.profile

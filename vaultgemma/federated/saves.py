@@ -14,7 +14,7 @@ from jax.sharding import SingleDeviceSharding
 
 from vaultgemma.checkpoints import checkpoint, federation
 from vaultgemma.errors import InputError
-from vaultgemma.federated.shared_model import SharedModel
+from vaultgemma.federated.shared_model import SharedModel, differences
 from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)
@@ -52,6 +52,7 @@ class ServerState:
             "id": self.id,
             "identity": self._identity,
             "start": dataclasses.asdict(self._model.start),
+            "commits": self._model.commits,
             "heldout_id": self._model.heldout_id,
             "round": self.round,
             "attempt": self.attempt,
@@ -90,7 +91,7 @@ class ServerState:
     def _load(self, save: Path) -> bool:
         try:
             record = federation.read_round(save)
-            changed = [name for name, value in record["identity"].items() if self._identity.get(name) != value]
+            changed = differences(record["identity"], self._identity)
             if changed:
                 raise InputError(
                     f"{', '.join(changed)} changed since this federation began. Restore the settings, or choose "

@@ -18,7 +18,7 @@ from vaultgemma.errors import InputError
 from vaultgemma.federated.settings import ServerConfig
 from vaultgemma.model import decoder, lora
 from vaultgemma.model.pretrained import Model
-from vaultgemma.model.settings import ModelConfig
+from vaultgemma.model.settings import RARE_SETTINGS, ModelConfig, without_unset
 from vaultgemma.privacy.about import About, Public, software
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.runtime import sharding
@@ -66,8 +66,15 @@ class SharedWeights:
         `tokenizer` is the tokenizer's identity, and `start` the digest of the starting weights, if there are any.
         """
         ignored = ("sequence_length", "context_length")
-        shape = {f"model.{name}": value for name, value in model.architecture().items() if name not in ignored}
+        settings = without_unset(model.architecture())
+        shape = {f"model.{name}": value for name, value in settings.items() if name not in ignored}
         return shape | {"the tokenizer": tokenizer, "train.init_from": start, "the shared weights": self.shapes}
+
+
+def differences(identity: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """What `other` does not share with `identity`. Neither names the rare settings that it leaves unset."""
+    expected = dict.fromkeys(f"model.{name}" for name in RARE_SETTINGS) | identity
+    return [name for name, value in expected.items() if other.get(name) != value]
 
 
 class SharedModel:
@@ -78,7 +85,9 @@ class SharedModel:
         self._settings, self._heldout = config.train, _open_heldout(config, last)
         self._unnamed_history = last["history"] if last and "heldout_id" not in last else []
         self.heldout_id = None if self._heldout is None else self._heldout.id
-        start = origin.read(config.train.init_from) if config.train.init_from else None
+        source = config.train.init_from
+        start = origin.read(source, (last or {}).get("commits")) if source else None
+        self.commits = {source: start.commit} if start and start.commit else {}
         self._tokenizer = tokenizer = _tokenizer(config, start, self._heldout)
         fixed = start.config.inherited() if start else {"vocab_size": tokenizer.vocab_size, "bos_id": tokenizer.bos_id}
         length = config.model.sequence_length if self._heldout is None else self._heldout.sequence_length

@@ -19,6 +19,7 @@ import numpy as np
 
 from vaultgemma.generate.sampling import Sampler, Settings
 from vaultgemma.model import decoder
+from vaultgemma.model.attention import soft_capped
 from vaultgemma.model.layers import Cache
 from vaultgemma.model.pretrained import Model
 from vaultgemma.model.settings import ModelConfig
@@ -178,7 +179,7 @@ def choose(
     """
     table = decoder.assemble(config, weights).output.table.get_value()
     with decoder.full_precision(config):
-        logits = jnp.where(known, output_logits(hidden, table), -jnp.inf)
+        logits = jnp.where(known, soft_capped(output_logits(hidden, table), config.logit_cap), -jnp.inf)
     key = jax.random.fold_in(jax.random.key(seed), step)
     # The first prompt takes the key itself, so that a seed gives the text that it gave in earlier releases.
     keys = jnp.where(numbers == 0, key, jax.vmap(jax.random.fold_in, (None, 0))(key, numbers))

@@ -16,12 +16,16 @@ ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 OUR_KEY = "vaultgemma"  # Of what an export adds to transformers' own JSON files.
 _HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<model>\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _CHUNK_BYTES = 2**26
 _FILE_SUFFIXES = (".json", ".model", ".safetensors", ".bin", ".gguf", ".pt", ".yaml", ".txt")
 
 
 class Source:
     """A local folder."""
+
+    repository: str | None = None  # OWNER/MODEL, if it is on the hub.
+    commit: str | None = None  # There, once a file has been found. All the others then come from that commit.
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -109,7 +113,8 @@ class _Repository(Source):
     def __init__(self, name: str) -> None:
         self.name = self.public_name = name
         self._id, _, self._revision = name.partition("@")
-        self._commit: str | None = None
+        self.repository = self._id
+        self.commit = self._revision if _COMMIT.fullmatch(self._revision) else None
         self._is_out_of_reach = False
 
     def find(self, name: str) -> Path | None:
@@ -119,10 +124,10 @@ class _Repository(Source):
         constants.HF_HUB_DISABLE_TELEMETRY = True
         try:
             # Without a network, asking again for a file that is known to be absent would wait through the retries.
-            cached = huggingface_hub.try_to_load_from_cache(self._id, name, revision=self._commit)
-            if self._commit and cached is huggingface_hub._CACHED_NO_EXIST:
+            cached = huggingface_hub.try_to_load_from_cache(self._id, name, revision=self.commit)
+            if self.commit and cached is huggingface_hub._CACHED_NO_EXIST:
                 return None
-            revision = self._commit or self._revision or None
+            revision = self.commit or self._revision or None
             path = Path(huggingface_hub.hf_hub_download(self._id, name, revision=revision))
         except errors.GatedRepoError:
             raise InputError(
@@ -144,7 +149,7 @@ class _Repository(Source):
                 f"{name} of {self.name} could not be downloaded: {str(error).strip()} Try again, or give a folder."
             ) from None
         # The cache's folder is named after the commit. Without it, a push could mix the files of two models.
-        self._commit = path.parents[name.count("/")].name
+        self.commit = path.parents[name.count("/")].name
         return path
 
     def lacks(self, what: str, fix: str) -> InputError:
@@ -168,6 +173,21 @@ def is_on_hub(name: str) -> bool:
     """Whether a name is taken for a repository's. What is plainly a path is never sent to the hub."""
     parts = _HUB_NAME.fullmatch(name)
     return parts is not None and not Path(parts["owner"]).exists() and not parts["model"].endswith(_FILE_SUFFIXES)
+
+
+def at_commit(name: str, commit: str | None) -> str:
+    """The name that finds a repository as it was at a commit. With none, as for a folder, the name itself."""
+    return f"{name.partition('@')[0]}@{commit}" if commit else name
+
+
+def current_commit(name: str) -> str | None:
+    """The commit that a name on the hub stands for now. None for a folder, and for what holds no model."""
+    found = locate(name) if is_on_hub(name) else None
+    if found is None:
+        return None
+    if found.find(CONFIG) is None:
+        found.find(ADAPTER_CONFIG)
+    return found.commit
 
 
 def locate(name: str | Path) -> Source | None:

@@ -37,6 +37,13 @@ class _Place(NamedTuple):
         return shape[::-1] if self.is_transposed else shape
 
 
+class _Holder(NamedTuple):
+    """The open file that holds a tensor, and its name there."""
+
+    file: Any
+    name: str
+
+
 def _places(config: ModelConfig) -> dict[str, _Place]:
     """By the name of each tensor that transformers stores for this model."""
     declared = decoder.declarations(config)
@@ -55,7 +62,7 @@ def read(source: Source, config: ModelConfig) -> dict[str, np.ndarray]:
     names = families.named(config.family).tensor_names
     embedding, head = names["embedding.table"], names["head.table"]
     with contextlib.ExitStack() as stack:
-        holders = _open_all(source, stack)
+        holders = _open_all(source, stack, families.named(config.family).multimodal)
         if config.layers > len(holders):
             raise InputError(f"{source.name} has {len(holders)} tensors for {config.layers} layers. {_MISMATCH}")
         shapes = {name: weight.shape for name, weight in decoder.weight_shapes(config).items()}
@@ -75,7 +82,7 @@ def read(source: Source, config: ModelConfig) -> dict[str, np.ndarray]:
         weights = {name: np.empty(shape, dtype) for name, shape in shapes.items()}
         filled = set()
         for name, place in places.items():
-            tensor = holders[name].get_tensor(name).astype(dtype, copy=False)
+            tensor = holders[name].file.get_tensor(holders[name].name).astype(dtype, copy=False)
             if not np.isfinite(tensor).all():
                 raise InputError(f"{source.name}: {name} holds NaN or infinity. Use an undamaged checkpoint.")
             if place in filled and not np.array_equal(place.view(weights), tensor):
@@ -87,9 +94,9 @@ def read(source: Source, config: ModelConfig) -> dict[str, np.ndarray]:
     return weights
 
 
-def _open_all(source: Source, stack: contextlib.ExitStack) -> dict[str, Any]:
-    """The open file that holds each tensor."""
-    holders: dict[str, Any] = {}
+def _open_all(source: Source, stack: contextlib.ExitStack, whole: families.Multimodal | None) -> dict[str, _Holder]:
+    """What holds each tensor of the text model, by its name in that model alone."""
+    holders: dict[str, _Holder] = {}
     for path in _paths(source):
         try:
             holder = stack.enter_context(safetensors.safe_open(path, framework="np"))
@@ -98,11 +105,21 @@ def _open_all(source: Source, stack: contextlib.ExitStack) -> dict[str, Any]:
                 f"{source.name}/{path.name} is truncated, damaged or not a safetensors file ({error}). Copy or "
                 "download it again; in a git clone, run `git lfs pull`."
             ) from None
-        if twice := holders.keys() & holder.keys():
-            raise InputError(f"{source.name} has {_some(twice)} in two files. Copy or download the model again.")
-        holders |= dict.fromkeys(holder.keys(), holder)
+        for stored in holder.keys():  # noqa: SIM118 (it is no dict)
+            if whole and stored.startswith(whole.other_parts):
+                continue
+            if (name := _alone(stored, whole)) in holders:
+                raise InputError(f"{source.name} has {name} twice, or in two files. Copy or download the model again.")
+            holders[name] = _Holder(holder, stored)
     # Older Llama checkpoints store the rotation speeds, which transformers ignores too.
     return {name: holder for name, holder in holders.items() if not name.endswith(".rotary_emb.inv_freq")}
+
+
+def _alone(name: str, whole: families.Multimodal | None) -> str:
+    for within, alone in whole.prefixes.items() if whole else ():
+        if name.startswith(within):
+            return alone + name.removeprefix(within)
+    return name
 
 
 def _paths(source: Source) -> Iterator[Path]:
@@ -134,9 +151,11 @@ def _check_names(source: Source, found: Collection[str], wanted: Collection[str]
         raise InputError(f"{source.name} {' and '.join(faults)}. {_MISMATCH}")
 
 
-def _checked_dtype(source: Source, name: str, holder: Any, place: _Place, shapes: dict[str, tuple[int, ...]]) -> str:
+def _checked_dtype(
+    source: Source, name: str, holder: _Holder, place: _Place, shapes: dict[str, tuple[int, ...]]
+) -> str:
     """The tensor's dtype, once that and its shape have been found right."""
-    header = holder.get_slice(name)
+    header = holder.file.get_slice(holder.name)
     if (dtype := header.get_dtype()) not in _DTYPES:
         raise InputError(f"{source.name}: {name} is {dtype}, and quantisation is not supported. Use the float weights.")
     wanted = place.their_shape(shapes[place.name])

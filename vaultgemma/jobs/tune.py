@@ -34,7 +34,7 @@ from vaultgemma.train.reserved import Reserved
 from vaultgemma.train.settings import RunConfig, TrackingConfig, TrainConfig
 
 _log = logging.getLogger(__name__)
-_VERSION = 1
+_VERSION = 2
 _MOST_SCORED = 16  # Sequences of a validation unit. With all, scoring long units would take longer than training.
 Record = dict[str, Any]
 
@@ -266,7 +266,8 @@ class _Search:
 
     def _reserved(self, config: RunConfig, mechanism: Mechanism) -> Reserved:
         own = dataclasses.replace(mechanism, clip_norm=config.privacy.clip_norm)
-        return Reserved(mechanism=own, data_id=self._data.id, weights_digest=self.plan.weights_digest)
+        digest, commits = self.plan.weights_digest, self.plan.commits
+        return Reserved(mechanism=own, data_id=self._data.id, weights_digest=digest, commits=commits)
 
     def _run_config(self, config: RunConfig, folder: Path) -> RunConfig:
         """The search has made the scores that data.validation is for, and all its runs share their public steps."""

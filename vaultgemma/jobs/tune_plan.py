@@ -17,6 +17,7 @@ from vaultgemma.data import public
 from vaultgemma.data.sequences import Sequences, normal_path
 from vaultgemma.data.validation import are_two_parts
 from vaultgemma.errors import InputError
+from vaultgemma.model.settings import with_unset
 from vaultgemma.privacy import accounting, headroom, lineage
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.options import selection
@@ -102,6 +103,7 @@ class SearchPlan:
     choices: list[Choice]
     request: dict[str, dict[str, Any]]
     weights_digest: str | None
+    commits: dict[str, str]  # Of starting weights from the hub, by their name.
     public_steps: int | None  # By default they would follow the batch size, which the trials lower.
     run: Mechanism
     search: selection.Search  # With stand-ins for the ids of its trials.
@@ -110,7 +112,7 @@ class SearchPlan:
     def from_dict(cls, record: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`."""
         run, search = Mechanism.from_dict(record["run"]), selection.Search.from_dict(record["search"])
-        return cls(**{**record, "run": run, "search": search})
+        return cls(**{"commits": {}, **record, "run": run, "search": search})
 
     def check_same(self, chosen: list[Choice], asked: dict[str, dict[str, Any]], folder: Path) -> None:
         advice = "choose another run.dir for a new search, which pays again"
@@ -123,7 +125,7 @@ class SearchPlan:
                 fix = f"Name the folder whose id is {data_id}" if data_id else f"Set {key}=null"
                 raise InputError(f"{key} is not what the search in {folder} began with. {fix}, or {advice}.")
         for section, recorded in self.request.items():
-            check_unchanged(section, recorded, asked[section], advice)
+            check_unchanged(section, with_unset(recorded) if section == "model" else recorded, asked[section], advice)
 
     def total(self, earlier: Sequence[lineage.Spending] = (), together: Sequence[tuple[str, ...]] = ()) -> float:
         """The ε of the whole search, after these runs."""
@@ -235,6 +237,7 @@ class Planner:
             choices=self._chosen,
             request=self._asked,
             weights_digest=found.origin.start.weights_digest if found.origin.start else None,
+            commits=found.origin.commits,
             public_steps=self._public_steps,
             run=run,
             search=search,

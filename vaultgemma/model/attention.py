@@ -31,12 +31,18 @@ _LEAST_BLOCK = 128
 _FUSED: dict[str, Kernel] = {"tpu": "splash", "gpu": "cudnn"}
 
 
+def soft_capped(x: Array, cap: float | None) -> Array:
+    """Scores or logits, bent smoothly so that they stay within ±`cap`."""
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
 def plain(
     queries: Float[Array, "T H E"],
     keys: Float[Array, "T K E"],
     values: Float[Array, "T K E"],
     segments: Int[Array, " T"] | None = None,
     window: Window = None,
+    cap: float | None = None,
 ) -> Float[Array, "T H E"]:
     """Attention written out, in up to four blocks of queries, each of which skips the keys after it."""
     block = max(math.ceil(len(queries) / 4), _LEAST_BLOCK)
@@ -44,7 +50,7 @@ def plain(
     for start in range(0, len(queries), block):
         end = start + block
         allowed = None if segments is None else segments[start:end, None] == segments[:end]
-        attended.append(from_position(queries[start:end], keys[:end], values[:end], start, window, allowed))
+        attended.append(from_position(queries[start:end], keys[:end], values[:end], start, window, allowed, cap))
     return jnp.concatenate(attended)
 
 
@@ -55,6 +61,7 @@ def from_position(
     start: Array | int,
     window: Window = None,
     allowed: Bool[Array, "T S"] | None = None,
+    cap: float | None = None,
 ) -> Float[Array, "T H E"]:
     """For queries that begin at position `start`, and keys at 0. Consecutive query heads share a key-value head."""
     length, heads, head_size = queries.shape
@@ -62,7 +69,7 @@ def from_position(
     # A group's queries are the rows of one matrix, so that the scores are never transposed.
     rows = (queries * head_size**-0.5).reshape(length, kv_heads, -1).swapaxes(0, 1).reshape(kv_heads, -1, head_size)
     positions = start + jnp.arange(rows.shape[1]) // (heads // kv_heads)
-    scores = jnp.einsum("kre,ske->krs", rows, keys, preferred_element_type=jnp.float32)
+    scores = soft_capped(jnp.einsum("kre,ske->krs", rows, keys, preferred_element_type=jnp.float32), cap)
     is_seen = jnp.arange(len(keys)) <= positions[:, None]
     if window is not None:
         # Padding may lie past the last key. It must still see one, or its softmax would be NaN.
@@ -147,6 +154,8 @@ def _obstacle(config: ModelConfig, platform: str, model_axis: int, tries: bool) 
         return "it needs model.dtype=bfloat16"
     if any(layer.slides_within(config.sequence_length) for layer in config.attention_pattern()):
         return "a layer has a sliding window that is shorter than the sequence"
+    if config.attention_cap is not None:
+        return "the scores have a soft-cap"
     if fused == "splash":
         if config.sequence_length % 128 or config.head_size % 128:
             return "it needs a sequence length and a head size that are multiples of 128"

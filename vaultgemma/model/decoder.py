@@ -19,7 +19,7 @@ import numpy as np
 from flax import nnx, traverse_util
 
 from vaultgemma.data.example import Example
-from vaultgemma.model import local_start
+from vaultgemma.model import families, local_start
 from vaultgemma.model.layers import Attention, AttentionSettings, Cache, Embedding, GatedMLP, RMSNorm, rotation_speeds
 from vaultgemma.model.loss import cross_entropy
 from vaultgemma.model.settings import ModelConfig
@@ -38,6 +38,10 @@ class Block(nnx.Module):
         self.attention = Attention(config, keys[0])
         self.mlp_norm = RMSNorm(config)
         self.mlp = GatedMLP(config, keys[1])
+        self.has_post_norms = families.named(config.family).has_post_norms
+        if self.has_post_norms:
+            self.post_attention_norm = RMSNorm(config)
+            self.post_mlp_norm = RMSNorm(config)
 
     def __call__(
         self,
@@ -48,8 +52,9 @@ class Block(nnx.Module):
         segments: Int[Array, "U T"] | None = None,
     ) -> tuple[Float[Array, "T D"], Cache | None]:
         attended, cache = self.attention(self.attention_norm(x), cache, positions, settings, segments)
-        x = x + attended
-        return x + self.mlp(self.mlp_norm(x)), cache
+        x = x + (self.post_attention_norm(attended) if self.has_post_norms else attended)
+        mixed = self.mlp(self.mlp_norm(x))
+        return x + (self.post_mlp_norm(mixed) if self.has_post_norms else mixed), cache
 
 
 class Decoder(nnx.Module):
@@ -130,9 +135,8 @@ def _attention_settings(config: ModelConfig, length: int) -> tuple[AttentionSett
     Shared settings are constants of the compiled program. A window that covers all `length` tokens counts as none, so
     that the fused kernels can be used.
     """
-    pattern = config.attention_pattern()
-    layers = [pattern[index % len(pattern)] for index in range(config.layers)]
-    speeds = np.stack([rotation_speeds(config, layer.rope_theta) for layer in layers])
+    layers = config.attention_by_layer()
+    speeds = np.stack([rotation_speeds(config, layer.rope_theta, layer.scales_rope) for layer in layers])
     windows = np.array([layer.window if layer.slides_within(length) else length for layer in layers], np.int32)
     settings = AttentionSettings(speeds, windows if windows.min() < length else None)
     if (speeds == speeds[0]).all() and (windows == windows[0]).all():
@@ -181,7 +185,25 @@ def operations_per_token(config: ModelConfig) -> int:
     for name, weight in weight_shapes(config).items():
         if declared[name].role == "matrix":
             operations += (6 if declared[name].is_adapter else base_cost) * weight.size
-    return operations + 6 * config.layers * config.heads * config.head_size * config.sequence_length
+    length = config.sequence_length
+    for layer in config.attention_by_layer():
+        window = min(layer.window or length, length)
+        twice_seen = 2 * window - window**2 // length  # By a query, on average. The first few see less than a window.
+        operations += 6 * config.heads * config.head_size * twice_seen
+    return operations
+
+
+def activations_per_token(config: ModelConfig, parts: int) -> int:
+    """An estimate of the values that one block keeps for the backward pass, on each of a model axis's `parts`."""
+    family, scores = families.named(config.family), config.heads * config.sequence_length
+    whole, split = 10 * config.width, 4 * config.mlp_width + 2 * scores
+    if family.has_post_norms:
+        whole += 4 * config.width
+    if family.has_qk_norms:
+        split += 2 * (config.heads + config.kv_heads) * config.head_size
+    if config.attention_cap:
+        split += 2 * scores
+    return whole + split // parts
 
 
 def for_compute(config: ModelConfig, weights: Weights) -> Weights:
@@ -226,7 +248,8 @@ def token_losses(config: ModelConfig, weights: Weights, example: Example) -> Flo
     """
     model, targets = assemble(config, weights), example.tokens
     table = model.output.table.get_value()
-    losses = cross_entropy(_predicting(model, example), table, targets.ravel(), config.max_logits, config.z_loss)
+    hidden = _predicting(model, example)
+    losses = cross_entropy(hidden, table, targets.ravel(), config.max_logits, config.z_loss, config.logit_cap)
     return jnp.where(example.loss_mask, losses.reshape(targets.shape), 0)
 
 

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from vaultgemma.model import attention, families
+from vaultgemma.model import attention, families, loss
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.options import bookkeeping
 from vaultgemma.runtime.declarations import Axis, Declaration, Role
@@ -98,6 +98,7 @@ class Embedding(nnx.Module):
 
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
         self.is_scaled = families.named(config.family).scales_embeddings
+        self.logit_cap = config.logit_cap
         table = jax.random.normal(key, (config.vocab_size, config.width)) * config.width**-0.5
         self.table = declare(table, "table", "vocabulary", "width")
 
@@ -106,27 +107,31 @@ class Embedding(nnx.Module):
         return rows * rows.shape[1] ** 0.5 if self.is_scaled else rows
 
     def logits(self, x: Float[Array, "T D"]) -> Float32[Array, "T V"]:
-        return bookkeeping.logits(x, self.table.get_value()).astype(jnp.float32)
+        return loss.capped_logits(x, self.table.get_value(), self.logit_cap)
 
 
 class RMSNorm(nnx.Module):
-    """Multiplies by the family's offset plus its weight. That sum is 1 at first."""
+    """Over the last axis. It multiplies by the family's offset plus its weight, and that sum is 1 at first."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, axis: Axis = "width") -> None:
         self.epsilon = config.norm_epsilon
         self.offset = families.named(config.family).norm_offset
-        self.scale = declare(jnp.zeros(config.width) + (1 - self.offset), "scale", "width")
+        self.scale = declare(jnp.zeros(size_of(config, axis)) + (1 - self.offset), "scale", axis)
 
-    def __call__(self, x: Float[Array, "T D"]) -> Float[Array, "T D"]:
+    def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
         wide = x.astype(jnp.float32)
         normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
         return (normed * (self.offset + self.scale[...].astype(jnp.float32))).astype(x.dtype)
 
 
-def rotation_speeds(config: ModelConfig, theta: float) -> np.ndarray:
+def rotation_speeds(config: ModelConfig, theta: float, scaled: bool = True) -> np.ndarray:
     """The angle by which each pair of a head's coordinates turns from one position to the next."""
     pairs = config.head_size // 2
     speeds = theta ** (-np.arange(pairs) / pairs)
+    if not scaled:
+        return speeds.astype(np.float32)
+    if config.rope_linear_factor:
+        return (speeds / config.rope_linear_factor).astype(np.float32)
     turns = speeds * config.rope_original_length / (2 * np.pi)
     slowing = np.interp(turns, (config.rope_low_turns, config.rope_high_turns), (1 / config.rope_factor, 1))
     return (speeds * slowing).astype(np.float32)
@@ -156,7 +161,13 @@ class Cache(NamedTuple):
     layer: Array | int | None = None  # Set only while a layer has the cache.
 
     def attend(
-        self, positions: Int[Array, "U T"], queries: Array, keys: Array, values: Array, window: attention.Window
+        self,
+        positions: Int[Array, "U T"],
+        queries: Array,
+        keys: Array,
+        values: Array,
+        window: attention.Window,
+        cap: float | None,
     ) -> tuple[Array, Cache]:
         """Store the keys and values, and attend to all that is stored. The three have the shape [U, T, heads, E].
 
@@ -167,7 +178,7 @@ class Cache(NamedTuple):
         all_keys = self.keys.at[places].set(keys.astype(self.keys.dtype), mode="drop")
         all_values = self.values.at[places].set(values.astype(self.values.dtype), mode="drop")
         keys, values = all_keys[self.layer].swapaxes(1, 2), all_values[self.layer].swapaxes(1, 2)
-        of_sequence = functools.partial(attention.from_position, window=window)
+        of_sequence = functools.partial(attention.from_position, window=window, cap=cap)
         attended = jax.vmap(of_sequence)(queries, keys, values, positions[:, 0])
         return attended.astype(queries.dtype), Cache(all_keys, all_values)
 
@@ -175,11 +186,16 @@ class Cache(NamedTuple):
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
         self.config = config
-        keys, biased = jax.random.split(key, 4), config.attention_bias
+        family, keys = families.named(config.family), jax.random.split(key, 4)
+        biased = config.attention_bias or family.has_qkv_biases
         self.query = Projection(config, "width", "heads", keys[0], biased=biased)
         self.key = Projection(config, "width", "kv_heads", keys[1], biased=biased)
         self.value = Projection(config, "width", "kv_heads", keys[2], biased=biased)
-        self.output = Projection(config, "heads", "width", keys[3], biased=biased)
+        self.output = Projection(config, "heads", "width", keys[3], biased=config.attention_bias)
+        self.has_norms = family.has_qk_norms
+        if self.has_norms:
+            self.query_norm = RMSNorm(config, "head_size")
+            self.key_norm = RMSNorm(config, "head_size")
 
     def __call__(
         self,
@@ -190,21 +206,26 @@ class Attention(nnx.Module):
         segments: Int[Array, "U T"] | None = None,
     ) -> tuple[Float[Array, "T D"], Cache | None]:
         """`x` holds the U sequences of `positions`, end to end. `segments` keep their documents apart."""
-        by_head = len(x), -1, self.config.head_size
-        queries = rotate(self.query(x).reshape(by_head), positions.ravel(), settings.speeds)
-        keys = rotate(self.key(x).reshape(by_head), positions.ravel(), settings.speeds)
-        values = self.value(x).reshape(by_head)
+        config = self.config
+        by_head = len(x), -1, config.head_size
+        queries, keys, values = (project(x).reshape(by_head) for project in (self.query, self.key, self.value))
+        if self.has_norms:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        if config.query_scalar:  # Every kernel divides the scores by the root of the head size.
+            queries = queries * (config.head_size / config.query_scalar) ** 0.5
+        queries = rotate(queries, positions.ravel(), settings.speeds)
+        keys = rotate(keys, positions.ravel(), settings.speeds)
 
         def by_sequence(part: Array) -> Array:
             return part.reshape(*positions.shape, *part.shape[1:])
 
-        if settings.window is None:
-            kernel = functools.partial(attention.with_kernel, self.config.attention)
+        if settings.window is None and config.attention_cap is None:
+            kernel = functools.partial(attention.with_kernel, config.attention)
         else:
-            kernel = functools.partial(attention.plain, window=settings.window)
+            kernel = functools.partial(attention.plain, window=settings.window, cap=config.attention_cap)
         if cache is not None:
             parts = by_sequence(queries), by_sequence(keys), by_sequence(values)
-            attended, cache = cache.attend(positions, *parts, settings.window)
+            attended, cache = cache.attend(positions, *parts, settings.window, config.attention_cap)
         elif len(positions) > 1:
             attended = jax.vmap(kernel)(by_sequence(queries), by_sequence(keys), by_sequence(values), segments)
         else:

@@ -10,10 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vaultgemma.model.attention import soft_capped
 from vaultgemma.privacy.options import bookkeeping
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Float32, Int
+
+
+def capped_logits(
+    x: Float[Array, "T D"], table: Array | bookkeeping.Tapped, cap: float | None
+) -> Float32[Array, "T V"]:
+    # The cap comes after book-keeping's tap, so that the factor which the tap records has the cap's derivative.
+    return soft_capped(bookkeeping.logits(x, table).astype(jnp.float32), cap)
 
 
 def cross_entropy(
@@ -22,20 +30,23 @@ def cross_entropy(
     targets: Int[Array, " T"],
     max_logits: int,
     z_loss: float = 0,
+    cap: float | None = None,
 ) -> Float32[Array, " T"]:
-    """Each target's loss in nats, from the final hidden states `x` and the head's `table`.
+    """Each target's loss in nats, from the final hidden states `x` and the head's `table` and soft `cap`.
 
     The gradient also has that of `z_loss` times the squared log of the softmax's denominator. The value leaves that
     term out, so that losses and curves compare between runs with any `z_loss`.
     """
-    normalizer, picked = _through_head(x, table, targets, max_logits)
+    normalizer, picked = _through_head(x, table, targets, max_logits, cap)
     if not z_loss:
         return normalizer - picked
     penalty = z_loss * normalizer**2
     return normalizer - picked + (penalty - jax.lax.stop_gradient(penalty))
 
 
-def _through_head(x: Array, table: Array | bookkeeping.Tapped, targets: Array, max_logits: int) -> tuple[Array, Array]:
+def _through_head(
+    x: Array, table: Array | bookkeeping.Tapped, targets: Array, max_logits: int, cap: float | None
+) -> tuple[Array, Array]:
     """`_normalizer_and_target` of the logits.
 
     With more than `max_logits` logits, it takes a slice of the vocabulary at a time, and recomputes each slice in the
@@ -43,7 +54,7 @@ def _through_head(x: Array, table: Array | bookkeeping.Tapped, targets: Array, m
     """
     # Book-keeping's factor is as large as the logits, so slicing would save it nothing.
     if isinstance(table, bookkeeping.Tapped) or len(x) * len(table) <= max_logits:
-        return _normalizer_and_target(bookkeeping.logits(x, table).astype(jnp.float32), targets)
+        return _normalizer_and_target(capped_logits(x, table, cap), targets)
     vocab_size = len(table)
     slices = math.ceil(len(x) * vocab_size / max_logits)
     rows = math.ceil(vocab_size / slices)
@@ -53,9 +64,8 @@ def _through_head(x: Array, table: Array | bookkeeping.Tapped, targets: Array, m
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def of_slice(piece: tuple[Array, Array]) -> tuple[Array, Array]:
         vectors, start = piece
-        logits = bookkeeping.logits(x, vectors).astype(jnp.float32)
-        logits = jnp.where(start + jnp.arange(rows) < vocab_size, logits, -jnp.inf)
-        return _normalizer_and_target(logits, targets - start)
+        real = jnp.where(start + jnp.arange(rows) < vocab_size, capped_logits(x, vectors, cap), -jnp.inf)
+        return _normalizer_and_target(real, targets - start)
 
     padded = jnp.pad(table, ((0, len(starts) * rows - vocab_size), (0, 0)))
     normalizers, picked = jax.lax.map(of_slice, (padded.reshape(len(starts), rows, -1), starts))

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.model import families
+from vaultgemma.model.families import FULL, SLIDING
 
 Kernel = Literal["auto", "plain", "cudnn", "splash"]
 
@@ -14,6 +15,21 @@ _SPEED_SETTINGS = ("dtype", "scan_layers", "remat", "attention", "max_logits")
 _NOT_ARCHITECTURE = (*_SPEED_SETTINGS, "z_loss")  # That one changes only what training aims at.
 _SHAPE = ("layers", "width", "heads", "head_size", "mlp_width")
 _TUNING_SETTINGS = ("sequence_length", "lora_rank", "lora_alpha", "lora_targets")
+# Most models leave these unset, and what was stored before they existed does not name them.
+RARE_SETTINGS = (
+    *("sliding_window", "sliding_pattern", "sliding_rope_theta", "rope_linear_factor"),
+    *("query_scalar", "attention_cap", "logit_cap"),
+)
+
+
+def without_unset(settings: dict[str, Any]) -> dict[str, Any]:
+    """For a digest or an identity, which must stay what it was for a model that has none of the rare settings."""
+    return {name: value for name, value in settings.items() if value is not None or name not in RARE_SETTINGS}
+
+
+def with_unset(settings: dict[str, Any]) -> dict[str, Any]:
+    """The inverse, for a comparison, which would otherwise pass over a rare setting that only the other side has."""
+    return settings | {name: None for name in RARE_SETTINGS if name not in settings}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +59,15 @@ class ModelSettings:
     rope_low_turns: float = 1.0
     rope_high_turns: float = 4.0
     rope_original_length: int = 8192
+    rope_linear_factor: float | None = None  # Slows every rotation alike, in place of the above.
+
+    # Each family has only some of these.
+    sliding_window: int | None = None  # How many tokens a query of a sliding layer sees, counting its own.
+    sliding_pattern: str | None = None  # Repeated over the layers: s slides, f is full. Unset, the family's.
+    sliding_rope_theta: float | None = None  # The rotary base of the sliding layers. Unset, the family's.
+    query_scalar: int | None = None  # Attention's scores are divided by its root. Unset, the head size.
+    attention_cap: float | None = None  # A score x becomes cap × tanh(x / cap).
+    logit_cap: float | None = None  # The same for the logits.
 
     lora_rank: int = 0  # Above 0, only the adapters are trained.
     lora_alpha: float = 16.0
@@ -60,7 +85,7 @@ class ModelSettings:
     max_logits: int = 2**25  # Held at once for one sequence.
 
     def __post_init__(self) -> None:
-        families.named(self.family)
+        self._check_options()
         for name in ("layers", "width", "heads", "kv_heads", "head_size", "mlp_width", "vocab_size", "sequence_length"):
             check_range(f"model.{name}", getattr(self, name), at_least=1)
         check_range("model.max_logits", self.max_logits, at_least=1)
@@ -76,7 +101,41 @@ class ModelSettings:
             raise InputError(f"model.kv_heads is {self.kv_heads}; set it to a divisor of model.heads ({self.heads}).")
         if self.head_size and self.head_size % 2:
             raise InputError(f"model.head_size is {self.head_size}; the rotary embedding needs an even number.")
-        if self.init == "local" and not self.attention_bias:
+        if self.init == "local":
+            self._check_local_start()
+
+    def _check_options(self) -> None:
+        family = families.named(self.family)
+        for name in families.OPTIONS:
+            if name not in family.options and getattr(self, name) is not getattr(ModelSettings, name):
+                others = [other for other, record in families.FAMILIES.items() if name in record.options]
+                raise InputError(
+                    f"model.{name} is no setting of the family {self.family}. Leave it out, or set model.family to "
+                    f"{' or '.join(others)}."
+                )
+        for name in ("sliding_window", "query_scalar"):
+            check_range(f"model.{name}", getattr(self, name), at_least=1)
+        for name in ("sliding_rope_theta", "rope_linear_factor", "attention_cap", "logit_cap"):
+            check_range(f"model.{name}", getattr(self, name), above=0)
+        for name in ("sliding_pattern", "sliding_rope_theta"):
+            if getattr(self, name) is not None and self.sliding_window is None:
+                raise InputError(f"model.{name} is set without model.sliding_window. Set both, or neither.")
+        if self.sliding_pattern is not None and set(self.sliding_pattern) - {FULL} != {SLIDING}:
+            raise InputError(
+                f"model.sliding_pattern is {self.sliding_pattern!r}; write s for each sliding layer, of which there "
+                "must be one, and f for each full one, as in sssf."
+            )
+        if self.rope_linear_factor is not None and self.rope_factor != 1:
+            raise InputError("model.rope_factor and model.rope_linear_factor are two kinds of scaling. Set only one.")
+
+    def _check_local_start(self) -> None:
+        family = families.named(self.family)
+        if family.has_qk_norms or self.attention_cap or self.query_scalar:
+            raise InputError(
+                "model.init=local sets attention's scores, which QK-norms, model.attention_cap and model.query_scalar "
+                "would change. Set model.init=plain."
+            )
+        if not (self.attention_bias or family.has_qkv_biases):
             raise InputError("model.init=local works through attention's biases. Set model.attention_bias=true.")
 
     def architecture(self) -> dict[str, Any]:
@@ -91,6 +150,8 @@ class ModelSettings:
     def resolved(self, **fixed: Any) -> "ModelConfig":
         """The model itself, with the settings that its data or its starting weights have `fixed`."""
         fixed.setdefault("document_masking", False)
+        if "family" in fixed:  # Or a config could give a window or a cap to starting weights that have none.
+            fixed = with_unset(fixed)
         if self.document_masking is not None:  # Starting weights only suggest it.
             fixed["document_masking"] = self.document_masking
         settled = dataclasses.replace(self, **fixed)
@@ -112,11 +173,21 @@ class ModelConfig(ModelSettings):
     def inherited(self) -> dict[str, Any]:
         """The settings that a run takes over when it starts from these weights."""
         settings = {name: value for name, value in self.architecture().items() if name not in _TUNING_SETTINGS}
-        return settings | {"context_length": self.window, "init": "plain"}
+        return without_unset(settings) | {"context_length": self.window, "init": "plain"}
 
     def attention_pattern(self) -> tuple[families.LayerAttention, ...]:
         """The attention of the first few layers, which the later ones repeat."""
-        return families.named(self.family).attention_pattern(self)[: self.layers]
+        family, full = families.named(self.family), families.LayerAttention(None, self.rope_theta)
+        if self.sliding_window is None:
+            return (full,)
+        own_theta = self.sliding_rope_theta or family.sliding_rope_theta
+        sliding = families.LayerAttention(self.sliding_window, own_theta or self.rope_theta, scales_rope=not own_theta)
+        letters = (self.sliding_pattern or family.sliding_pattern)[: self.layers]
+        return tuple(sliding if letter == SLIDING else full for letter in letters)
+
+    def attention_by_layer(self) -> list[families.LayerAttention]:
+        pattern = self.attention_pattern()
+        return [pattern[index % len(pattern)] for index in range(self.layers)]
 
     @property
     def window(self) -> int:

@@ -36,6 +36,7 @@ class Start:
     stop_ids: list[int]
     lineage: Lineage
     earlier_data: EarlierData
+    commit: str | None = None  # On the hub, if they came from there.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,7 @@ from vaultgemma.data import public, speeches
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import DivergedError, InputError
 from vaultgemma.model import decoder
+from vaultgemma.model.settings import with_unset
 from vaultgemma.runtime import signals
 from vaultgemma.scaling import fitting, rates, recipes, trials
 from vaultgemma.scaling.law import Law, Origin
@@ -176,7 +177,7 @@ def _open(config: SweepConfig, out: Path) -> tuple[SweepConfig, Sequences, dict[
     if any(recipe["data"][part] != sections["data"][part] for part in ("train", "heldout", "unit")):
         raise InputError(f"The sweep in {out} began with other text. Name that text, or choose another run.dir.")
     for name, recorded in recipe.items():
-        check_unchanged(name, recorded, sections[name])
+        check_unchanged(name, with_unset(recorded) if name == "model" else recorded, sections[name])
     return config, data, record
 
 

@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from vaultgemma import hosts
 from vaultgemma.data import example
 from vaultgemma.errors import InputError, RunError
+from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.mechanism import Mechanism
@@ -78,7 +79,7 @@ def most_bands(config: ResolvedConfig, row: tuple[int, int], mesh: Mesh, room: i
     value_bytes, tokens = jnp.dtype(model.dtype).itemsize, math.prod(row)
     trained, frozen = (sum(weight.size for weight in part.values()) // parts for part in (state.weights, state.frozen))
 
-    of_a_layer = tokens * (10 * model.width + (4 * model.mlp_width + 2 * model.heads * model.sequence_length) // parts)
+    of_a_layer = tokens * decoder.activations_per_token(model, parts)
     activations = of_a_layer + tokens * model.width * model.layers if model.remat else of_a_layer * model.layers
     logits = min(tokens * model.vocab_size // parts, model.max_logits)
     of_a_row = value_bytes * max(trained, activations) + 4 * logits  # Its gradient grows as its activations are freed.

@@ -14,9 +14,10 @@ from vaultgemma.data import public, tokenizer_profile
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.errors import InputError
+from vaultgemma.huggingface.source import at_commit
 from vaultgemma.model import decoder
 from vaultgemma.model.pretrained import Model
-from vaultgemma.model.settings import ModelSettings
+from vaultgemma.model.settings import RARE_SETTINGS, ModelSettings
 from vaultgemma.privacy.ledger import Ledger, Start, other_silos_of
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.runtime import sharding
@@ -26,21 +27,29 @@ from vaultgemma.train.settings import ResolvedConfig, RunConfig, TrainConfig, ch
 _log = logging.getLogger(__name__)
 _SIZES = ("layers", "width", "heads", "head_size", "mlp_width")  # They have no default, so any value was asked for.
 
+Commits = dict[str, str]  # For a name on the hub, the commit that it stood for when a job began.
+
 
 class Origin(NamedTuple):
     start: Start | None = None  # None for random weights.
     model: Model | None = None  # A resume takes `start` from its ledger, and reads the model only if it lost its own.
 
+    @property
+    def commits(self) -> Commits:
+        return _commits(self.start) if self.start else {}
 
-def find(config: RunConfig, begun: Ledger | None, data: Sequences, heldout: Sequences | None) -> Origin:
-    """What a new run is to start from, or what a begun one did."""
+
+def find(
+    config: RunConfig, begun: Ledger | None, data: Sequences, heldout: Sequences | None, commits: Commits | None = None
+) -> Origin:
+    """What a new run is to start from, or what a begun one did. `commits` are those of a job that it is part of."""
     settings, found = config.train, Origin()
     check_lora(config.model, settings.init_from)
     if begun:
         found = Origin(begun.plan.start)
         _check_same(found.start, settings)
     elif settings.init_from:
-        model = read(settings.init_from)
+        model = read(settings.init_from, commits)
         _check_tokenizer(model, data, settings.init_from)
         _check_earlier_runs(model.lineage, data, settings)
         start = Start(
@@ -50,6 +59,7 @@ def find(config: RunConfig, begun: Ledger | None, data: Sequences, heldout: Sequ
             stop_ids=[end for end in (*model.stop_ids, model.tokenizer.eos_id) if end != data.tokenizer.eos_id],
             lineage=model.lineage,
             earlier_data=settings.earlier_data,
+            commit=model.commit,
         )
         found = Origin(start, model)
     if heldout is not None:
@@ -86,7 +96,7 @@ def _check_same(start: Start | None, settings: TrainConfig) -> None:
 
 
 def _read_again(start: Start, settings: TrainConfig) -> Model:
-    model = read(settings.init_from or "")
+    model = read(settings.init_from or "", _commits(start))
     if digests.sha256(model.weights) != start.weights_digest:
         raise InputError(
             f"train.init_from ({settings.init_from}) no longer holds the weights that this run began from, and the run "
@@ -95,14 +105,21 @@ def _read_again(start: Start, settings: TrainConfig) -> Model:
     return model
 
 
-def read(source: str) -> Model:
-    """In float32, in the host's memory."""
+def _commits(start: Start) -> Commits:
+    return {start.source: start.commit} if start.commit else {}
+
+
+def read(source: str, commits: Commits | None = None) -> Model:
+    """In float32, in the host's memory. A name among the `commits` is read at its own, whatever was pushed since."""
+    pinned = at_commit(source, (commits or {}).get(source))
     try:
-        model = runs.read_model(source)
+        model = runs.read_model(pinned)
     except InputError as error:
         raise InputError(f"train.init_from: {error}") from None
     wide = {name: weight.astype(np.float32, copy=False) for name, weight in model.weights.items()}
-    return dataclasses.replace(model, weights=wide)
+    # Or one job's reports would have two names for the same weights.
+    foreign = tuple(name.replace(pinned, source) for name in model.lineage.foreign)
+    return dataclasses.replace(model, weights=wide, lineage=dataclasses.replace(model.lineage, foreign=foreign))
 
 
 def check_lora(model: ModelSettings, init_from: str | None) -> None:
@@ -119,7 +136,7 @@ def resolve(config: RunConfig, **fixed: Any) -> ResolvedConfig:
 
 def overruled(asked: ModelSettings, used: ModelSettings) -> list[str]:
     """A note on the settings that a config gives and the starting weights replace."""
-    differ = [name for name in _SIZES if getattr(asked, name) not in (None, getattr(used, name))]
+    differ = [name for name in (*_SIZES, *RARE_SETTINGS) if getattr(asked, name) not in (None, getattr(used, name))]
     if asked.attention_bias and not used.attention_bias:
         differ.append("attention_bias")
     if asked.init != used.init:

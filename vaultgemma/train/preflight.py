@@ -104,7 +104,8 @@ def examine(asked: RunConfig, options: Options) -> Examined:
     if asked.train.eval_every and heldout is None and not sets:
         raise InputError("train.eval_every is set without data.heldout. Set both, or train.eval_every=null.")
     ledger = shared_ledger(folder)
-    origin = hosts.together(lambda: origins.find(asked, ledger, data, heldout))
+    commits = options.reserved.commits if options.reserved else None
+    origin = hosts.together(lambda: origins.find(asked, ledger, data, heldout, commits))
     config = texts.resolve(asked, data, origin.start)
     hosts.check_agreement(_shared_by_hosts(config, data, heldout, sets))
     hosts.check_agreement({validation.KEY: None if aside is None else aside.id})

@@ -15,6 +15,7 @@ from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import public
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
+from vaultgemma.model.settings import without_unset
 from vaultgemma.privacy import statement
 from vaultgemma.privacy.ledger import Ledger, Plan, Start
 from vaultgemma.privacy.mechanism import Mechanism, Phase
@@ -130,7 +131,7 @@ def _part(text: Sequences, config: ResolvedConfig, start: Start | None, run: Run
     recipe: dict[str, Any] = {
         "text": text.id,
         "start": start.weights_digest if start else None,
-        "model": config.model.architecture() | {"z_loss": config.model.z_loss},
+        "model": without_unset(config.model.architecture()) | {"z_loss": config.model.z_loss},
         "optimizer": vars(step_config.optimizer),
         "steps": [steps, asked.batch_size],
         "train": [config.train.seed, config.train.loss_on],

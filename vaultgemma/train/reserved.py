@@ -1,6 +1,6 @@
 """A run that was planned together with others, as those of a search are, and so is not calibrated at its start."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
@@ -14,6 +14,7 @@ class Reserved:
     mechanism: Mechanism
     data_id: str  # These two are what it was planned for.
     weights_digest: str | None
+    commits: dict[str, str] = field(default_factory=dict)  # Where on the hub those weights are.
     search: Search | None = None  # That chose its settings.
     validation: Sequences | None = None  # On which that search scored its trials.
     not_private: tuple[str, ...] = ()  # Because of that search's trials.

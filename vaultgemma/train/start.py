@@ -163,7 +163,8 @@ def _announce(config: ResolvedConfig, ledger: Ledger, state: State, mesh: Mesh) 
         _log.info(note)
     if start := ledger.plan.start:
         trained = sum(weight.size for weight in state.weights.values())
-        _log.info(f"The shape and the starting weights are those of {start.source}; {trained:,} parameters train.")
+        named = f"{start.source}, at commit {start.commit}" if start.commit else start.source
+        _log.info(f"The shape and the starting weights are those of {named}; {trained:,} parameters train.")
         if len(ledger.lineage().composed()) > 1 and config.privacy.total_epsilon is None:
             _log.info("The ε that is shown includes the earlier runs. To limit that, set privacy.total_epsilon.")
     if ledger.draws_spent:

@@ -11,6 +11,7 @@ from vaultgemma.checkpoints import checkpoint
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.checkpoints.rollbacks import Rollback
 from vaultgemma.errors import InputError
+from vaultgemma.model.settings import without_unset
 from vaultgemma.storage import files
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import RunConfig, TrainConfig, check_unchanged
@@ -83,7 +84,8 @@ def cost_of(rollback: Rollback, budget: int) -> str:
 def settings_digest(config: RunConfig) -> str:
     """Of what a user may change to get past a spike."""
     train = {name: value for name, value in vars(config.train).items() if name not in ("stop_after", "resume_from")}
-    return files.digest({"model": vars(config.model), "optimizer": vars(config.optimizer), "train": train})[:16]
+    model = without_unset(vars(config.model))
+    return files.digest({"model": model, "optimizer": vars(config.optimizer), "train": train})[:16]
 
 
 def refuse_unsteered(train: TrainConfig, optimizer: OptimizerConfig) -> None:
