@@ -120,7 +120,7 @@ def test_a_server_that_crashes_in_a_round_resumes_to_the_same_weights_and_charge
 def test_a_damaged_round_is_done_again_and_paid_for_again(shared, tmp_path):
     before = serve(shared, f"run.dir={tmp_path}")
     newest = max((tmp_path / "server").glob("0*"))
-    flip_bit(max(newest.glob("**/d/*"), key=lambda path: path.stat().st_size))
+    flip_bit(newest / "arrays.bin")
     after = serve(shared, f"run.dir={tmp_path}", "federation.compression=int8")
     assert (after.rounds, after.silos["c"]["steps"]) == (2, before.silos["c"]["steps"] + 4)
 

@@ -37,7 +37,6 @@ def test_the_demo_has_unequal_silos():
     [
         ("silos.a.privacy.epsilom=1", r"Did you mean silos\.a\.privacy\.epsilon"),
         ("silos.b.privacy.delta=2", r"In silos\.b: privacy\.delta is 2"),
-        ("silos.d.data.train=x", r"In silos\.d: silo\.local_steps is not set"),
         ("silos.a/b.silo.local_steps=1", "cannot be a silo's name"),
         ("silos.a=3", "is a section"),
         ("silos.a.silo.local_steps=auto", r"Set silo\.round_seconds"),

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from vaultgemma.checkpoints import checkpoint
-from vaultgemma.errors import InputError
 from vaultgemma.privacy.federation import joined, parts
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.privacy.lineage import Lineage
@@ -13,8 +12,8 @@ from vaultgemma.privacy.options.silos import furthest
 from vaultgemma.storage import files
 
 SERVER, SERVERS_MODEL, SILOS = "server", "model", "silos"  # In a federation's folder.
-ROUND, ROUND_VERSION = "round", 5  # The server's own part of the record of each of its checkpoints.
-_ROUND_FILE = "round.json"  # Versions 1 and 2 are no checkpoints, and have this file for a record.
+ROUND_FILE, ROUND_VERSION = "round.json", 6  # The record in each of the server's saves.
+_ROUND = "round"  # Versions 3 to 5 are checkpoints, and have that record under this key of theirs.
 MODELS_ROUND = "federation.json"  # In the model's folder.
 
 
@@ -24,12 +23,9 @@ def is_folder(path: Path) -> bool:
 
 def read_round(save: Path) -> dict[str, Any]:
     """The record of one of the server's saves. Raises DamagedError unless it is whole."""
-    if (save / _ROUND_FILE).exists():
-        return files.read_sealed(save / _ROUND_FILE, 2)
-    record = checkpoint.read_record(save)[ROUND]
-    if record["version"] > ROUND_VERSION:
-        raise InputError(f"{save} was written by a newer release. Upgrade vaultgemma.")
-    return record
+    if (save / ROUND_FILE).exists():
+        return files.read_sealed(save / ROUND_FILE, ROUND_VERSION)
+    return checkpoint.read_record(save)[_ROUND]
 
 
 def last_round(server: Path) -> dict[str, Any] | None:

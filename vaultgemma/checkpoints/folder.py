@@ -18,6 +18,7 @@ from vaultgemma.errors import InputError, RunError
 from vaultgemma.privacy import ledger as ledgers
 from vaultgemma.privacy import report
 from vaultgemma.privacy.account import Account
+from vaultgemma.privacy.options import silos
 from vaultgemma.storage import files, growing
 
 _log = logging.getLogger(__name__)
@@ -95,12 +96,16 @@ class RunFolder:
         newest = growing.tail(self.metrics)[1] + (self.report.read_bytes() if self.report.is_file() else b"")
         yield from map(int, re.findall(rb'"steps_charged": (\d+)', newest))
 
-    def write_report(self, ledger: ledgers.Ledger) -> report.Report:
-        """Raises, and leaves the newer report, if another job has charged since `ledger` was read."""
+    def write_report(self, ledger: ledgers.Ledger, *, as_planned: bool = False) -> report.Report:
+        """Raises, and leaves the newer report, if another job has charged since `ledger` was read.
+
+        `as_planned` gives each ε as if every silo had spent its budget, which the accountant need work out only once.
+        """
         # Between its first and last steps, a run that has copied its data must not depend on that data's storage.
         if not self._totals or ledger.draws_spent in (0, ledger.plan.mechanism.steps):
             self._totals = self.data_totals()
-        content = dataclasses.replace(report.of_lineage(ledger.lineage()), accounts=self._totals)
+        found = report.of_lineage(silos.as_planned(ledger) if as_planned else ledger.lineage())
+        content = dataclasses.replace(found, accounts=self._totals, steps_charged=ledger.draws_spent)
         files.write(
             self.report, (json.dumps(content.as_dict(), indent=2, ensure_ascii=False) + "\n").encode(), replace=True
         )

@@ -38,7 +38,7 @@ class Trained(NamedTuple):
 class Conversations:
     def __init__(self, roster: Roster, config: FederationConfig, state: ServerState) -> None:
         self._roster, self._state = roster, state
-        self._piece_bytes, self._max_scale = config.piece_bytes, config.max_scale
+        self._piece_bytes, self._config = config.piece_bytes, config
 
     def greet(self, silo: str) -> Conversation:
         reply = yield messages.Greet(other_runs=self._roster.other_runs(silo))
@@ -76,7 +76,11 @@ class Conversations:
         return update
 
     def _check_rate(self, silo: str) -> None:
-        self._roster.check_rate(silo, self._max_scale, self._state.weights.size, self._state.norm)
+        config, state = self._config, self._state
+        if config.optimizer:
+            self._roster.check_sgd(silo)
+        if not config.optimizer or config.algorithm == "fedavg":  # Otherwise no silo's rate scales the step.
+            self._roster.check_rate(silo, config.max_scale, state.weights.size, state.norm)
 
     def _hand_over(self, silo: str, task: Task, weights: BinaryIO) -> Conversation:
         """Send the weights, a piece at a time. Returns the reply that the silo gives once it has them all."""

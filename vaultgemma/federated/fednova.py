@@ -1,19 +1,26 @@
-"""Normalised averaging (FedNova; Wang et al., 2020) and the server's optimizer, as pure functions.
+"""Normalised averaging (FedNova; Wang et al., 2020) and what each silo is worth in it, as pure functions.
 
 A silo that went from x to x_k sends its direction d_k = (x − x_k) / a_k. The server's gradient is τ_eff Σ p_k d_k, with
 τ_eff = Σ p_k a_k. Here a_k includes the learning rate, so that silos may have different ones.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import signal
 
 from vaultgemma.federated.settings import Algorithm, FederationConfig
 from vaultgemma.federated.transport.messages import Profile, Stretch
+from vaultgemma.privacy import band_choice
+from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.options import bands
 from vaultgemma.train.optimizer import learning_rate
+
+_CYCLES = 32  # Of bands, after which a step's noise has no more effect on later steps'.
+_noise_left = functools.lru_cache(maxsize=1024)(band_choice.noise_left)
 
 
 class Work(NamedTuple):
@@ -52,7 +59,7 @@ def terms(algorithm: Algorithm, done: Work, noise: float = 1.0) -> Terms:
     return Terms(done.effective, 1.0)
 
 
-def shares(sizes: dict[str, int]) -> dict[str, float]:
+def shares(sizes: Mapping[str, float]) -> dict[str, float]:
     """p_k, over the silos that took part."""
     return {name: size / sum(sizes.values()) for name, size in sizes.items()}
 
@@ -65,7 +72,7 @@ def discount(staleness: int, exponent: float) -> float:
 def server_step(
     config: FederationConfig, done: int, weights: np.ndarray, velocity: np.ndarray, gradient: np.ndarray
 ) -> None:
-    """Update the weights and the velocity in place, after `done` earlier rounds. It consumes the gradient."""
+    """Without federation.optimizer: update in place, after `done` earlier rounds. It consumes the gradient."""
     if config.momentum:
         velocity *= config.momentum
         velocity += gradient
@@ -73,7 +80,7 @@ def server_step(
             gradient += config.momentum * velocity
         else:
             gradient[:] = velocity
-    gradient *= config.learning_rate * min(1, (done + 1) / max(config.warmup_rounds, 1))
+    gradient *= (config.learning_rate or 1.0) * min(1, (done + 1) / max(config.warmup_rounds, 1))
     weights -= gradient
 
 
@@ -86,24 +93,41 @@ def silo_work(profile: Profile, stretch: Stretch) -> Work:
 
 
 def silo_terms(algorithm: Algorithm, profile: Profile, stretch: Stretch) -> Terms:
-    noise = _step_noise(profile)
+    noise = _step_noise(profile.spending.mechanism, stretch.first_draw)
     divides_by_noise = profile.optimizer.name != "sgd" and noise > 0
     return terms(algorithm, silo_work(profile, stretch), noise if divides_by_noise else 1.0)
 
 
 def noise_variance(profile: Profile, stretch: Stretch) -> float:
-    """Of one coordinate of the silo's direction."""
-    parts = np.array(coefficients(*_recipe(profile, stretch)))
-    deviation = _step_noise(profile)
-    if profile.optimizer.name != "sgd" and deviation > 0:
-        deviation = 1.0  # Adam and Muon scale the noise to about this.
-    return float(deviation**2 * (parts @ parts) / parts.sum() ** 2)
+    """Of one coordinate of the silo's direction, once any bands have settled."""
+    mechanism = profile.spending.mechanism
+    parts, multipliers, sizes = _by_step(profile, stretch)
+    if profile.optimizer.name != "sgd" and multipliers.any():
+        return float(parts @ parts)  # Adam and Muon scale each step's noise to about 1.
+    scaled = parts * multipliers * (mechanism.clip_norm or 0) / sizes
+    # How much of each step's fresh noise is in the direction, from the last step back to long before the round.
+    echoes = signal.lfilter([1], mechanism.strategy, np.pad(scaled[::-1], (0, _CYCLES * (mechanism.bands - 1))))
+    return float(echoes @ echoes)
+
+
+def lasting_variance(profile: Profile, stretch: Stretch) -> float:
+    """Of the direction's noise beside its signal, which grows with the clip norm.
+
+    Banded noise counts by what it leaves in the weights over a run, which is far less than it adds to a step.
+    """
+    mechanism = profile.spending.mechanism
+    parts, multipliers, sizes = _by_step(profile, stretch)
+    lasting = parts * multipliers * _noise_left(mechanism.strategy, mechanism.steps) / sizes
+    return float(lasting @ lasting)
 
 
 def usual_norm(profile: Profile, size: int, weights_norm: float) -> float:
     """About the most that its direction can measure, for `size` weights. SGD without clipping has no such limit."""
     if profile.optimizer.name == "sgd":
-        step = (profile.spending.mechanism.clip_norm or math.inf) + _step_noise(profile) * math.sqrt(size)
+        mechanism = profile.spending.mechanism
+        firsts = np.cumsum([0, *(phase.steps for phase in mechanism.phases[:-1])]).tolist()
+        loudest = max(_step_noise(mechanism, draw) for draw in firsts)
+        step = (mechanism.clip_norm or math.inf) + loudest * math.sqrt(size)
     else:
         step = math.sqrt(size)
     return step + profile.optimizer.weight_decay * weights_norm
@@ -120,9 +144,21 @@ def _recipe(profile: Profile, stretch: Stretch) -> tuple[list[float], float, flo
     return positive.tolist(), momentum, optimizer.proximal
 
 
-def _step_noise(profile: Profile) -> float:
-    """The deviation of one step's noise: σC/B, or with several bands more."""
-    mechanism = profile.spending.mechanism
-    (phase,) = mechanism.phases
-    gain = math.sqrt(bands.variances(mechanism.strategy)[-1])
-    return gain * phase.noise_multiplier * (mechanism.clip_norm or 0) / phase.batch_size
+def _by_step(profile: Profile, stretch: Stretch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each step's share of the direction, its noise multiplier and its expected batch size."""
+    parts, phases = np.array(coefficients(*_recipe(profile, stretch))), profile.spending.mechanism.phases
+    ends = np.cumsum([phase.steps for phase in phases])
+    places = np.searchsorted(ends, np.arange(stretch.first_draw, stretch.end_draw), side="right")
+    multipliers, sizes = np.array([(phase.noise_multiplier, phase.batch_size) for phase in phases], float)[places].T
+    return parts / parts.sum(), multipliers, sizes
+
+
+def _step_noise(mechanism: Mechanism, draw: int) -> float:
+    """The deviation of that step's noise: σC/B, or with several bands more."""
+    phase = mechanism.phase(draw)
+    return _gain(mechanism.strategy) * phase.noise_multiplier * (mechanism.clip_norm or 0) / phase.batch_size
+
+
+@functools.lru_cache(maxsize=1024)
+def _gain(strategy: tuple[float, ...]) -> float:
+    return math.sqrt(bands.variances(strategy)[-1])

@@ -6,7 +6,7 @@ import math
 import statistics
 from typing import Any, NoReturn
 
-from vaultgemma.federated import fednova
+from vaultgemma.federated import fednova, recipe
 from vaultgemma.federated.settings import MOST_LOCAL_STEPS, FederationConfig, Member
 from vaultgemma.federated.shared_model import differences
 from vaultgemma.federated.transport import messages
@@ -102,6 +102,14 @@ class Roster:
         self._runs[silo, again.run_id] = again
         raise ProtocolError(f"its update repeats steps that were sent or are in the model already: {_GONE_BACK}")
 
+    def check_sgd(self, silo: str) -> None:
+        """Only then is its direction a mean of gradients, for the server's optimizer."""
+        if (name := self.admitted[silo].optimizer.name) != "sgd":
+            del self.admitted[silo], self._claims[silo]  # Its next hello may show it mended.
+            raise ProtocolError(
+                f"it has {name} and disagrees with federation.optimizer, which needs optimizer.name=sgd"
+            )
+
     def check_rate(self, silo: str, max_scale: float, size: int, weights_norm: float) -> None:
         """An update is as long as its learning rate makes it, so one wrong rate would carry off the model.
 
@@ -168,8 +176,29 @@ class Roster:
     def shares(self, silos: list[str]) -> dict[str, float]:
         return fednova.shares({silo: self.members[silo].size or self.admitted[silo].size for silo in silos})
 
+    def round_shares(self, config: FederationConfig, stretches: dict[str, Stretch]) -> dict[str, float]:
+        """p_k for the silos that made these steps.
+
+        Banded noise cancels across rounds only while its weight stays the same. So where the server has the optimizer,
+        the share of a silo that is missing goes to no other.
+        """
+        profiles, counted = self._claims, dict(stretches)
+        if config.optimizer and any(profile.spending.mechanism.bands > 1 for profile in profiles.values()):
+            for silo, profile in profiles.items():
+                if silo not in counted and not profile.retired and _key(profile.spending) not in self.barred:
+                    draw = profile.spending.draws
+                    counted[silo] = Stretch(draw, draw, profile.steps_from(draw))
+        sizes = {silo: self.members[silo].size or profiles[silo].size for silo in counted}
+        shares = fednova.shares(sizes)
+        if config.weighs_by_noise:
+            variances = {silo: fednova.lasting_variance(profiles[silo], stretch) for silo, stretch in counted.items()}
+            shares = recipe.shares(sizes, variances)
+        return {silo: shares[silo] for silo in stretches}
+
     def warn_of_imbalance(self, config: FederationConfig) -> None:
         """Judged by the first round after each silo's warm-up, had all taken part."""
+        if config.weighs_by_noise:
+            return
         shares, variances = self.shares(list(self.admitted)), {}
         for silo, profile in self.admitted.items():
             first = min(profile.optimizer.warmup_steps, profile.spending.mechanism.steps - 1)

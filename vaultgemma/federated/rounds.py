@@ -25,6 +25,7 @@ _log = logging.getLogger(__name__)
 class Outcome(NamedTuple):
     gradient: np.ndarray
     silos: list[str]  # Whose updates are in it.
+    noise_variance: float = 0.0  # Of each coordinate, for federation.optimizer.
 
 
 class Rounds:
@@ -59,7 +60,7 @@ class Rounds:
             for silo, update in updates.items():
                 self._roster.add(silo, update.stretch)
             state.attempt, state.dropouts = 0, []
-            return Outcome(gradient, list(updates))
+            return self._outcome(gradient, updates)
         if state.dropouts:
             state.dropouts = []  # They may be mended before the next start.
             state.save(self._roster.as_dict())
@@ -230,9 +231,26 @@ class Rounds:
     def _terms(self, silo: str, update: Trained) -> fednova.Terms:
         return fednova.silo_terms(self._config.algorithm, self._roster.admitted[silo], update.stretch)
 
+    def _shares(self, updates: dict[str, Trained]) -> dict[str, float]:
+        stretches = {silo: update.stretch for silo, update in updates.items()}
+        return self._roster.round_shares(self._config, stretches)
+
+    def _outcome(self, total: np.ndarray, updates: dict[str, Trained]) -> Outcome:
+        """An optimizer on the server takes the mean gradient, and leaves the length of the step to its own rate."""
+        if not self._config.optimizer:
+            return Outcome(total, list(updates))
+        shares, (length, factors) = self._shares(updates), self._length_and_factors(updates)
+        work = variance = 0.0
+        for silo, update in updates.items():
+            profile = self._roster.admitted[silo]
+            work += shares[silo] * fednova.silo_work(profile, update.stretch).effective
+            variance += (length * factors[silo]) ** 2 * fednova.noise_variance(profile, update.stretch)
+        total /= work
+        return Outcome(total, list(updates), variance / work**2)
+
     def _length_and_factors(self, updates: dict[str, Trained]) -> tuple[float, dict[str, float]]:
         """τ_eff, and the factor of each direction. They come from the plans, and not from any number in a reply."""
-        shares = self._roster.shares(list(updates))
+        shares = self._shares(updates)
         length, factors = 0.0, {}
         for silo, update in updates.items():
             terms = self._terms(silo, update)
@@ -254,6 +272,6 @@ class Rounds:
         terms = {silo: self._terms(silo, update) for silo, update in updates.items()}
         _, factors = self._length_and_factors(updates)
         limit = sum(factor * self._norm_limit(silo) for silo, factor in factors.items())
-        gradient, dropouts = self._secure.gradient(updates, self._roster.shares(list(updates)), terms, limit)
+        gradient, dropouts = self._secure.gradient(updates, self._shares(updates), terms, limit)
         self._state.dropouts += dropouts
         return gradient

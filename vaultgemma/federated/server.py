@@ -1,7 +1,6 @@
 """The server: start or resume a federation, run its rounds, and write its model. It never sees any private text."""
 
 import contextlib
-import json
 import logging
 import threading
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 
 from vaultgemma.checkpoints.federation import MODELS_ROUND, SERVER, SERVERS_MODEL, SILOS
 from vaultgemma.errors import DivergedError, InputError
-from vaultgemma.federated import fednova
+from vaultgemma.federated import curve
 from vaultgemma.federated.conversations import Dispatcher, StoppedError
 from vaultgemma.federated.roster import Roster
 from vaultgemma.federated.rounds import Rounds
@@ -26,7 +25,8 @@ from vaultgemma.runtime import signals
 from vaultgemma.storage import digests, files
 
 _log = logging.getLogger(__name__)
-_PARTS = {SERVER, SERVERS_MODEL, SILOS, "metrics.jsonl", "data", "lost+found"}
+_PARTS = {SERVER, SERVERS_MODEL, SILOS, curve.ROWS, curve.PICTURE, "data", "lost+found"}
+_FEWEST_SCORED, _UNITS_FOR_ONE_SCORED = 64, 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +70,7 @@ def serve(
     files.make_folder(folder / SERVER)
     refusal = f"Another server is running in {folder}. Stop it, or change run.dir."
     with signals.stop_requests(stop) as stop, files.claimed(folder / SERVER, refusal):
-        state = ServerState(folder / SERVER, model, config.train.seed)
+        state = ServerState(folder / SERVER, model, config)
         model.check_heldout_is_known()
         roster = Roster(config.silos, model.identity, state.roster)
         dispatcher = Dispatcher(transport, config.federation, stop)
@@ -88,7 +88,7 @@ def checked_folder(path: str | None) -> Path:
     folder = files.local_path(path or "")
     ours = _PARTS
     if not (folder / SERVER).is_dir():
-        ours = _PARTS - {SERVERS_MODEL, "metrics.jsonl"}  # They would be another's, and the server replaces both.
+        ours = _PARTS - {SERVERS_MODEL, curve.ROWS, curve.PICTURE}  # They would be another's, and be replaced.
     if folder.is_file() or set(files.entries(folder)) - ours:
         raise InputError(f"{folder} holds files that are not a federation's. Choose another run.dir.")
     files.check_can_create(folder / SERVER, "run.dir")
@@ -103,29 +103,39 @@ def _run(config: FederationConfig, model: SharedModel, state: ServerState, roste
     last = config.rounds if config.stop_after is None else min(config.rounds, config.stop_after)
     spent = False
     if state.round < last:
-        model.note_first_loss()
+        model.note_first_loss(_scored(config, model, roster))
     while state.round < last:
         if (outcome := rounds.next()) is None:
             _log.info("Too few silos have any budget left for another round.")
             spent = True
             break
-        gradient, silos = outcome
-        fednova.server_step(config, state.round, state.weights, state.velocity, gradient)
+        gradient, silos, noise_variance = outcome
+        state.optimizer.step(state.round, gradient, noise_variance)
         del gradient, outcome  # Or the next round would hold two.
-        loss = model.evaluate()
+        scored = None if state.round + 1 == config.rounds else _scored(config, model, roster)
+        loss = model.evaluate(scored)
         if fault := model.fault(loss):
             raise DivergedError(
                 f"Round {state.round + 1} diverged: {fault}. Resume with a lower federation.learning_rate."
             )
-        state.round += 1
-        state.history.append({"round": state.round, "heldout_loss": loss, "silos": silos})
-        state.save(roster.as_dict())
-        lines = "".join(json.dumps(row) + "\n" for row in state.history)
-        files.write(state.folder.with_name("metrics.jsonl"), lines.encode(), replace=True)
+        sample = {"heldout_sequences": scored} if scored else {}
+        state.end_round({"heldout_loss": loss, **sample, "silos": silos}, roster.as_dict())
         shown = "" if loss is None else f"  held-out loss {loss:.3f}"
         _log.info("round %d/%d  %d of %d silos%s", state.round, config.rounds, len(silos), len(roster.members), shown)
+        if state.curve.is_due():
+            state.curve.draw(state.rows_size, f"Round {state.round:,} of {config.rounds:,}")
     rounds.wind_up()
     return spent
+
+
+def _scored(config: FederationConfig, model: SharedModel, roster: Roster) -> int | None:
+    """The held-out sequences that a round scores, or None for all, which could take longer than its training."""
+    sequences = config.scored_sequences
+    if sequences is None and config.optimizer:
+        runs = {run.silo: run for run in roster.runs()}.values()  # From the plans, so that every round has the same.
+        units = sum(phase.batch_size * phase.steps for run in runs for phase in run.mechanism.phases) // config.rounds
+        sequences = max(units // _UNITS_FOR_ONE_SCORED, _FEWEST_SCORED)
+    return sequences if sequences and sequences < model.heldout_sequences else None
 
 
 def _result(model: SharedModel, state: ServerState, roster: Roster, dispatcher: Dispatcher, finished: bool) -> Result:
@@ -145,10 +155,13 @@ def _result(model: SharedModel, state: ServerState, roster: Roster, dispatcher: 
             "rounds": roster.rounds(name),
             "retired": all(run.draws == run.mechanism.steps for run in own),
         }
+    claim = statement.claim(composed["planned_epsilon"], composed["delta"], private=composed["private"])
+    state.curve.draw(state.rows_size, f"{claim} for a unit in every silo" if composed["private"] else claim)
+    is_scored = state.last_row and "heldout_sequences" not in state.last_row and model.average is None
     return Result(
         rounds=state.round,
         finished=finished,
-        heldout_loss=state.history[-1]["heldout_loss"] if state.history else model.evaluate(),
+        heldout_loss=state.last_row["heldout_loss"] if is_scored else model.evaluate(),
         silos=silos,
         private=composed["private"],
         epsilon=composed["epsilon"],

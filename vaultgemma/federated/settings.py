@@ -7,12 +7,30 @@ from typing import Any, Literal
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.model.settings import ModelSettings
 from vaultgemma.privacy.settings import PrivacyConfig
+from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import OutputConfig, RunConfig
 
 Algorithm = Literal["fednova", "fednova_noise", "fedavg"]
 Compression = Literal["none", "int8", "topk"]
 LONGEST_SECONDS = 1e9  # A much longer wait overflows the system's clock.
 MOST_LOCAL_STEPS = 10**6
+MOST_PHASES = 16  # Of a silo. The server's accountant follows them all.
+_LOCAL_STEP = 0.1  # A plain step's default rate times the clip norm, which is the most that the text moves the weights.
+# The keys of the section `federation` that set its optimizer, under their names in the section `optimizer`.
+_AS_IN_A_RUN = {
+    "name": "optimizer",
+    "learning_rate": "learning_rate",
+    "warmup_steps": "warmup_rounds",
+    "momentum": "momentum",
+    "decay": "decay",
+    "final_fraction": "final_fraction",
+    "beta2": "beta2",
+    "epsilon": "adam_epsilon",
+    "weight_decay": "weight_decay",
+    "subtract_noise": "subtract_noise",
+    "noise_floor": "noise_floor",
+    "average": "average",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,10 +43,23 @@ class FederationConfig:
     participants: int | None = None  # Silos asked in a round; all by default.
     quorum: int | None = None  # Updates that a round needs; by default from over half of the silos asked.
 
-    learning_rate: float = 1.0
+    weighting: Literal["noise", "size"] | None = None  # By default noise with an optimizer, and otherwise size.
+    scored_sequences: int | None = None  # Held-out ones, after each round but the last.
+
+    # With an optimizer, the silos make plain SGD steps, and these keys default as in the section `optimizer`.
+    optimizer: Literal["adamw", "sgd", "muon"] | None = None
+    learning_rate: float | None = None  # Without an optimizer, 1.
     warmup_rounds: int = 0
-    momentum: float = 0.0
+    momentum: float | None = None  # Without an optimizer, 0.
     nesterov: bool = True
+    decay: Literal["cosine", "linear", "none"] | None = None
+    final_fraction: float | None = None
+    beta2: float | None = None
+    adam_epsilon: float | None = None
+    weight_decay: float | None = None
+    subtract_noise: bool | None = None
+    noise_floor: float | None = None
+    average: float | None = None
 
     compression: Compression = "none"
     topk_fraction: float = 0.03
@@ -47,7 +78,7 @@ class FederationConfig:
     retries: int = 3
 
     def __post_init__(self) -> None:
-        for name in ("rounds", "participants", "quorum", "buffer", "max_scale"):
+        for name in ("rounds", "participants", "quorum", "buffer", "max_scale", "scored_sequences"):
             check_range(f"federation.{name}", getattr(self, name), at_least=1)
         for name in ("stop_after", "warmup_rounds", "staleness_exponent", "max_staleness", "retries"):
             check_range(f"federation.{name}", getattr(self, name), at_least=0)
@@ -59,6 +90,7 @@ class FederationConfig:
         check_range("federation.topk_fraction", self.topk_fraction, above=0, at_most=1)
         check_range("federation.piece_bytes", self.piece_bytes, at_least=1024, at_most=2**30)
         check_range("federation.quorum", self.quorum, at_most=self.participants)
+        self._check_optimizer()
         if self.buffer and (self.participants or self.quorum):
             raise InputError(
                 "With federation.buffer every silo trains all the time, and a round ends when the buffer is full. "
@@ -66,6 +98,37 @@ class FederationConfig:
             )
         if self.secure_aggregation:
             self._check_secure()
+
+    @property
+    def weighs_by_noise(self) -> bool:
+        return self.weighting == "noise" if self.weighting else self.optimizer is not None
+
+    def optimizer_settings(self) -> OptimizerConfig | None:
+        """As a single run would have them."""
+        if self.optimizer is None:
+            return None
+        given = {name: getattr(self, key) for name, key in _AS_IN_A_RUN.items() if getattr(self, key) is not None}
+        try:
+            return OptimizerConfig(**given)
+        except InputError as error:
+            text = re.sub(r"\boptimizer\.(\w+)", lambda found: f"federation.{_AS_IN_A_RUN[found[1]]}", str(error))
+            raise InputError(text) from None
+
+    def _check_optimizer(self) -> None:
+        if self.optimizer_settings() is None:
+            for key in _AS_IN_A_RUN.values():
+                if getattr(self, key) is not None and key not in ("learning_rate", "warmup_rounds", "momentum"):
+                    raise InputError(
+                        f"federation.{key} is of no use without federation.optimizer. Set that, or "
+                        f"federation.{key}=null."
+                    )
+        elif not self.nesterov:
+            raise InputError("federation.nesterov does not apply to federation.optimizer. Leave it out.")
+        elif self.algorithm == "fednova_noise":
+            raise InputError(
+                "federation.algorithm=fednova_noise is for silos with Adam, and under federation.optimizer they have "
+                "SGD. Set it to fednova."
+            )
 
     def _check_secure(self) -> None:
         obstacles = {
@@ -85,7 +148,7 @@ class OwnConfig:
 
     name: str
     rounds: int | None = None  # That the budget is to last for.
-    local_steps: int | Literal["auto"]
+    local_steps: int | Literal["auto"] = 1  # Unless it is set, the silo's optimizer defaults to plain SGD.
     round_seconds: float | None = None  # Replies leave at multiples of this. "auto" steps fit into one.
     size: int | None = None  # Declared, for its weight in the average. By default the number of units.
     personal: str | None = None  # Patterns of weights' names, with commas between. Those weights never leave.
@@ -125,13 +188,14 @@ class SiloConfig(RunConfig):
             )
         if self.optimizer.average:
             raise InputError(
-                "A silo sends its last weights, so their average would go unused. Set optimizer.average=0."
+                "A silo sends its last weights, so their average would go unused. Set optimizer.average=0, and see "
+                "federation.average."
             )
-        if self.privacy.early_steps:
-            raise InputError(
-                "The server weighs a silo by one level of noise, so its batch size cannot change. "
-                "Set privacy.early_steps=null and privacy.early_batch_sizes=null."
-            )
+        check_range("the number of privacy.early_steps", len(self.privacy.early_steps), below=MOST_PHASES)
+
+    @staticmethod
+    def _implied(values: dict[str, Any]) -> dict[str, Any]:
+        return {} if "silo.local_steps" in values else _plain_sgd(values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,6 +267,16 @@ class LocalConfig(_Federation):
 
     _more_keys = SiloConfig
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, silo in self.silos.items():
+            if self.federation.optimizer and silo.optimizer.name != "sgd":
+                raise InputError(
+                    f"Under federation.optimizer silos make SGD steps, and the silo {name} has optimizer.name="
+                    f"{silo.optimizer.name}. Leave that out, and set the server's with federation.optimizer and "
+                    "federation.learning_rate."
+                )
+
     def _check_layers(self, depths: dict[str, int]) -> None:
         for name, silo in self.silos.items():
             section = f"silos.{name}."
@@ -211,16 +285,49 @@ class LocalConfig(_Federation):
 
     @staticmethod
     def _implied(values: dict[str, Any]) -> dict[str, Any]:
-        implied: dict[str, Any] = {}
+        implied, moved = _servers_optimizer(values)
         names = values["silos"]
         defaults = {"silo.personal": values.get("federation.personal")}
         rounds, participants = values.get("federation.rounds", 1), values.get("federation.participants")
         defaults["silo.rounds"] = rounds_for_each(rounds, participants, len(names))
-        defaults |= {key: value for key, value in values.items() if not key.startswith("silos")}
+        defaults |= {key: value for key, value in values.items() if not key.startswith("silos") and key not in moved}
         for name in names:
             own = defaults | {"silo.name": name, "run.dir": f"{values.get('run.dir')}/silos/{name}"}
+            if (implied | values).get("federation.optimizer"):
+                section = f"silos.{name}."
+                given = {key.removeprefix(section): value for key, value in values.items() if key.startswith(section)}
+                own = _plain_sgd(own | given) | own
             implied |= {f"silos.{name}.{key}": value for key, value in own.items()}
         return implied
+
+
+def _plain_sgd(values: dict[str, Any]) -> dict[str, Any]:
+    """The defaults for a silo with these settings, when the optimizer is the server's."""
+    if values.get("optimizer.name", "sgd") != "sgd":
+        return {}
+    clip_norm = values.get("privacy.clip_norm", PrivacyConfig.clip_norm)
+    rate = _LOCAL_STEP / clip_norm if clip_norm > 0 else 1.0  # A wrong one is refused elsewhere, under its own name.
+    settings = {"name": "sgd", "momentum": 0.0, "decay": "none", "learning_rate": rate}
+    return {f"optimizer.{name}": value for name, value in settings.items()}
+
+
+def _servers_optimizer(values: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """Where a config names no local steps, a round is a step of a single run, and the section `optimizer` the server's.
+
+    Returns what that implies for the section `federation`, and the keys that have gone there.
+    """
+    if "federation.optimizer" in values or any(key.endswith("silo.local_steps") for key in values):
+        return {}, set()
+    implied: dict[str, Any] = {"federation.optimizer": OptimizerConfig.name}
+    keys = {f"optimizer.{name}": f"federation.{key}" for name, key in _AS_IN_A_RUN.items()}
+    moved = {key for key in values if key.startswith("optimizer.")}
+    for key in sorted(moved):
+        if key not in keys:
+            raise InputError(f"With no silo.local_steps the optimizer is the server's, which has no {key}. Remove it.")
+        if keys[key] in values:
+            raise InputError(f"With no silo.local_steps, {key} and {keys[key]} are one setting. Remove one of them.")
+        implied[keys[key]] = values[key]
+    return implied, moved
 
 
 def rounds_for_each(rounds: int, participants: int | None, silos: int) -> int:

@@ -24,7 +24,7 @@ from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.runtime import sharding
 from vaultgemma.storage import digests, files
 from vaultgemma.train import health, memory, metrics, origin
-from vaultgemma.train.heldout import heldout_loss, random_loss
+from vaultgemma.train.heldout import evenly_spaced, heldout_loss, random_loss
 
 
 class SharedWeights:
@@ -112,16 +112,23 @@ class SharedModel:
         given, seed = start.weights if start else {}, config.train.seed
         weights = given | jax.device_get(_random_weights(model, seed, frozenset(given)))
         self.weights = self.shared.flat(weights)  # The server changes them in place, and the views below with them.
-        self._named = weights | self.shared.named(self.weights)
+        self.average = self.weights.copy() if config.federation.average else None  # If there is one, it is the model.
+        self._named = weights | self.shared.named(self.weights if self.average is None else self.average)
+        self.declarations = decoder.declarations(model)
 
-    def evaluate(self) -> float | None:
+    @property
+    def heldout_sequences(self) -> int:
+        """How many of them a full evaluation scores."""
+        return 0 if self._heldout is None else len(evenly_spaced(self._heldout, self._settings.heldout_sequences))
+
+    def evaluate(self, sequences: int | None = None) -> float | None:
+        """The held-out loss, or that of so many evenly spaced sequences."""
         if self._heldout is None:
             return None
         mesh, settings = self._mesh, self._settings
         size = memory.largest_microbatch(settings.microbatch_size, self._config.sequence_length, mesh)
-        loss = heldout_loss(
-            self._config, self._named, self._heldout, mesh, microbatch_size=size, limit=settings.heldout_sequences
-        )
+        limit = sequences or settings.heldout_sequences
+        loss = heldout_loss(self._config, self._named, self._heldout, mesh, microbatch_size=size, limit=limit)
         return metrics.finite_or_none(loss)
 
     def check_heldout_is_known(self) -> None:
@@ -132,13 +139,14 @@ class SharedModel:
         if stored is None or not math.isclose(self.evaluate() or 0, stored, rel_tol=1e-3):
             public.check_heldout(self._heldout)
 
-    def note_first_loss(self) -> None:
-        self._first_loss = self._judged_loss(self.evaluate())
+    def note_first_loss(self, sequences: int | None) -> None:
+        self._first_loss = self._judged_loss(self.evaluate(sequences))
 
     def fault(self, heldout_loss: float | None) -> str | None:
         """What shows that the model has diverged, if anything does."""
         losses = self._judged_loss(heldout_loss), self._first_loss
-        return health.fault(self._named, *losses, self._config.vocab_size, is_on_text=self._heldout is not None)
+        weights: Any = {"shared": self.weights}  # And not their average, which lags.
+        return health.fault(weights, *losses, self._config.vocab_size, is_on_text=self._heldout is not None)
 
     def _judged_loss(self, heldout_loss: float | None) -> float:
         if self._heldout is None:

@@ -139,14 +139,20 @@ class Silo:
         """Make the round's steps from the weights `start`. After a stop, the same task resumes where this left off."""
         trainer, journal, began = self.trainer, self._journal, time.monotonic()
         if not is_resuming:
-            stretch = Stretch(trainer.step, trainer.draws, self._profile().steps_from(trainer.draws))
+            # After a crash, a silo that saves no round has a checkpoint that is behind its last update.
+            made = journal.stored.stretch.first_step + journal.stored.stretch.steps if journal.stored else 0
+            step = min(max(trainer.step, made), trainer.draws)
+            stretch = Stretch(step, trainer.draws, self._profile().steps_from(trainer.draws))
             journal.begin(Begun(task=request.task.digest, turn=max(request.turn, journal.begun.turn), stretch=stretch))
         stretch = journal.begun.stretch
-        end = trainer.train(None if is_resuming else start, stretch.end_draw - trainer.draws)
+        is_gradient, left = trainer.is_plain and stretch.steps == 1, stretch.end_draw - trainer.draws
+        end = trainer.train(None if is_resuming else start, left, gradient=is_gradient, step=stretch.first_step)
         if trainer.draws < stretch.end_draw:
             return self._decline("stopping")
 
-        direction = (start - end) / np.float32(fednova.silo_work(self._profile(), stretch).total)
+        direction = (
+            end if is_gradient else (start - end) / np.float32(fednova.silo_work(self._profile(), stretch).total)
+        )
         stored = self._store(request.task, stretch, direction)
         if period := self._own.round_seconds:
             self.stop.wait(period - (time.monotonic() - began) % period)

@@ -32,10 +32,11 @@ from vaultgemma.privacy.lineage import Lineage, Spending
 from vaultgemma.privacy.options import silos
 from vaultgemma.privacy.secret import Secret
 from vaultgemma.runtime import sharding
-from vaultgemma.train import loop, memory, optimizer, origin, texts
+from vaultgemma.train import loop, memory, optimizer, origin, releases, texts
 from vaultgemma.train.mesh import fit_mesh
 from vaultgemma.train.preflight import Options, shared_ledger
 from vaultgemma.train.releases import Paid
+from vaultgemma.train.rows import Unpaid
 from vaultgemma.train.settings import RunConfig
 from vaultgemma.train.stand_ins import stand_in_for
 from vaultgemma.train.start import Run
@@ -67,6 +68,11 @@ class Trainer:
         self.folder = run.folder.path
         self.units = run.data.units
         self.optimizer = run.config.optimizer
+        settings = self.optimizer
+        self.is_plain = settings.name == "sgd" and not (settings.momentum or settings.weight_decay or settings.proximal)
+        # Otherwise the next round's weights replace all that a checkpoint would hold, and there is no score to record.
+        has_scores = run.heldout is not None or run.heldout_sets or run.scores
+        self._saves_rounds = bool(not self.is_plain or has_scores or set(paid.state.weights) - set(shared.shapes))
         start = run.ledger.plan.start
         start_digest = start.weights_digest if start else None
         self.identity = shared.identity(run.config.model, run.data.tokenizer.identity, start_digest)
@@ -88,6 +94,9 @@ class Trainer:
             self._ticker.join()
             if error is None:  # Otherwise the others may be anywhere, and the job ends as it does for a lost host.
                 self._order({"end": True})
+        if error is None and not self._paid.is_saved:
+            paid = self._paid
+            self._paid = releases.release(self._run, paid.state, paid.draws, Unpaid([], [], {}), paid.first_loss)
 
     @property
     def step(self) -> int:
@@ -105,23 +114,26 @@ class Trainer:
     def note_other_runs(self, others: Lineage) -> None:
         """Enter in the ledger the other runs on this silo's data, so that its report counts them."""
         if silos.note_beside(self._run.ledger, others):
-            self._run.folder.write_report(self._run.ledger)
+            self._run.folder.write_report(self._run.ledger, as_planned=not self._paid.is_saved)
 
-    def train(self, start: np.ndarray | None, steps: int) -> np.ndarray:
+    def train(self, start: np.ndarray | None, steps: int, *, gradient: bool = False, step: int = 0) -> np.ndarray:
         """The shared weights after so many steps from `start`, or without one from where they are.
 
-        Guarantee: every draw behind them is charged, and their checkpoint is whole.
+        With `gradient`, a plain silo gives its last noisy gradient instead, free of the weights' rounding. `step` is
+        the least number of updates behind `start`, for a silo whose checkpoint is older than its last round.
+
+        Guarantee: every draw behind the result is charged, and any checkpoint of them is whole.
         """
         with self._lock:
-            self._order({"steps": steps, "restarts": start is not None})
-            return self._train(start, steps)
+            self._order({"restarts": start is not None, "steps": steps, "gradient": gradient, "step": step})
+            return self._train(start, steps, gradient, step)
 
     def follow(self) -> None:
         """On a host other than the leader: join in each of the leader's calls of `train`, until it ends."""
         while "end" not in (order := self._order({})):
             if order:
                 room_for_start = np.empty(self.shared.size, "<f4") if order["restarts"] else None
-                self._train(room_for_start, order["steps"])
+                self._train(room_for_start, order["steps"], order["gradient"], order["step"])
 
     def _order(self, order: dict[str, Any]) -> dict[str, Any]:
         """The leader's order, on every host. An empty one only spreads a request to stop."""
@@ -139,16 +151,20 @@ class Trainer:
             self._stop.set()
             raise
 
-    def _train(self, start: np.ndarray | None, steps: int) -> np.ndarray:
+    def _train(self, start: np.ndarray | None, steps: int, gradient: bool, step: int) -> np.ndarray:
         if start is not None:
-            self._restart_from(start)
-        self._paid = self._advance(self._paid, steps)
+            self._restart_from(start, step)
+        self._paid = self._advance(self._paid, steps, saves=self._saves_rounds)
         self._run.saver.wait()
-        return self.shared.flat({name: _gathered(self._paid.state.weights[name]) for name in self.shared.shapes})
+        state = self._paid.state
+        arrays = optimizer.last_gradient(state.optimizer) if gradient else state.weights
+        return self.shared.flat({name: _gathered(arrays[name]) for name in self.shared.shapes})
 
-    def _restart_from(self, start: np.ndarray) -> None:
+    def _restart_from(self, start: np.ndarray, step: int) -> None:
         """Put in the server's weights. The old ones are deleted, since the opening of the run still refers to them."""
         state = self._paid.state
+        if step > self.step:
+            state = state._replace(step=sharding.placed(np.array(step, np.int32), state.step.sharding))
         weights = dict(state.weights)
         for name, values in self.shared.named(start).items():
             weights[name] = _placed_like(state.weights[name], values)

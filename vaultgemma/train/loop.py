@@ -40,7 +40,7 @@ from vaultgemma.train.state import State, abstract_history, zeros
 from vaultgemma.train.step import Loss, Stepped
 
 TakeStep = Callable[[State, int], Stepped]  # Makes the draw of that number, and consumes the state.
-Advance = Callable[[Paid, int | None], Paid]  # `advance`, for one run.
+Advance = Callable[..., Paid]  # `advance`, for one run.
 
 
 def train(
@@ -89,8 +89,10 @@ def opened(config: RunConfig, options: Options) -> Iterator[tuple[Run, Paid, Adv
 
 
 @watchdog.work()
-def advance(run: Run, take_step: TakeStep, paid: Paid, steps: int | None) -> Paid:
+def advance(run: Run, take_step: TakeStep, paid: Paid, steps: int | None, *, saves: bool = True) -> Paid:
     """Make so many steps or all that are left, or fewer on a request to stop. It consumes `paid.state`.
+
+    Unless it `saves`, the end of those steps is no reason for a checkpoint, but for the end of the budget.
 
     Guarantee: the ledger has charged every draw behind the state that it returns. A caller may therefore read that
     state, and replace it with any function of it and of public values.
@@ -119,7 +121,12 @@ def advance(run: Run, take_step: TakeStep, paid: Paid, steps: int | None) -> Pai
         run.between.check()
 
         is_last = draw == draws[-1] or bool(failure) or vote.is_to_stop(sent.seconds)
-        if is_last or _is_due(step, settings.checkpoint_every, settings.keep_every):
+        intervals = settings.checkpoint_every, settings.keep_every, settings.log_every, settings.eval_every
+        has_rows = unpaid.curves or unpaid.rows or _is_due(step, *intervals)
+        if not (saves or has_rows or failure) and draw == draws[-1] != run.draws[-1]:
+            sent.wait()
+            paid = releases.release_unsaved(run, paid, state, draw + 1)
+        elif is_last or _is_due(step, settings.checkpoint_every, settings.keep_every):
             sent.wait()
             paid = releases.release(run, state, draw + 1, unpaid, paid.first_loss)
             unpaid = Unpaid([], [], {})

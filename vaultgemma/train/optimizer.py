@@ -130,6 +130,11 @@ def for_new_round(config: OptimizerConfig, declared: Declarations, state: Any, w
     return (averages, *fresh[1:])
 
 
+def last_gradient(state: Any) -> dict[str, jax.Array]:
+    """Of SGD without momentum, whose trace is just that."""
+    return state[0].trace
+
+
 def _without_noise(inner: optax.GradientTransformation, config: OptimizerConfig) -> optax.GradientTransformation:
     """Divide by the root of the gradient's own second moment. With the noise left in, Adam is little more than SGD."""
 

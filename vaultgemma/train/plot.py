@@ -50,7 +50,7 @@ def read(path: Path) -> tuple[Curves, int]:
     return {}, 0
 
 
-def draw(path: Path, curves: Curves, through: int, title: str) -> None:
+def draw(path: Path, curves: Curves, through: int, title: str, along: str = "step") -> None:
     from matplotlib.figure import Figure  # Late: a run without losses draws nothing.
     from matplotlib.ticker import MaxNLocator
 
@@ -72,7 +72,7 @@ def draw(path: Path, curves: Curves, through: int, title: str) -> None:
                 axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
     if set(points) - {LOSS}:
         axes.legend(loc="upper right")
-    axes.set(xlabel="step", ylabel="loss (nats per token)")
+    axes.set(xlabel=along, ylabel="loss (nats per token)")
     axes.set_title(title)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)

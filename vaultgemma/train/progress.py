@@ -123,6 +123,8 @@ class Progress:
         report, parts = self.report, [f"step {self._step}/{self._budget}"]
         if self._is_public:
             parts[0] = f"public {parts[0]}"
+        elif report.private and report.epsilon is None:  # A silo between checkpoints.
+            parts.append(f"ε {format_epsilon(report.planned_epsilon)}")
         elif report.private:
             parts.append(f"ε {format_epsilon(report.planned_epsilon)} ({format_epsilon(report.epsilon)} spent)")
         else:

@@ -29,6 +29,7 @@ class Paid(NamedTuple):
     report: Report
     heldout_loss: float | None  # None also if this start has released nothing yet.
     first_loss: float | None  # What `health` judged when this start began.
+    is_saved: bool = True  # Otherwise the last checkpoint is older, and the report has the ε of the whole plan.
 
     @property
     def draws(self) -> int:
@@ -93,6 +94,23 @@ def release(run: Run, state: State, draws: int, unpaid: Unpaid, first_loss: floa
     if spike and draws < run.mechanism.steps:
         raise UnhealthyError(step, spike)
     return Paid(state, report, heldout_loss, first_loss)
+
+
+def release_unsaved(run: Run, paid: Paid, state: State, draws: int) -> Paid:
+    """Pay for every draw before number `draws`, for a caller that will not need the state after a crash.
+
+    A checkpoint, and the accountant's ε for just these draws, each take longer than a small model's step.
+    """
+
+    def pay() -> dict[str, Any]:
+        run.between.wait()
+        run.data.check_unchanged()
+        _pay(run, draws, [])
+        return run.folder.write_report(run.ledger, as_planned=True).as_dict()
+
+    report = Report.from_dict(hosts.on_leader(pay))
+    run.progress.report = dataclasses.replace(report, epsilon=None)
+    return paid._replace(state=state, report=report, is_saved=False)
 
 
 def release_curves(run: Run, state: State, step: int, draws: int, unpaid: Unpaid, *, scored: bool) -> None:

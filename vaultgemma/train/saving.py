@@ -206,7 +206,7 @@ def _saved_arrays(state: State) -> dict[str, Any]:
     return by_name(state._replace(frozen={}))
 
 
-def by_name(state: State) -> dict[str, Any]:
+def by_name(state: State | dict[str, Any]) -> dict[str, Any]:
     """Names such as optimizer/mu/embedding.table. They leave out how optax nests its states, which may change."""
     arrays = {}
     for path, array in jax.tree.leaves_with_path(state):

@@ -21,7 +21,7 @@ import pydantic
 from pydantic import AfterValidator, Field
 
 from vaultgemma.errors import check_range
-from vaultgemma.federated.settings import MOST_LOCAL_STEPS, Algorithm, Compression
+from vaultgemma.federated.settings import MOST_LOCAL_STEPS, MOST_PHASES, Algorithm, Compression
 from vaultgemma.privacy.lineage import Spending
 from vaultgemma.privacy.options import bands
 from vaultgemma.privacy.settings import MOST_BANDS
@@ -44,7 +44,7 @@ class VersionError(ProtocolError):
 
 
 def _check_run(run: Spending) -> Spending:
-    check_range("the number of phases", len(run.mechanism.phases), at_most=1)
+    check_range("the number of phases", len(run.mechanism.phases), at_most=MOST_PHASES)
     check_range("bands", run.mechanism.bands, at_most=MOST_BANDS)
     return run
 

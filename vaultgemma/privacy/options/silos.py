@@ -21,6 +21,15 @@ def note_beside(ledger: Ledger, told: Lineage) -> bool:
     return True
 
 
+def as_planned(ledger: Ledger) -> Lineage:
+    """Guarantee: the silo's lineage with no count of draws under the true one, now or after any later charge."""
+    lineage, going_on = ledger.lineage(), {run.run_id for run in (*ledger.beside.runs, ledger.own())}
+    runs = [
+        dataclasses.replace(run, draws=run.mechanism.steps) if run.run_id in going_on else run for run in lineage.runs
+    ]
+    return dataclasses.replace(lineage, runs=tuple(runs))
+
+
 def furthest(*records: Iterable[Spending]) -> tuple[Spending, ...]:
     """Each run once, with the most draws that any record gives it, and every reason why it is not private."""
     found: dict[str, Spending] = {}
