@@ -19,8 +19,17 @@ import numpy as np
 from flax import nnx, traverse_util
 
 from vaultgemma.data.example import Example
-from vaultgemma.model import families, local_start
-from vaultgemma.model.layers import Attention, AttentionSettings, Cache, Embedding, GatedMLP, RMSNorm, rotation_speeds
+from vaultgemma.model import families, frozen, local_start
+from vaultgemma.model.layers import (
+    PROJECTED,
+    Attention,
+    AttentionSettings,
+    Cache,
+    Embedding,
+    GatedMLP,
+    RMSNorm,
+    rotation_speeds,
+)
 from vaultgemma.model.loss import cross_entropy
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.runtime.declarations import Declarations
@@ -102,6 +111,10 @@ class Decoder(nnx.Module):
 
         if self.config.remat:
             apply = jax.checkpoint(apply, prevent_cse=not self.config.scan_layers)
+        elif self.config.lora_rank and self.config.scan_layers:
+            # All else is quicker to compute again than to stack and read back, and would take most of the memory.
+            policy = jax.checkpoint_policies.save_only_these_names(PROJECTED)
+            apply = jax.checkpoint(apply, prevent_cse=False, policy=policy)
         if self.config.scan_layers:
             return jax.lax.scan(apply, x, layers)[0]
         for index in range(self.config.layers):
@@ -241,15 +254,24 @@ def empty_caches(config: ModelConfig, sequences: int, length: int, dtype: str) -
     return [Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(count)]
 
 
-def token_losses(config: ModelConfig, weights: Weights, example: Example) -> Float32[Array, "*U T"]:
+def token_losses(
+    config: ModelConfig, weights: Weights, example: Example, frozen_head: int = 0
+) -> Float32[Array, "*U T"]:
     """Nats for each token, given the start token and those before it. A token outside the loss mask costs zero.
 
-    The z-loss is in their gradient, and not in their values.
+    The z-loss is in their gradient, and not in their values. With `frozen_head`, the head gets no gradient and takes
+    only the scored tokens, so many at a time.
     """
     model, targets = assemble(config, weights), example.tokens
     table = model.output.table.get_value()
-    hidden = _predicting(model, example)
-    losses = cross_entropy(hidden, table, targets.ravel(), config.max_logits, config.z_loss, config.logit_cap)
+    of_tokens = functools.partial(
+        cross_entropy, max_logits=config.max_logits, z_loss=config.z_loss, cap=config.logit_cap
+    )
+    inputs = _predicting(model, example), table, targets.ravel()
+    if frozen_head:
+        losses = frozen.scored_losses(of_tokens, *inputs, example.loss_mask.ravel(), frozen_head)
+    else:
+        losses = of_tokens(*inputs)
     return jnp.where(example.loss_mask, losses.reshape(targets.shape), 0)
 
 
@@ -280,13 +302,13 @@ def _predicting(model: Decoder, example: Example) -> Float[Array, "T D"]:
     return jnp.where(is_conversation[..., None], later, rows).reshape(hidden.shape)
 
 
-def unit_loss(config: ModelConfig, weights: Weights, example: Example) -> Float32[Array, ""]:
+def unit_loss(config: ModelConfig, weights: Weights, example: Example, frozen_head: int = 0) -> Float32[Array, ""]:
     """The mean over a unit's U sequences of the mean over their scored tokens.
 
     It reads no other unit, even for a count, so clipping its gradient bounds all that the unit can change.
     """
     counts = example.loss_mask.sum(-1)
-    losses = token_losses(config, weights, example).sum(-1) / jnp.maximum(counts, 1)
+    losses = token_losses(config, weights, example, frozen_head).sum(-1) / jnp.maximum(counts, 1)
     return losses.sum() / jnp.maximum((counts > 0).sum(), 1)
 
 

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from vaultgemma.model import attention, families, loss
 from vaultgemma.model.settings import ModelConfig
@@ -25,6 +26,7 @@ from vaultgemma.runtime.declarations import Axis, Declaration, Role
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray
 
+PROJECTED = "projected"  # The name of what a projection gives, by which a backward pass can keep that alone.
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "silu": jax.nn.silu,
@@ -89,8 +91,8 @@ class Projection(Linear):
         if self.has_bias:
             y = y + self.bias[...]
         if self.has_adapter:
-            y = y + self.lora_b(self.lora_scale * self.lora_a(x))
-        return y
+            y = y + self.lora_b(checkpoint_name(self.lora_scale * self.lora_a(x), PROJECTED))
+        return checkpoint_name(y, PROJECTED)
 
 
 class Embedding(nnx.Module):

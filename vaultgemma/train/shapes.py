@@ -4,10 +4,13 @@ They follow from the config alone. Shapes that were fitted to the text would sho
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
+import jax
 from jax.sharding import Mesh
 
+from vaultgemma.data.example import Example
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.options.by_size import Shape
@@ -17,9 +20,12 @@ from vaultgemma.train.mesh import for_mesh
 # Tokens in a microbatch past which a device is no faster. Measured for a CPU, and an estimate for the others.
 ENOUGH_TOKENS = {"cpu": 512, "gpu": 16_384, "tpu": 8192}
 _DOUBLING = tuple(2**power for power in range(4, 28))
+# In a CPU's step of so many operations, the matrices are large enough to keep it busy with half as many tokens.
+_LARGE_STEP = 1e13
 # Each shape is compiled, which takes a CPU seconds. So a ladder of sizes, in tokens, is used only once a lane's step of
-# full rows has so many operations. The finest gains a tenth over the next.
+# full rows has so many operations. Each of the two finest gains a tenth over the next.
 _LADDERS = {
+    _LARGE_STEP: (*_DOUBLING, 24, 48, 80, 96, 112, 160, 192, 320, 384, 768),
     1e12: (*_DOUBLING, 12, 24, 48, 96, 192),
     1e11: _DOUBLING,
     2e10: _DOUBLING[::2],
@@ -29,6 +35,7 @@ _LADDERS = {
 _ACCELERATORS_LEAD = 200  # Roughly, in operations a second, less its slower compiler.
 _LEAST_MICROBATCHES = 12  # In a full lane. Each shape ends in a part-filled one, which must stay a small share.
 _LONGEST_UNFUSED = 128
+_HEAD_TOKENS = {"cpu": 64, "gpu": 512, "tpu": 512}  # In one pass through a frozen head. The last is part-filled.
 
 
 def choose(
@@ -41,14 +48,15 @@ def choose(
     """
     units, full_tokens = microbatches * full.rows, full.sequences * full.length
     operations = units * full_tokens * decoder.operations_per_token(model)
-    if platform != "cpu":  # Its kernels favour powers of two, so it never gets the finest.
+    if platform != "cpu":  # Its kernels favour powers of two, so it never gets the two finest.
         operations = min(operations // _ACCELERATORS_LEAD, 10**11)
     ladder = next(ladder for least, ladder in _LADDERS.items() if operations >= least)
+    enough = ENOUGH_TOKENS.get(platform, 0) // (2 if operations >= _LARGE_STEP else 1)
 
     shapes = []
     for sequences, length in _sizes(ladder, full):
         tokens = sequences * length
-        by_tokens = min(full.rows * full_tokens, ENOUGH_TOKENS.get(platform, 0)) // tokens
+        by_tokens = min(full.rows * full_tokens, enough) // tokens
         by_memory = full.rows * values_per_row(full_tokens) // values_per_row(tokens)
         rows = min(by_tokens, by_memory, -(-units // _LEAST_MICROBATCHES))
         shapes.append(Shape(max(rows, 1), sequences, length))
@@ -63,6 +71,18 @@ def for_length(model: ModelConfig, length: int, mesh: Mesh) -> ModelConfig:
         return dataclasses.replace(model, attention="plain")
     tried = for_mesh(dataclasses.replace(model, sequence_length=length, attention="auto"), mesh)
     return dataclasses.replace(model, attention=tried.attention)
+
+
+def unit_loss(model: ModelConfig, mesh: Mesh, *, steady: bool) -> Callable[[decoder.Weights, Example], jax.Array]:
+    """The decoder's loss. Under LoRA its head skips the tokens that are not scored.
+
+    Guarantee: not in a `steady` step, whose time would then show their number.
+    """
+    # Along a model axis the head's loop would hold collectives, which every device must reach equally often.
+    if steady or not model.lora_rank or mesh.shape[sharding.MODEL] > 1:
+        return functools.partial(decoder.unit_loss, model)
+    at_once = min(_HEAD_TOKENS.get(sharding.platform(mesh), 1), max(model.max_logits // model.vocab_size, 1))
+    return functools.partial(decoder.unit_loss, model, frozen_head=at_once)
 
 
 def _sizes(ladder: tuple[int, ...], full: Shape) -> list[tuple[int, int]]:

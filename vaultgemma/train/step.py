@@ -111,7 +111,7 @@ def objective_of(
         return decoder.by_layer(model, jax.lax.with_sharding_constraint(part, placements))
 
     return gradient.Objective(
-        loss=functools.partial(loss or decoder.unit_loss, model),
+        loss=functools.partial(loss, model) if loss else shapes.unit_loss(model, mesh, steady=steady),
         weights=gathered(weights),
         frozen=gathered(frozen),
         mesh=mesh,
@@ -139,7 +139,7 @@ def sizes_for(
     def sized(shape: Shape) -> Sized:
         suited = shapes.for_length(for_mesh(model, mesh), shape.length, mesh)
         slots = functools.partial(clipping.slots, suited, method, platform, clips, shape.sequences * shape.length)
-        return Sized(shape, functools.partial(decoder.unit_loss, suited), slots)
+        return Sized(shape, shapes.unit_loss(suited, mesh, steady=objective.steady), slots)
 
     chosen = shapes.choose(model, platform, microbatches, Shape(rows // sharding.lanes(mesh), *row), values_per_row)
     return tuple(map(sized, chosen)) if len(chosen) > 1 else ()
