@@ -1,9 +1,16 @@
 """Chat models' tokenizers and templates, written here with the habits of the well-known ones."""
 
 import functools
+import itertools
 import json
 
+import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+from vaultgemma.data.prepare import prepare
+from vaultgemma.data.sequences import Sequences
+from vaultgemma.huggingface import tokenizing
+from vaultgemma.huggingface.source import Source
 
 LINES = ["One chai latte please, with 2 shots.", "Is the order correct?\n\nYes, thanks!", "user assistant system model"]
 
@@ -14,9 +21,10 @@ CHATML = (
 )
 # Only the last answer keeps its thoughts, so a shorter conversation is no prefix of a longer one.
 THINKING = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-    "{% if m.role == 'assistant' and loop.last %}<think>\n{{ m.reasoning_content | default('') }}\n</think>\n\n"
-    "{% endif %}{{ m.content.split('</think>')[-1].lstrip('\n') }}<|im_end|>\n{% endfor %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% set parts = m.content.split('</think>') %}"
+    "{% set thought = parts[0].split('<think>')[-1] if parts[1:] else m.reasoning_content | default('') %}"
+    "{% if m.role == 'assistant' and loop.last %}<think>\n{{ thought.strip('\n') }}\n</think>\n\n"
+    "{% endif %}{{ parts[-1].lstrip('\n') }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 # No header precedes an answer, and the system's message moves into the last question.
@@ -39,6 +47,15 @@ TAGGED = (
     "  {% else %}\n{{ m.content }}<|im_end|>\n  {% endif %}\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# A dated system turn always comes first, and every message is trimmed.
+HEADERS = (
+    "{{ bos_token }}{% set has_system = messages[0].role == 'system' %}"
+    "{% macro header(role) %}<|start_header_id|>{{ role }}<|end_header_id|>\n\n{% endmacro %}"
+    "{{ header('system') }}Date: {{ strftime_now('%Y') }}\n\n{{ messages[0].content | trim if has_system }}<|eot_id|>"
+    "{% for m in messages[has_system | int :] %}{{ header(m.role) + m.content | trim }}<|eot_id|>{% endfor %}"
+    "{{ header('assistant') if add_generation_prompt }}"
+)
+_HEADER = ["<bos>", "<|end_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 _IM = ["<|im_start|>", "<|im_end|>"]
 # The template, the special tokens, the one that ends a text, and whether a space is put before a text.
 KINDS = {
@@ -47,6 +64,7 @@ KINDS = {
     "thinking": (THINKING, ["<|endoftext|>", *_IM], "<|im_end|>", False),
     "inst": (INST, ["<s>", "</s>", "[INST]", "[/INST]"], "</s>", True),
     "turns": (TURNS, ["<eos>", "<bos>", "<start_of_turn>", "<end_of_turn>"], "<eos>", False),
+    "headers": (HEADERS, _HEADER, "<|eot_id|>", False),
     "tagged": (TAGGED, ["<|endoftext|>", *_IM], "<|im_end|>", False),
 }
 
@@ -79,6 +97,33 @@ def write(folder, kind="chatml", **settings):
     own = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template, "eos_token": eos, "bos_token": bos}
     (folder / "tokenizer_config.json").write_text(json.dumps(own | settings))
     return folder
+
+
+def load(folder, kind="chatml", **settings):
+    return tokenizing.read(Source(write(folder, kind, **settings)))[0]
+
+
+def prepared(records, out, tokenizer, **options):
+    """From a file, or from a list of records."""
+    options = {"sequence_length": 128, "chat": True, "filters": False, "workers": 1, "unit": "document"} | options
+    return prepare(records, out, tokenizer=tokenizer, **options)
+
+
+def scored(tokenizer, ids, mask):
+    """The text of each stretch of scored tokens."""
+    groups = itertools.groupby(zip(ids.tolist(), mask, strict=True), lambda pair: pair[1])
+    return [spelled(tokenizer, [token for token, _ in group]) for is_scored, group in groups if is_scored]
+
+
+def units_of(folder, **options):
+    """For each unit, each sequence's whole text and its scored stretches."""
+    data = Sequences(folder, **options)
+
+    def sequence(index):
+        row = data.read(np.array(index))
+        return spelled(data.tokenizer, row.tokens[~row.is_padding]), scored(data.tokenizer, row.tokens, row.loss_mask)
+
+    return [list(map(sequence, span)) for span in data.spans(np.arange(data.units))]
 
 
 def spelled(tokenizer, ids):

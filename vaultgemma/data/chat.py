@@ -26,12 +26,15 @@ from vaultgemma.errors import InputError
 TRAINING_DATE = datetime.datetime(2024, 7, 26)
 _PROBE = [{"role": "user", "content": "Question"}, {"role": ASSISTANT, "content": "Answer"}]
 _PRIVATE_USE = range(0xF0000, 0xFFFFE)
+# As a thinking model writes its answer, and as data sets keep it. These two markers are the model's, and not typed.
+_THOUGHT = re.compile(r"(\s*<think>)(.*?)(</think>)(.*)", re.DOTALL)
 
 
 class Encoded(NamedTuple):
     ids: np.ndarray
     is_answer: np.ndarray  # For each id, whether it is of an assistant's turn or is the token that ends one.
     has_typed_markers: bool
+    lacks_a_message: bool  # Mistral's template writes the system's only into a question that is still unanswered.
 
 
 class _Span(NamedTuple):
@@ -101,9 +104,6 @@ class Format:
         ends = [tokenizer.eos_id, *tokenizer.profile.stop_ids, self.turn_end]
         self.ends = tuple(index for index in dict.fromkeys(ends) if index is not None)
 
-    def has_marker(self, text: str) -> bool:
-        return self._typed.search(text) is not None
-
     def encode(
         self, messages: list[Message], add_generation_prompt: bool = False, now: datetime.datetime = TRAINING_DATE
     ) -> Encoded:
@@ -122,7 +122,8 @@ class Format:
             last = next((place for place in following if ids[place] in self.ends), after - 1)
             is_answer[first : last + 1] = True
         is_answer[:1] = False  # Nothing comes before it to predict it from.
-        return Encoded(ids, is_answer, bool(typed))
+        said = {number for number, message in enumerate(messages) if message["content"].strip()}
+        return Encoded(ids, is_answer, bool(typed), bool(said - {span.message for span in spans}))
 
     def _render(
         self, messages: list[Message], add_generation_prompt: bool, now: datetime.datetime
@@ -145,10 +146,17 @@ class Format:
 
         plain, marked = [], []
         for number, message in enumerate(messages):
-            texts = {key: shielded(message[key]) for key in ("content", REASONING) if key in message}
-            plain.append(message | texts)
             is_answer = message["role"] == ASSISTANT
-            marked.append(message | {key: signed(number, text, is_answer) for key, text in texts.items()})
+            texts = {key: shielded(message[key]) for key in ("content", REASONING) if key in message}
+            with_signs = {key: signed(number, text, is_answer) for key, text in texts.items()}
+            if is_answer and (thinking := _THOUGHT.fullmatch(message["content"])):
+                thought, said = shielded(thinking[2]), shielded(thinking[4])
+                texts["content"] = thinking[1] + thought + thinking[3] + said
+                with_signs["content"] = (
+                    thinking[1] + signed(number, thought, False) + thinking[3] + signed(number, said, True)
+                )
+            plain.append(message | texts)
+            marked.append(message | with_signs)
         render = functools.partial(self._template.render, add_generation_prompt=add_generation_prompt, now=now)
         text = render(plain).replace(splitter, "")
         found = re.split(f"{opening}([0-9]{{1,9}}){opening}(.*?){closing}", render(marked), flags=re.DOTALL)

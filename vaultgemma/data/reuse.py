@@ -37,6 +37,7 @@ def settings_of(job: Job) -> dict[str, Any]:
     settings = {
         "--seq-len": job.sequence_length,
         "--tokenizer": job.tokenizer.identity,
+        "end token": job.tokenizer.eos_id,
         "--unit": job.unit,
         "--filter": filters,
         "--decontaminate": [_content_digest(path) for path in job.benchmarks],
@@ -101,7 +102,8 @@ def earlier_result(job: Job, exact_digest: int | None = None) -> dict[str, Any]:
         raise _refusal(job, f"its {FILE_NAME} is another folder's")
     asked = settings_of(job)
     # A folder from before padding has its exact count, and stays for the command that made it and for one that says so.
-    noted = {"--public-count": asked["--public-count"]} | record["settings"]
+    # One from before a model named its own end token keeps the token that it has.
+    noted = {name: asked[name] for name in ("--public-count", "end token")} | record["settings"]
     differing = [flag for flag, value in asked.items() if noted.get(flag) != value]
     if differing:
         raise _refusal(job, f"was not prepared with the same {' and '.join(differing)}")

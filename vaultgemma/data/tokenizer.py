@@ -140,9 +140,12 @@ def load(name: str | Path) -> Tokenizer:
     if name == BYTES:
         return ByteTokenizer()
     fix = "Give a SentencePiece .model file, a tokenizer.json, or the word bytes."
+    path = files.local_path(name)
+    # The copy in a prepared folder or a run's keeps the end token and the template that lie beside it.
+    profile = tokenizer_profile.saved_in(path.parent) if path.name in (FILE_NAME, tokenizer_json.FILE_NAME) else None
     try:
-        tokenizer = of_content(Path(name).expanduser().read_bytes())
-        if isinstance(tokenizer, JsonTokenizer):
+        tokenizer = of_content(path.read_bytes(), profile)
+        if isinstance(tokenizer, JsonTokenizer) and not profile:
             tokenizer = tokenizer.with_an_end()
         lossless = is_lossless(tokenizer)
     except OSError as error:

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
-from vaultgemma.data.sources.record import ABSENT, Cells, ReadConfig
+from vaultgemma.data.sources.record import ABSENT, ANSWERS, MESSAGES, Cells, ReadConfig
 
 _SPACING = re.compile(r"[\s_\-\ufeff\u200b]+")
 LONGEST_NAME = 100
@@ -84,6 +84,8 @@ def missing(wanted: str, config: ReadConfig, present: Container[str] = ()) -> st
     flag = next(flag for flag, name in config.fields if name == wanted)
     if flag == "--text-field" and "input_ids" in present:
         return f"there is no field {wanted!r}. If 'input_ids' holds the documents, name it with --tokens-field."
+    if flag == "--text-field" and not config.chat and any(name in present for name in (*MESSAGES, *ANSWERS)):
+        return f"there is no field {wanted!r}. For conversations, add --chat. Else name the right one with {flag}."
     return f"there is no field {wanted!r}. Name the right one with {flag}."
 
 

@@ -97,7 +97,7 @@ def _kept(job: Job, document: read.Document, text: str, remarks: collections.Cou
     """What is kept of the document, or the reason to drop it."""
     if job.reading.chat:
         chat = examples.conversation(job, document.text)
-        remarks.update([chat.remark] if chat.remark else [])
+        remarks.update(chat.remarks)
         if chat.dropped:
             return chat.dropped
         kept, stored = Kept(chat.prompt + chat.rest, chat.prompt, None, chat.redactions), chat.stored

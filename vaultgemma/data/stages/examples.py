@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,14 +19,14 @@ _log = logging.getLogger(__name__)
 # In the work files one of these follows each example, so that its end is still known among its user's tokens.
 _WHOLE, _TRUNCATED = -(2**31), 1 - 2**31
 NO_ANSWER, REFUSED, OVERFLOW, LONG_PROMPT = "no_answer", "refused_by_template", "overflow", "prompt_too_long"
-TYPED_MARKERS = "typed markers"  # A remark. Any other is a template's reason to refuse.
+TYPED_MARKERS, LEFT_OUT = "typed markers", "left out"  # Remarks. Any other is a template's reason to refuse.
 
 
 class Conversation(NamedTuple):
     """What is kept of one, or why nothing is."""
 
     dropped: str | None = None
-    remark: str | None = None
+    remarks: Sequence[str] = ()
     stored: Any = None  # Its tokens, as a folder holds them.
     prompt: str = ""  # What deduplication compares: all before the first answer, and the rest.
     rest: str = ""
@@ -61,12 +61,13 @@ def conversation(job: Job, written: str) -> Conversation:
     try:
         encoded = chat.of(job.tokenizer).encode(messages)
     except RefusalError as error:
-        return Conversation(REFUSED, str(error))
+        return Conversation(REFUSED, [str(error)])
     if not encoded.is_answer.any():
         return Conversation(NO_ANSWER)
     lines = [" ".join([message["role"], *conversations.texts([message]), "\0"]) for message in messages]
+    remarks = {TYPED_MARKERS: encoded.has_typed_markers, LEFT_OUT: encoded.lacks_a_message}
     return Conversation(
-        remark=TYPED_MARKERS if encoded.has_typed_markers else None,
+        remarks=[remark for remark, applies in remarks.items() if applies],
         stored=example.stored_conversation(encoded.ids, encoded.is_answer),
         prompt="".join(lines[: answers[0]]),
         rest="".join(lines[answers[0] :]),
@@ -108,7 +109,7 @@ def rendered_by_hand(job: Job, texts: list[str]) -> int:
 
 def refusals(remarks: Mapping[str, int]) -> list[str]:
     """A sentence for each of the commonest reasons."""
-    reasons = sorted(remarks.keys() - {TYPED_MARKERS}, key=lambda reason: (-remarks[reason], reason))
+    reasons = sorted(remarks.keys() - {TYPED_MARKERS, LEFT_OUT}, key=lambda reason: (-remarks[reason], reason))
     return [
         f"The chat template refused {remarks[reason]:,} of the conversations, which are dropped: {reason}."
         for reason in reasons[:3]
@@ -120,11 +121,17 @@ def warn(job: Job, remarks: Mapping[str, int], dropped: Mapping[str, int], trunc
         _log.warning("%s Change them to suit it, or use another model.", sentence)
     if typed := remarks.get(TYPED_MARKERS):
         if job.reading.chat:
-            fix = "Give a model's thinking as the message's reasoning_content."
+            fix = "If they are meant as turns, give each turn as a message of its own."
         else:
             fix = "To train on conversations, give them as messages, with --chat."
         words = f"The model's markers, such as those of its turns, are in {typed:,} of the texts, and stay text. {fix}"
         _log.warning(for_caller(words))
+    if lacking := remarks.get(LEFT_OUT):
+        _log.warning(
+            "The chat template leaves a message out of %s of the conversations, as some do the system's. If the model "
+            "should read it, put its text in the first question.",
+            f"{lacking:,}",
+        )
     if long := truncated + dropped.get(OVERFLOW, 0) + dropped.get(LONG_PROMPT, 0):
         words = (
             f"{long:,} of the examples did not fit in {job.sequence_length:,} tokens: {truncated:,} lost their end, "
