@@ -529,7 +529,7 @@ FAULTS = [
           "guarantee.stamp(model, arrays)", "guarantee.stamp(Model(model.config, {}, model.tokenizer), arrays)",
           "huggingface/test_export.py import_is_exact"),
     Fault("7 changed weights lose their runs", "huggingface/guarantee.py",
-          "dataclasses.replace(self.lineage, foreign=", "Lineage(foreign=",
+          "dataclasses.replace(lineage, foreign=", "Lineage(foreign=",
           "huggingface/test_guarantee.py weights_that_changed"),
     Fault("7 an edited lineage is accepted", "huggingface/source.py",
           "if not is_intact:", "if False:",

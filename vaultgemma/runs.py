@@ -1,4 +1,4 @@
-"""Open any model, or its guarantee: a run folder, a federation's, a Hugging Face folder or a hub name."""
+"""Open any model, or its guarantee: a run folder, a federation's, a Hugging Face folder, an adapter or a hub name."""
 
 import dataclasses
 import logging
@@ -11,18 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from vaultgemma.checkpoints import about, checkpoint, federation
+from vaultgemma.checkpoints import about, checkpoint, federation, origin
 from vaultgemma.checkpoints.folder import Records, RunFolder
 from vaultgemma.data import tokenizer as tokenizers
+from vaultgemma.data.sequences import normal_path
 from vaultgemma.errors import InputError
-from vaultgemma.huggingface import guarantee, importing, tokenizing
-from vaultgemma.huggingface.source import Source, locate
+from vaultgemma.huggingface import adapter, bases, guarantee, importing, tokenizing
+from vaultgemma.huggingface.source import ADAPTER_CONFIG, CONFIG, Source, is_on_hub, locate
 from vaultgemma.model import lora
-from vaultgemma.model.pretrained import Model
+from vaultgemma.model.pretrained import Adapter, Base, Model, Packaging, adds_bos_once_trained
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy import ledger as ledgers
 from vaultgemma.privacy.lineage import Lineage
-from vaultgemma.storage import files
+from vaultgemma.storage import digests, files
 
 _log = logging.getLogger(__name__)
 _MODELS = "the run.dir of a training run, a Hugging Face folder, or a hub name as OWNER/MODEL"
@@ -41,8 +42,9 @@ def read_report(path: str | Path) -> dict[str, Any]:
     if isinstance(found, Source):
         if step:
             raise _has_one_step(name, step)
-        exported = guarantee.of_lineage(importing.read_lineage(found))
-        return dataclasses.replace(exported, accounts=guarantee.read_accounts(found)).as_dict()
+        exported = guarantee.of_lineage(_lineage_of(found))
+        accounts = guarantee.read_accounts(found, ADAPTER_CONFIG if adapter.is_in(found) else CONFIG)
+        return dataclasses.replace(exported, accounts=accounts).as_dict()
     # Every checkpoint has the guarantee of the whole run.
     named = {saved: checkpoint.read_record(saved) for saved in ([found.at(step)] if step else [])}
     own = guarantee.of_lineage(found.open_ledger(named).lineage())
@@ -56,7 +58,7 @@ def read_lineage(path: str | Path) -> Lineage:
         source = locate(folder / federation.SERVERS_MODEL)
         return federation.spent(folder, importing.read_lineage(source) if source else None)[0]
     found = _find(name)
-    return importing.read_lineage(found) if isinstance(found, Source) else found.open_ledger().lineage()
+    return _lineage_of(found) if isinstance(found, Source) else found.open_ledger().lineage()
 
 
 def find(path: str | Path) -> tuple[RunFolder | Source | Path, str | Path, str | None]:
@@ -98,15 +100,37 @@ def load_tokenizer(name: str | Path) -> tokenizers.Tokenizer:
     is_alone = not files.is_remote(path) and (path / "tokenizer_config.json").is_file()  # Perhaps without its model.
     found = Source(path) if is_alone and not RunFolder(name).ledger.exists() else _find(name)
     if isinstance(found, Source):
+        if adapter.is_in(found) and not tokenizing.is_in(found):
+            return load_tokenizer(_base_name(adapter.read(found)))
         return tokenizing.read(found)[0]
     return found.load_newest(
         lambda saved: tokenizers.load_saved(found.path, checkpoint.read_record(saved)["tokenizer"])
     )
 
 
-def _is_absent(name: str | Path) -> bool:
+def as_origin(name: str, model: Model, digest: str) -> origin.Origin:
+    """What a run keeps of the model of this name, if it starts from it. `digest` is of the weights in float32."""
+    base = _as_base(name, model.commit, digest, model.step)
+    base = dataclasses.replace(base, is_multimodal=model.packaging.is_multimodal)
+    return origin.Origin(model.packaging, model.adapter or Adapter({}, 0, base))
+
+
+def _as_base(name: str, commit: str | None, digest: str, step: int | None = None) -> Base:
+    if commit or (_is_missing(name) and is_on_hub(name)):
+        return Base(name=name.partition("@")[0], commit=commit, digest=digest)
+    folder, named_step = _without_step(name)
+    step_mark = "" if step is None and named_step is None else f"@{named_step if step is None else step}"
+    path = normal_path(files.stored_path(folder)) + step_mark
+    return Base(name=about.name_of(folder), path=path, digest=digest, is_run=step is not None)
+
+
+def _is_missing(name: str | Path) -> bool:
     path = files.stored_path(name)
-    return not files.is_remote(path) and not path.exists() and locate(name) is None
+    return not files.is_remote(path) and not path.exists()
+
+
+def _is_absent(name: str | Path) -> bool:
+    return _is_missing(name) and locate(name) is None
 
 
 def _find(name: str | Path) -> RunFolder | Source:
@@ -144,7 +168,40 @@ def _read_any(name: str | Path, *, needs_ledger: bool) -> Model:
         return _read_run(found, step, needs_ledger=needs_ledger)
     if step:
         raise _has_one_step(name, step)
+    if adapter.is_in(found):
+        return _read_adapter(adapter.read(found), needs_ledger=needs_ledger)
     return dataclasses.replace(importing.read_model(found), commit=found.commit)
+
+
+def _read_adapter(stored: adapter.Stored, *, needs_ledger: bool) -> Model:
+    name = _base_name(stored)
+    try:
+        model = _read_any(name, needs_ledger=needs_ledger)
+    except InputError as error:
+        raise InputError(f"The base of the adapter {stored.source.name} ({adapter.BASE_KEY}): {error}") from None
+    wide = {key: weight.astype(np.float32, copy=False) for key, weight in model.weights.items()}
+    base = _as_base(name, model.commit, digests.sha256(wide), model.step)
+    base = dataclasses.replace(base, is_multimodal=model.packaging.is_multimodal)
+    adapted = adapter.applied(stored, dataclasses.replace(model, weights=wide), base)
+    return importing.with_tokenizer_of(stored.source, adapted)
+
+
+def _base_name(stored: adapter.Stored) -> str:
+    name = bases.find(stored)
+    if (source := locate(name)) and adapter.is_in(source):
+        raise InputError(
+            f"The base of {stored.source.name} is an adapter too ({name}). Export that with `--dtype float32`, and set "
+            f"{adapter.BASE_KEY} in {ADAPTER_CONFIG} to the export."
+        )
+    return name
+
+
+def _lineage_of(source: Source) -> Lineage:
+    """Guarantee: an adapter that others trained has its base's runs behind it, and no guarantee."""
+    if not adapter.is_in(source):
+        return importing.read_lineage(source)
+    stored = adapter.read(source)
+    return stored.own_lineage() or guarantee.changed_by(read_lineage(_base_name(stored)), source.public_name)
 
 
 def _has_one_step(name: str | Path, step: str) -> InputError:
@@ -160,7 +217,9 @@ def _read_run(folder: RunFolder, step: str | None, *, needs_ledger: bool) -> Mod
         )
         # After the checkpoint: a running job charges before it saves, so this covers every draw behind the weights.
         ledger = folder.open_ledger({saved: record}) if needs_ledger else _ledger_if_whole(folder, {saved: record})
+        kept, own = _origin_of(folder, ledger), None
         if config.lora_rank:
+            own = lora.stacked(kept.adapter, weights, config.lora_alpha) if kept else None
             try:
                 if ledger:
                     folder.check_frozen(ledger)
@@ -176,9 +235,20 @@ def _read_run(folder: RunFolder, step: str | None, *, needs_ledger: bool) -> Mod
         config = dataclasses.replace(config, lora_rank=0)
         totals = tuple(folder.data_totals())
         model = Model(config, weights, tokenizer, lineage, stop_ids=stop_ids, step=record["step"], accounts=totals)
+        packaging = kept.packaging if kept else Packaging()
+        if own is None:  # Then these weights are a text model of their own.
+            packaging = dataclasses.replace(packaging, is_multimodal=False)
+        model = dataclasses.replace(model, adds_bos=adds_bos_once_trained(tokenizer), packaging=packaging, adapter=own)
         return dataclasses.replace(model, about=about.read(folder, ledger)) if ledger and needs_ledger else model
 
     return read(folder.at(step)) if step else folder.load_newest(read)
+
+
+def _origin_of(folder: RunFolder, ledger: ledgers.Ledger | None) -> origin.Origin | None:
+    """A run that is older than its origin.json knows from its ledger at least where its start was."""
+    if (noted := origin.read(folder, ledger)) or ledger is None or (start := ledger.plan.start) is None:
+        return noted
+    return origin.Origin(Packaging(), Adapter({}, 0, _as_base(start.source, start.commit, start.weights_digest)))
 
 
 def _ledger_if_whole(folder: RunFolder, used: Records) -> ledgers.Ledger | None:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.generate.pieces import piece_tokenizer
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.data.tokenizer_json import JsonTokenizer
-from vaultgemma.generate import TextStream
+from vaultgemma.generate.texts import TextStream
 
 
 def fallback_tokenizer():

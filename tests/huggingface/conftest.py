@@ -1,3 +1,4 @@
+import importlib
 import shutil
 
 import pytest
@@ -19,3 +20,11 @@ def originals(tmp_path_factory):
 def exported(originals, tmp_path):
     """A copy of a private model's export, to spoil."""
     return lambda name="gemma": shutil.copytree(originals / name, tmp_path / name)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """For the notes of where adapters' bases are. The hub's client has chosen its cache when it is imported."""
+    importlib.import_module("huggingface_hub.constants")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder

@@ -51,7 +51,7 @@ def test_a_run_exports_with_its_report_and_nothing_private(call, ask, tmp_path):
     written = {str(path.relative_to(out)): content for path, content in snapshot(out).items()}
     assert set(written) == set(
         "README.md config.json generation_config.json model.safetensors original/tokenizer.model privacy.json "
-        "tokenizer.json tokenizer_config.json".split()
+        "tokenizer.json tokenizer.model tokenizer_config.json".split()
     )
     data = yaml.safe_load((run / "config.yaml").read_text())["data"]["train"]
     fingerprint = json.loads((STORED / "train/manifest.json").read_text())["fingerprint"]

@@ -2,9 +2,10 @@
 
 import dataclasses
 import enum
-import itertools
+import logging
 import os
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,6 +15,7 @@ from vaultgemma.cli.output import Json, libraries_to_standard_error, say, show, 
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.storage.text import read_text
 
+_log = logging.getLogger(__name__)
 _Model = Annotated[str, typer.Argument(help="A run folder, a Hugging Face folder or a hub name.")]
 _BatchSize = Annotated[int, typer.Option(help="Prompts that are decoded at once.")]
 _Dtype = Annotated[
@@ -25,35 +27,64 @@ def generate(
     model: _Model,
     prompt: Annotated[list[str] | None, typer.Option(help="The text to continue. Repeat it for a batch.")] = None,
     prompts_file: Annotated[Path | None, typer.Option(help="UTF-8 text, with a prompt on each line.")] = None,
-    max_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 64,
-    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 1.0,
+    chat: Annotated[bool, typer.Option("--chat", help="Answer each prompt as a user's message.")] = False,
+    system: Annotated[str | None, typer.Option(help="With --chat: the system's message.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens to add: 64, or with --chat 512.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="0 always takes the likeliest token. It is 1, or with --chat the model's own.")
+    ] = None,
     top_k: Annotated[int | None, typer.Option(help="Sample from this many of the likeliest tokens.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Sample from the likeliest tokens that sum to this.")] = None,
+    repetition_penalty: Annotated[float | None, typer.Option(help="Above 1, tokens are repeated less.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End before this text. It may be repeated.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     batch_size: _BatchSize = 8,
     dtype: _Dtype = None,
     as_json: Json = False,
 ) -> None:
-    """Continue one prompt or many."""
+    """Continue one prompt or many, or answer them."""
     from vaultgemma import generate as generation
     from vaultgemma import runs
+    from vaultgemma.generate import chat as chatting
+    from vaultgemma.generate import texts
 
     prompts = [*(prompt or ()), *(_read_prompts(prompts_file) if prompts_file else ())]
     if not prompts:
         raise InputError("There is no text to continue. Give --prompt or --prompts-file.")
-    options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-    options |= {"stop": stop or (), "seed": seed}
-    generation.Settings(**options, batch_size=batch_size)  # Refuses a wrong one before a long download.
+    if system is not None and not chat:
+        raise InputError("--system goes with --chat. Give that too, or leave it out.")
+    if max_tokens is None:
+        max_tokens = chatting.MAX_TOKENS if chat else 64
+    options: dict[str, Any] = {"max_tokens": max_tokens, "top_k": top_k, "top_p": top_p, "stop": stop or ()}
+    options |= {"repetition_penalty": repetition_penalty, "seed": seed, "batch_size": batch_size}
+    # This refuses a wrong one before a long download.
+    settings = generation.Settings(temperature=1.0 if temperature is None else temperature, **options)
     loaded = runs.load_model(model, dtype=dtype)
+    if chat:
+        settings = chatting.settings_for(loaded, temperature=temperature, **options)
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        pieces = chatting.pieces(loaded, [[*opening, {"role": "user", "content": text}] for text in prompts], settings)
+    else:
+        pieces = generation.pieces(loaded, prompts, settings)
+    shown = [""] * len(prompts) if chat else prompts
     if len(prompts) == 1 and not as_json:
-        pieces = generation.stream(loaded, prompts[0], **options)
-        for piece in itertools.chain(prompts, pieces, "\n"):
-            say(piece, sys.stdout, end="")
-        return
-    texts = generation.generate_batch(loaded, prompts, **options, batch_size=batch_size)
-    results = [{"prompt": given, "text": text} for given, text in zip(prompts, texts, strict=True)]
-    show(as_json, results[0] | {"results": results}, "\n---\n".join(each["prompt"] + each["text"] for each in results))
+        completions = texts.joined(_streamed(shown[0], pieces), 1)
+    else:
+        completions = texts.joined(pieces, len(prompts))
+        results = [{"prompt": given, **done._asdict()} for given, done in zip(prompts, completions, strict=True)]
+        words = "\n---\n".join(start + done.text for start, done in zip(shown, completions, strict=True))
+        show(as_json, results[0] | {"results": results}, words)
+    if chat and (cut := [done.finish_reason for done in completions].count("length")):
+        which = "The answer was" if len(prompts) == 1 else f"{cut} of {len(prompts)} answers were"
+        _log.warning(f"{which} cut off by --max-tokens ({max_tokens:,}), or by the end of the model's context.")
+
+
+def _streamed(start: str, pieces: Iterable[Any]) -> Iterator[Any]:
+    say(start, sys.stdout, end="")
+    for piece in pieces:
+        say(piece.text, sys.stdout, end="")
+        yield piece
+    say("", sys.stdout)
 
 
 def memorization(
@@ -101,7 +132,10 @@ def export(
         str, typer.Argument(help="A run folder, RUN@STEP, RUN@best, a Hugging Face folder or a hub name.")
     ],
     out: Annotated[str, typer.Option(help="A new or empty folder.")],
-    dtype: Annotated[Dtype | None, typer.Option(help="Of the weights. By default they keep theirs.")] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write only the LoRA adapter, for PEFT.")] = False,
+    dtype: Annotated[
+        Dtype | None, typer.Option(help="Of the weights. By default the base model's, and float32 for an adapter.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write a model as a folder that transformers loads, with its privacy report."""
@@ -111,7 +145,8 @@ def export(
 
     folder = exporting.destination(out)
     weights = runs.read_model(model)
-    report = exporting.export(weights, folder, dtype=dtype.value if dtype else None)
+    write = exporting.export_adapter if adapter else exporting.export
+    report = write(weights, folder, dtype=dtype.value if dtype else None)
     verdict = "These weights are NOT PRIVATE; README.md there says why."
     if report["private"]:
         verdict = f"{claim(report['planned_epsilon'], report['delta'])}, for each {report['unit']}."

@@ -109,6 +109,14 @@ class PieceTokenizer:
         """The file's content, as SentencePiece's protocol buffer."""
         return _parsed(self._model)
 
+    def without_paths(self) -> bytes:
+        """The file's content, less the names of the files that it was trained on and written to."""
+        model = self.parsed()
+        model.trainer_spec.ClearField("input")
+        model.trainer_spec.ClearField("model_prefix")
+        model.normalizer_spec.ClearField("normalization_rule_tsv")
+        return bytes(model.SerializeToString())
+
     def names_files(self) -> bool:
         """Whether the file holds paths, as SentencePiece's own trainer leaves them. `train` leaves none."""
         return bool(self.parsed().trainer_spec.model_prefix)

@@ -17,7 +17,7 @@ from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.federated.settings import ServerConfig
 from vaultgemma.model import decoder, lora
-from vaultgemma.model.pretrained import Model
+from vaultgemma.model.pretrained import Model, Packaging, adds_bos_once_trained
 from vaultgemma.model.settings import RARE_SETTINGS, ModelConfig, without_unset
 from vaultgemma.privacy.about import About, Public, software
 from vaultgemma.privacy.lineage import Lineage
@@ -102,6 +102,8 @@ class SharedModel:
             model, tokenizer.identity, digests.sha256(start.weights) if start else None
         )
         self.start, self._stop_ids = (start.lineage, start.stop_ids) if start else (Lineage(), ())
+        # It stays in float32, since the server's model is all that a federation's folder can be exported from.
+        self._packaging = dataclasses.replace(start.packaging, dtype=None) if start else Packaging()
 
         private = [run for run in self.start.protected() if run.mechanism.clip_norm is not None]
         if last is None and self._heldout is not None and any(run.data_ids & self._heldout.ids for run in private):
@@ -157,7 +159,8 @@ class SharedModel:
         weights: dict[str, np.ndarray] = lora.merged(self._config, self._named)
         config = dataclasses.replace(self._config, lora_rank=0)
         about = About(software=(software(),), public=() if self._heldout is None else (Public("heldout"),))
-        return Model(config, weights, self._tokenizer, lineage, stop_ids=self._stop_ids, about=about)
+        model = Model(config, weights, self._tokenizer, lineage, stop_ids=self._stop_ids, about=about)
+        return dataclasses.replace(model, adds_bos=adds_bos_once_trained(self._tokenizer), packaging=self._packaging)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vaultgemma.generate.sampling import Sampler, Settings
+from vaultgemma.generate.sampling import Penalty, Sampler, Settings
 from vaultgemma.model import decoder
 from vaultgemma.model.attention import soft_capped
 from vaultgemma.model.layers import Cache
@@ -62,9 +62,13 @@ def decode(
         indices = order[first : first + rows]
         batch = _Batch(model, {row: prompts[index] for row, index in enumerate(indices)}, rows)
         numbers = np.resize(np.array(indices, np.int32), rows)
+        penalty = None
+        if factor := settings.repetition_penalty:
+            penalty = Penalty.of(factor, list(batch.contexts.values()), rows, config.vocab_size)
         for step in range(settings.max_tokens):
             left = settings.max_tokens - step - 1
-            chosen = choose_next(numbers, step, batch.hidden(left))
+            chosen = choose_next(numbers, step, batch.hidden(left), penalty)
+            penalty = penalty.after(chosen) if penalty else None
             tokens = batch.append(chosen, is_last=not left)
             for row, token in tokens.items():
                 yield indices[row], token
@@ -172,6 +176,7 @@ def choose(
     numbers: Int[Array, " U"],
     step: int,
     hidden: Float[Array, "U D"],
+    penalty: Penalty | None = None,
 ) -> Int[Array, "U 1"]:
     """Each row's next token, among the ids that are `known`.
 
@@ -180,6 +185,8 @@ def choose(
     table = decoder.assemble(config, weights).output.table.get_value()
     with decoder.full_precision(config):
         logits = jnp.where(known, soft_capped(output_logits(hidden, table), config.logit_cap), -jnp.inf)
+    if penalty:
+        logits = penalty.applied(logits)
     key = jax.random.fold_in(jax.random.key(seed), step)
     # The first prompt takes the key itself, so that a seed gives the text that it gave in earlier releases.
     keys = jnp.where(numbers == 0, key, jax.vmap(jax.random.fold_in, (None, 0))(key, numbers))

@@ -1,4 +1,4 @@
-"""The settings of generation, and how they draw a token from logits: temperature, then top-k, then top-p."""
+"""The settings of generation, and how they draw a token from logits: penalty, temperature, top-k, then top-p."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from vaultgemma.errors import InputError, check_range
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float32, Int, PRNGKeyArray
+    from jaxtyping import Array, Bool, Float32, Int, PRNGKeyArray
 
 BATCH_SIZE = 8
 
@@ -28,12 +29,14 @@ class Settings:
     stop: Sequence[str] = ()
     seed: int | None = None
     batch_size: int = BATCH_SIZE
+    repetition_penalty: float | None = None
 
     def __post_init__(self) -> None:
         check_range("--max-tokens", self.max_tokens, at_least=0)
         check_range("--temperature", self.temperature, at_least=0)
         check_range("--top-k", self.top_k, at_least=1)
         check_range("--top-p", self.top_p, above=0, at_most=1)
+        check_range("--repetition-penalty", self.repetition_penalty, above=0)
         check_range("--seed", self.seed, at_least=0, below=2**32)
         check_range("--batch-size", self.batch_size, at_least=1)
         if "" in self.stop_strings:
@@ -71,6 +74,26 @@ class Sampler(NamedTuple):
         if self.top_p is not None:
             odds = _likeliest(odds, odds / odds.sum(), self.top_p)
         return jax.random.categorical(key, jnp.where(odds > 0, logits, -jnp.inf))
+
+
+class Penalty(NamedTuple):
+    """Against repeating a token, as an argument of a compiled function."""
+
+    factor: float
+    seen: Bool[Array, "U V"]
+
+    @classmethod
+    def of(cls, factor: float, prompts: list[list[int]], rows: int, vocab_size: int) -> Penalty:
+        seen = np.zeros((rows, vocab_size), bool)
+        for row, prompt in enumerate(prompts):
+            seen[row, prompt] = True
+        return cls(float(min(max(factor, 1e-9), 1e9)), jnp.asarray(seen))
+
+    def after(self, tokens: Int[Array, "U 1"]) -> Penalty:
+        return self._replace(seen=self.seen | (tokens == jnp.arange(self.seen.shape[1])))
+
+    def applied(self, logits: Float32[Array, "U V"]) -> Float32[Array, "U V"]:
+        return jnp.where(self.seen, jnp.where(logits < 0, logits * self.factor, logits / self.factor), logits)
 
 
 def _in_float32(number: float | None) -> float | None:

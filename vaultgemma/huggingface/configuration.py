@@ -45,7 +45,7 @@ def read_file(source: Source) -> dict[str, Any]:
     """The content of config.json."""
     record = source.record(CONFIG)  # First, because on the hub it fixes the commit.
     if source.find(ADAPTER_CONFIG):  # Beside whole weights too: they would be left out of the model and of its report.
-        raise InputError(f"{source.name} holds adapters. Merge them into their base model, and give that folder.")
+        raise InputError(f"{source.name} holds adapters beside whole weights. Give each a folder of its own.")
     if record is not None:
         return record
     raise source.lacks(CONFIG, "Give a folder as transformers' save_pretrained writes it.")

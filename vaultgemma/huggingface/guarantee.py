@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vaultgemma.huggingface.source import CONFIG, OUR_KEY, Source
+from vaultgemma.huggingface.source import ADAPTER_CONFIG, CONFIG, OUR_KEY, Source
 from vaultgemma.model.pretrained import Model
 from vaultgemma.privacy import federation, report
 from vaultgemma.privacy.about import About
@@ -14,7 +14,8 @@ from vaultgemma.privacy.report import AccountTotal, Report
 from vaultgemma.storage import digests, files
 
 REPORT = "privacy.json"
-_VERSION = 5
+IN_ADAPTER = "auto_mapping"  # The key of adapter_config.json under which an adapter carries the same.
+_VERSION = 6
 _CHANGED = "The weights changed after their export, and no ledger saw how. They may reveal any text used since."
 
 
@@ -24,41 +25,53 @@ class Stamp(NamedTuple):
     lineage: Lineage
     digests: list[str]  # Of the weights that the lineage is true of.
     about: About
+    base: dict[str, Any]  # What an adapter was trained on. It is empty for whole weights.
 
     def lineage_of(self, weights: dict[str, np.ndarray], name: str) -> Lineage:
         """Guarantee: other weights keep the runs, whose data they still reveal, and gain a foreign entry."""
         if _digest(weights, "float32") in self.digests:
             return self.lineage
-        return dataclasses.replace(self.lineage, foreign=(*self.lineage.foreign, name + _change_mark(self.lineage)))
+        return changed_by(self.lineage, name)
 
 
-def stamp(model: Model, weights: dict[str, np.ndarray]) -> dict[str, Any]:
+def changed_by(lineage: Lineage, name: str) -> Lineage:
+    """After training that no ledger of ours saw."""
+    return dataclasses.replace(lineage, foreign=(*lineage.foreign, name + _change_mark(lineage)))
+
+
+def stamp(model: Model, weights: dict[str, np.ndarray], base: dict[str, Any] | None = None) -> dict[str, Any]:
     """The entry for config.json. `weights` are the model's, as they are written."""
     # Loading and saving in bfloat16 is common, and reads no data.
     accepted = [_digest(weights, dtype) for dtype in ("float32", "bfloat16")]
     record = {"version": _VERSION, "lineage": dataclasses.asdict(model.lineage), "weights": accepted}
     record["about"] = dataclasses.asdict(model.about.for_export())
+    if base:
+        record["base"] = base
     return {OUR_KEY: files.seal(record | {"accounts": [dataclasses.asdict(total) for total in model.accounts]})}
 
 
-def read_accounts(source: Source) -> list[AccountTotal]:
+def read_accounts(source: Source, file: str = CONFIG) -> list[AccountTotal]:
     """The totals of the data, as they stood at the export."""
-    totals = (source.sealed(CONFIG, _VERSION) or {}).get("accounts", ())
+    totals = (_entry(source, file) or {}).get("accounts", ())
     return [AccountTotal(**total) for total in totals]
 
 
-def read_stamp(source: Source) -> Stamp | None:
+def read_stamp(source: Source, file: str = CONFIG) -> Stamp | None:
     """Guarantee: a lineage that is damaged or lost is refused. Without it, a later ε would leave out its runs."""
-    record = source.sealed(CONFIG, _VERSION)
+    record = _entry(source, file)
     if record is None:
         if "not_private_because" in (source.record(REPORT) or {}):
-            raise source.damaged(CONFIG, f"is missing, though {REPORT} shows that this is an export")
+            raise source.damaged(file, f"is missing, though {REPORT} shows that this is an export")
         return None
     try:
         about = About.from_dict(record["about"]) if "about" in record else About()
-        return Stamp(Lineage.from_dict(record["lineage"]), list(record["weights"]), about)
+        return Stamp(Lineage.from_dict(record["lineage"]), list(record["weights"]), about, record.get("base", {}))
     except (KeyError, TypeError, ValueError):
-        raise source.damaged(CONFIG, "holds no valid lineage") from None
+        raise source.damaged(file, "holds no valid lineage") from None
+
+
+def _entry(source: Source, file: str) -> dict[str, Any] | None:
+    return source.sealed(file, _VERSION, within=IN_ADAPTER if file == ADAPTER_CONFIG else None)
 
 
 def of_lineage(lineage: Lineage) -> Report:

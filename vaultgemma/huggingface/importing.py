@@ -5,7 +5,7 @@ import dataclasses
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.data.tokenizer_json import JsonTokenizer
 from vaultgemma.errors import InputError
-from vaultgemma.huggingface import configuration, guarantee, tokenizing, weights
+from vaultgemma.huggingface import configuration, guarantee, packaging, tokenizing, weights
 from vaultgemma.huggingface.source import CONFIG, GENERATION_CONFIG, Source
 from vaultgemma.model.pretrained import Model
 from vaultgemma.model.settings import ModelConfig
@@ -30,7 +30,22 @@ def read_model(source: Source) -> Model:
     lineage = stamp.lineage_of(arrays, source.public_name) if stamp else Lineage(foreign=(source.public_name,))
     totals = tuple(guarantee.read_accounts(source))
     model = Model(config, arrays, tokenizer, lineage, adds_bos=bool(prefix), stop_ids=stop_ids, accounts=totals)
-    return dataclasses.replace(model, about=stamp.about) if stamp else model
+    kept = packaging.read(source, record, config.family, str(arrays["embedding.table"].dtype))
+    return dataclasses.replace(model, about=stamp.about if stamp else model.about, packaging=kept)
+
+
+def with_tokenizer_of(source: Source, model: Model) -> Model:
+    """An adapter's folder may have a tokenizer and generation settings of its own, which replace its base's."""
+    generation = packaging.read_generation(source) or model.packaging.generation
+    ends = [*model.stop_ids, *_end_ids(source, GENERATION_CONFIG, model.config)]
+    if tokenizing.is_in(source):
+        tokenizer, prefix = tokenizing.read(source)
+        _check_fit(source, model.config, tokenizer, prefix)
+        ends.append(model.tokenizer.eos_id)
+        model = dataclasses.replace(model, tokenizer=tokenizer, adds_bos=bool(prefix))
+    stop_ids = tuple(token for token in dict.fromkeys(ends) if token != model.tokenizer.eos_id)
+    kept = dataclasses.replace(model.packaging, generation=generation)
+    return dataclasses.replace(model, stop_ids=stop_ids, packaging=kept)
 
 
 def read_lineage(source: Source) -> Lineage:

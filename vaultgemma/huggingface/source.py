@@ -60,9 +60,11 @@ class Source:
             raise InputError(f"{self.name}/{name} is not a JSON object. Copy or download it again.")
         return record
 
-    def sealed(self, name: str, version: int) -> dict[str, Any] | None:
+    def sealed(self, name: str, version: int, within: str | None = None) -> dict[str, Any] | None:
         """Our entry in a JSON file, if it has one. `version` is the newest format that the caller understands."""
         record = self.record(name) or {}
+        if within:
+            record = record[within] if isinstance(record.get(within), dict) else {}
         if OUR_KEY not in record:
             return None
         entry = record[OUR_KEY]

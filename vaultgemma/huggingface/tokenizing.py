@@ -9,6 +9,7 @@ from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.data import tokenizer_json
 from vaultgemma.data.tokenizer import ByteTokenizer, PieceTokenizer, Tokenizer
 from vaultgemma.data.tokenizer_json import JsonTokenizer
+from vaultgemma.data.tokenizer_profile import Profile
 from vaultgemma.errors import InputError
 from vaultgemma.huggingface import conversion, profile
 from vaultgemma.huggingface.source import OUR_KEY, Source, write_json
@@ -34,6 +35,10 @@ def read(source: Source) -> tuple[Tokenizer, list[int]]:
     else:
         prefix = [tokenizer.bos_id] if (source.record(_SETTINGS) or {}).get("add_bos_token") else []
     return tokenizer.with_profile(profile.read(source, tokenizer)), prefix
+
+
+def is_in(source: Source) -> bool:
+    return any(source.find(name) for name in _FILES)
 
 
 def _load(source: Source, name: str) -> Tokenizer:
@@ -64,26 +69,45 @@ def _original(source: Source, converted: JsonTokenizer) -> Tokenizer | None:
 
 def write(folder: Path, model: Model) -> None:
     """Write tokenizer.json and its settings, and keep the tokenizer's own file in a folder beside them."""
-    tokenizer, bos_id = model.tokenizer, model.config.bos_id
-    description = conversion.describe(tokenizer, bos_id, model.adds_bos)
+    tokenizer, kept = model.tokenizer, model.packaging
+    description = conversion.describe(tokenizer, model.config.bos_id, model.adds_bos)
     content = json.dumps(description, ensure_ascii=False).encode()
     (folder / tokenizer_json.FILE_NAME).write_bytes(content)
-    tokenizer.save_in(folder / _ORIGINAL)
+    tokenizer.with_profile(Profile()).save_in(folder / _ORIGINAL)
+    # llama.cpp's converter wants this here. From tokenizer.json alone, it would lose the pieces' scores.
+    if pieces := tokenizer.without_paths() if isinstance(tokenizer, PieceTokenizer) else kept.pieces:
+        (folder / tokenizers.FILE_NAME).write_bytes(pieces)
     _warn_of_faults(tokenizer, JsonTokenizer(content))
-    names = conversion.names(description)
-    pads = [name for index, name in names.items() if name == "<pad>" and index < model.config.vocab_size]
     note = {"version": _VERSION, "original": tokenizer.identity, "converted": hashlib.sha256(content).hexdigest()}
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # A model's own class would rebuild the pipeline its own way.
-        "bos_token": names[bos_id],
-        "eos_token": names[tokenizer.eos_id],
-        "pad_token": pads[0] if pads else names[tokenizer.eos_id],
+        **kept.tokenizer_settings,
+        **_special_tokens(model, conversion.names(description)),
+        "add_bos_token": model.adds_bos,  # Without it, llama.cpp goes by the kind of tokenizer.
         "model_max_length": model.config.window,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
-        "split_special_tokens": True,  # In training, a literal "<eos>" was text.
+        # In training, a literal "<eos>" was text. But with this, a template's own markers would be text too.
+        "split_special_tokens": not tokenizer.profile.template,
     }
+    if template := tokenizer.profile.template:
+        # In one place only: transformers prefers a chat_template.jinja to this, and llama.cpp the reverse.
+        named = [
+            {"name": name, "template": text} for name, text in {"default": template, **kept.other_templates}.items()
+        ]
+        settings["chat_template"] = named if kept.other_templates else template
     write_json(folder / _SETTINGS, settings | {OUR_KEY: files.seal(note)})
+
+
+def _special_tokens(model: Model, names: dict[int, str]) -> dict[str, str]:
+    """The base model's. A template may ask which there are, so a chat model gains none that it can do without."""
+    profile, end = model.tokenizer.profile, names[model.tokenizer.eos_id]
+    pads = [name for index, name in names.items() if name == "<pad>" and index < model.config.vocab_size]
+    tokens = {"eos_token": end}
+    if not profile.template:
+        tokens |= {"bos_token": names[model.config.bos_id], "pad_token": pads[0] if pads else end}
+    tokens |= profile.special_tokens
+    return tokens | {"bos_token": names[model.config.bos_id]} if model.adds_bos else tokens
 
 
 def _warn_of_faults(tokenizer: Tokenizer, converted: JsonTokenizer) -> None:

@@ -18,6 +18,7 @@ from vaultgemma.model.settings import ModelConfig
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float32"}
 _SHARD_NAME = re.compile(r"\w[\w.-]*\.safetensors")
+_PICKLES = "Files such as pytorch_model.bin are pickles, which can run code and are never loaded: convert them."
 _MISMATCH = f"The weights and {CONFIG} are not of one model: copy or download both again."
 
 
@@ -94,17 +95,43 @@ def read(source: Source, config: ModelConfig) -> dict[str, np.ndarray]:
     return weights
 
 
+def are_in(source: Source) -> bool:
+    return any(source.find(name) for name in (_INDEX, _SINGLE))
+
+
+def read_file(source: Source, name: str) -> dict[str, np.ndarray]:
+    """Every tensor of one file, in float32 and under its own name."""
+    if (path := source.find(name)) is None:
+        raise source.lacks(name, _PICKLES)
+    tensors = {}
+    with contextlib.ExitStack() as stack:
+        holder = _open(source, path, stack)
+        for key in holder.keys():  # noqa: SIM118 (it is no dict)
+            if (dtype := holder.get_slice(key).get_dtype()) not in _DTYPES:
+                raise InputError(
+                    f"{source.name}: {key} is {dtype}, and only floats are supported. Use the float weights."
+                )
+            tensors[key] = holder.get_tensor(key).astype(np.float32, copy=False)
+            if not np.isfinite(tensors[key]).all():
+                raise InputError(f"{source.name}: {key} holds NaN or infinity. Use an undamaged checkpoint.")
+    return tensors
+
+
+def _open(source: Source, path: Path, stack: contextlib.ExitStack) -> Any:
+    try:
+        return stack.enter_context(safetensors.safe_open(path, framework="np"))
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(
+            f"{source.name}/{path.name} is truncated, damaged or not a safetensors file ({error}). Copy or "
+            "download it again; in a git clone, run `git lfs pull`."
+        ) from None
+
+
 def _open_all(source: Source, stack: contextlib.ExitStack, whole: families.Multimodal | None) -> dict[str, _Holder]:
     """What holds each tensor of the text model, by its name in that model alone."""
     holders: dict[str, _Holder] = {}
     for path in _paths(source):
-        try:
-            holder = stack.enter_context(safetensors.safe_open(path, framework="np"))
-        except (safetensors.SafetensorError, OSError) as error:
-            raise InputError(
-                f"{source.name}/{path.name} is truncated, damaged or not a safetensors file ({error}). Copy or "
-                "download it again; in a git clone, run `git lfs pull`."
-            ) from None
+        holder = _open(source, path, stack)
         for stored in holder.keys():  # noqa: SIM118 (it is no dict)
             if whole and stored.startswith(whole.other_parts):
                 continue
@@ -127,10 +154,7 @@ def _paths(source: Source) -> Iterator[Path]:
         yield single
         return
     if (index := source.record(_INDEX)) is None:
-        raise source.lacks(
-            f"{_SINGLE} or {_INDEX}",
-            "Files such as pytorch_model.bin are pickles, which can run code and are never loaded: convert them.",
-        )
+        raise source.lacks(f"{_SINGLE} or {_INDEX}", _PICKLES)
     shards = index.get("weight_map")
     if not isinstance(shards, dict) or not all(_SHARD_NAME.fullmatch(str(name)) for name in shards.values()):
         raise InputError(f"{source.name}/{_INDEX}: weight_map must name .safetensors files beside it. Copy it again.")
@@ -188,18 +212,18 @@ def write(folder: Path, config: ModelConfig, weights: dict[str, np.ndarray], sha
         shards[-1][name] = tensor
         room -= tensor.nbytes
     if len(shards) == 1:
-        _save(folder / _SINGLE, shards[0])
+        save(folder / _SINGLE, shards[0])
         return
     index: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        _save(folder / file, shard)
+        save(folder / file, shard)
         index |= dict.fromkeys(shard, file)
     size = sum(weight.nbytes for weight in weights.values())
     write_json(folder / _INDEX, {"metadata": {"total_size": size}, "weight_map": index})
 
 
-def _save(path: Path, tensors: dict[str, np.ndarray]) -> None:
+def save(path: Path, tensors: dict[str, np.ndarray]) -> None:
     # safetensors writes an array's memory as it lies, so a transposed view would come back scrambled.
     tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     try:

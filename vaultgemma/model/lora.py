@@ -5,9 +5,11 @@ from typing import TypeVar
 import numpy as np
 
 from vaultgemma.model import decoder
+from vaultgemma.model.pretrained import Adapter
 from vaultgemma.model.settings import ModelConfig
 
 _Array = TypeVar("_Array")
+FIRST, SECOND = ".lora_a.kernel", ".lora_b.kernel"  # After a projection's name, as `layers.Projection` has them.
 
 
 def split(config: ModelConfig, weights: dict[str, _Array]) -> tuple[dict[str, _Array], dict[str, _Array]]:
@@ -21,13 +23,35 @@ def split(config: ModelConfig, weights: dict[str, _Array]) -> tuple[dict[str, _A
 
 
 def merged(config: ModelConfig, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Weights without adapters that compute the same. It pairs them by the attributes of `layers.Projection`."""
+    """Weights without adapters that compute the same."""
     if not config.lora_rank:
         return dict(weights)
     adapters, plain = split(config, weights)
+    return applied(adapters, config.lora_alpha / config.lora_rank, plain)
+
+
+def applied(adapters: dict[str, np.ndarray], scale: float, plain: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    weights = dict(plain)
     for name, first in adapters.items():
-        if name.endswith(".lora_a.kernel"):
-            projection = name.removesuffix(".lora_a.kernel")
-            change = first * (config.lora_alpha / config.lora_rank) @ adapters[f"{projection}.lora_b.kernel"]
-            plain[f"{projection}.kernel"] = plain[f"{projection}.kernel"] + change
-    return plain
+        if name.endswith(FIRST):
+            projection = name.removesuffix(FIRST)
+            change = first * scale @ adapters[projection + SECOND]
+            weights[f"{projection}.kernel"] = plain[f"{projection}.kernel"] + change
+    return weights
+
+
+def stacked(earlier: Adapter, adapters: dict[str, np.ndarray], alpha: float) -> Adapter:
+    """One adapter that does what these do on top of an earlier one. Its rank is the sum of theirs."""
+    later = Adapter(adapters, alpha, earlier.base)
+    if not earlier.weights:
+        return later
+    joined = {}
+    for name in sorted(earlier.weights.keys() | adapters.keys()):
+        axis, parts = 2 if name.endswith(FIRST) else 1, []
+        for adapter in (earlier, later):
+            shape = list((earlier.weights | adapters)[name].shape)
+            shape[axis] = adapter.rank
+            part = adapter.weights.get(name, np.zeros(shape, np.float32))
+            parts.append(part if name.endswith(FIRST) else part * adapter.scale)
+        joined[name] = np.concatenate(parts, axis)
+    return Adapter(joined, earlier.rank + later.rank, earlier.base)

@@ -10,6 +10,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from vaultgemma import hosts, runs
+from vaultgemma.checkpoints import origin as origins
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import public, tokenizer_profile
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.tokenizer import Tokenizer
@@ -74,6 +76,15 @@ def weights(origin: Origin, settings: TrainConfig, mesh: Mesh) -> decoder.Weight
     model = hosts.together(lambda: origin.model or _read_again(start, settings))
     placements = sharding.shardings(model.weights, decoder.declarations(model.config), mesh)
     return {name: sharding.placed(np.asarray(weight), placements[name]) for name, weight in model.weights.items()}
+
+
+def keep(origin: Origin, settings: TrainConfig, folder: RunFolder, ledger: Ledger) -> None:
+    """Before the first step, note what the run's exports will need of the starting weights."""
+    if (start := origin.start) is None or ledger.draws_spent or hosts.on_leader(lambda: origins.is_noted(folder)):
+        return
+    model = hosts.together(lambda: origin.model or _read_again(start, settings))
+    kept = runs.as_origin(settings.init_from or start.source, model, start.weights_digest)
+    hosts.on_leader(lambda: origins.note(folder, ledger, kept))
 
 
 def tokenizer_of(origin: Origin, data: Sequences, folder: Path) -> Tokenizer:

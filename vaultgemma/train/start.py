@@ -33,7 +33,7 @@ from vaultgemma.train import (
 )
 from vaultgemma.train import mesh as meshes
 from vaultgemma.train.metrics import MetricsLog
-from vaultgemma.train.origin import Origin, tokenizer_of
+from vaultgemma.train.origin import Origin, keep, tokenizer_of
 from vaultgemma.train.preflight import Options
 from vaultgemma.train.progress import Progress, peak_speed
 from vaultgemma.train.settings import ResolvedConfig, RunConfig
@@ -95,6 +95,7 @@ def open_run(asked: RunConfig, options: Options, held: contextlib.ExitStack) -> 
     held.enter_context(memory.explaining_exhaustion())
     rollback = course.rollback
     at = folder.checkpoints / rollback.checkpoint if rollback else None
+    keep(found.origin, config.train, folder, ledger)
     state = saving.first_state(config, folder, ledger, found.origin, mesh, at)
     if rollback:  # Only now that its checkpoint has proved whole.
         hosts.on_leader(lambda: folder.roll_back(rollback))
