@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from dp_accounting import NeighboringRelation
 from dp_accounting.pld import common, pld_pmf, privacy_loss_distribution
+from scipy import stats
 
 from vaultgemma.privacy import accounting, losses
 from vaultgemma.privacy.mechanism import Phase
@@ -52,6 +53,13 @@ def test_the_least_epsilon_is_the_librarys(first, delta):
 @pytest.mark.parametrize("count", [1, 7, 100_000])
 def test_the_window_is_the_librarys(count):
     distribution = np.random.default_rng(0).dirichlet(np.full(300, 0.1))
-    assert accounting._window(distribution, count, 1e-16) == common.compute_self_convolve_bounds(
+    assert accounting._window([(distribution, count)]) == common.compute_self_convolve_bounds(
         distribution, count, 1e-16
     )
+
+
+def test_the_window_of_unlike_phases_holds_their_sum():
+    phases = [(stats.binom.pmf(range(size + 1), size, rate), 40) for size, rate in ((30, 0.1), (9, 0.1), (60, 0.1))]
+    start, end = accounting._window(phases)
+    assert stats.binom.cdf(start - 1, 99 * 40, 0.1) + stats.binom.sf(end, 99 * 40, 0.1) <= 1e-16
+    assert end - start < 0.7 * sum(np.ptp(accounting._window([phase])) for phase in phases)

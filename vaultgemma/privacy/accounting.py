@@ -155,8 +155,7 @@ def _convolve(distributions: list[np.ndarray], repeats: list[int]) -> tuple[int,
     What lies outside wraps around into the window, which only adds to it.
     """
     phases = list(zip(distributions, repeats, strict=True))
-    windows = [_window(distribution, count, _OUTSIDE_WINDOW / len(phases)) for distribution, count in phases]
-    start, end = map(sum, zip(*windows, strict=True))
+    start, end = _window(phases)
     if end - start > _WIDEST_WINDOW:
         raise InputError(f"The accountant cannot follow {sum(repeats):,} steps with this noise. Plan fewer steps.")
     size = fft.next_fast_len(max(end - start + 1, *map(len, distributions)), real=True)
@@ -176,19 +175,19 @@ def _convolve(distributions: list[np.ndarray], repeats: list[int]) -> tuple[int,
     return start, np.maximum(np.roll(fft.irfft(spectrum, size), -start), 0) + round_off
 
 
-def _window(distribution: np.ndarray, count: int, outside: float) -> tuple[int, int]:
-    """Indices between which the sum of `count` draws lies, but for the probability `outside`, by Chernoff bounds."""
-    length = len(distribution)
-    factor, rising, falling = np.exp(np.arange(length) / length), distribution.copy(), distribution.copy()
-    start, end = 0, (length - 1) * count
-    for order in range(1, 21):
-        rising *= factor
-        falling /= factor
-        end = min(end, math.ceil((count * math.log(rising.sum()) + math.log(2 / outside)) * length / order))
-        start = max(start, math.floor((count * math.log(falling.sum()) + math.log(2 / outside)) * length / -order))
-    # The sum of millions of draws is narrow beside its range, and needs far smaller orders.
-    for slope in 2.0 ** -np.arange(1, 16) / length if end - start > _WIDE_WINDOW else ():
-        up, down = (count * math.log(distribution @ np.exp(side * slope * np.arange(length))) for side in (1, -1))
-        end = min(end, math.ceil((up + math.log(2 / outside)) / slope))
-        start = max(start, math.floor((down + math.log(2 / outside)) / -slope))
+def _window(phases: list[tuple[np.ndarray, int]]) -> tuple[int, int]:
+    """Indices between which the sum of all the draws lies, but for the probability _OUTSIDE_WINDOW, by Chernoff bounds.
+
+    A window for each phase, added up, would be as many times wider as there are phases.
+    """
+    length, margin = max(len(each) for each, _ in phases), math.log(2 / _OUTSIDE_WINDOW)
+    start, end = 0, sum((len(each) - 1) * count for each, count in phases)
+    for order in (*range(1, 21), *2.0 ** -np.arange(1, 16)):
+        # The sum of millions of draws is narrow beside its range, and only that needs the far smaller orders.
+        if order == 0.5 and end - start <= _WIDE_WINDOW:
+            break
+        rising = np.exp(order / length * np.arange(length))
+        up, down = (sum(n * math.log(p @ side[: len(p)]) for p, n in phases) for side in (rising, 1 / rising))
+        end = min(end, math.ceil((up + margin) * length / order))
+        start = max(start, math.floor((down + margin) * length / -order))
     return start, end
