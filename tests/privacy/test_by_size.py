@@ -9,9 +9,9 @@ import pytest
 
 from tests import small
 from vaultgemma.privacy import gradient
-from vaultgemma.privacy.mechanism import Curves
 from vaultgemma.privacy.options import by_size
 from vaultgemma.privacy.options.by_size import Shape
+from vaultgemma.privacy.options.terms import Curves
 from vaultgemma.runtime.sharding import ROWS
 from vaultgemma.train import baseline, shapes, step
 

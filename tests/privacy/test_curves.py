@@ -12,8 +12,9 @@ from tests import small
 from tests.small import MODEL, flat
 from tests.train.stepping import take_step
 from vaultgemma.model import decoder
-from vaultgemma.privacy.mechanism import Curves, Mechanism, Phase
+from vaultgemma.privacy.mechanism import Mechanism, Phase
 from vaultgemma.privacy.options import bands, curves
+from vaultgemma.privacy.options.terms import Curves
 
 SETTINGS = Curves(share=0.6, max_loss=10.0)
 

@@ -10,8 +10,8 @@ from scipy import stats
 from tests import small
 from tests.train.stepping import take_step
 from vaultgemma.privacy import gradient, randomness
-from vaultgemma.privacy.mechanism import Curves
 from vaultgemma.privacy.options import bands, curves
+from vaultgemma.privacy.options.terms import Curves
 from vaultgemma.privacy.schemes import History
 from vaultgemma.privacy.secret import Secret
 

@@ -10,7 +10,7 @@ from vaultgemma.data import account_terms, accounts, public
 from vaultgemma.data.accounts import Kept
 from vaultgemma.data.sequences import Sequences, Source, normal_path
 from vaultgemma.errors import InputError
-from vaultgemma.privacy import report, statement
+from vaultgemma.privacy import if_honest, report, statement
 from vaultgemma.privacy.account import Account, Item, begun_items, salvaged, total
 from vaultgemma.privacy.report import AccountTotal
 from vaultgemma.storage import files
@@ -31,9 +31,12 @@ class Line:
     delta: float
     released: bool
     not_private_because: list[str]
+    epsilon_if_honest: float | None = None
 
     def __str__(self) -> str:
         cost = statement.claim(self.epsilon, self.delta, private=self.epsilon is not None)
+        if self.epsilon_if_honest is not None:
+            cost += f"; if honest, ε = {statement.format_epsilon(self.epsilon_if_honest)}"
         return f"- {self.kind} {self.name}: {cost}{'' if self.released else ' (reserved)'}"
 
 
@@ -47,7 +50,7 @@ class DataReport(AccountTotal):
     counts: list[dict[str, float]]  # What each padded count has cost. That is part of the ε of the runs that use it.
 
     def __str__(self) -> str:
-        lines = [statement.total(self, "This data set")]
+        lines = [statement.total(self, "This data set"), *statement.assumed(self)]
         if self.left is not None:
             lines.append(f"{self.left:g} of the cap is left.")
         lines += ["", *map(str, self.runs)] if self.runs else []
@@ -113,6 +116,7 @@ def _source(data: str | Path) -> Source:
 
 def _line(item: Item) -> Line:
     mechanism = item.mechanism
+    honest = if_honest.of_items([item], mechanism.delta) if item.is_private else {}
     return Line(
         kind=item.kind,
         name=item.name,
@@ -122,6 +126,7 @@ def _line(item: Item) -> Line:
         delta=mechanism.delta,
         released=item.taken_by is not None,
         not_private_because=list(item.not_private),
+        epsilon_if_honest=honest.get("planned_epsilon_if_honest"),
     )
 
 

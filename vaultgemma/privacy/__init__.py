@@ -23,6 +23,7 @@ Unless train.clipping=vmap, some norms come from options/bookkeeping.py or fused
 microbatches by options/by_size.py. Each has its own argument.
 
 The total over all runs on a data set rests on `account`, options/adaptive.py, data/account*.py and train/budget.py.
+The ε if silos are honest rests on `if_honest`, options/shared_noise.py, options/mixture.py and federated/shared_sum.py.
 That a user's presence is protected rests on options/presence.py and data/stages/padding.py.
 Beside it, `settings` and `calibration` turn a request into a mechanism, `report`, `statement`, `federation` and
 `page` state the result, and each file in options/ changes one part of the core and has its own argument.

@@ -43,6 +43,7 @@ class Item:
     is_late: bool = False  # It had begun before it was entered here, so its place in the order says nothing.
     id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(16))
     group: str | None = None  # The same for items that were all planned before any of them began.
+    silo: str | None = None  # Its name in a federation.
 
     @property
     def is_private(self) -> bool:
@@ -265,6 +266,7 @@ def begun_items(run: lineage.Spending, name: str) -> list[Item]:
     """For a run that may have released something already, and the trials of the search that chose its settings."""
     begun = functools.partial(Item, name=name, is_late=True, taken_by=run.run_id)
     own = begun(kind="silo" if run.silo else "run", mechanism=run.mechanism, not_private=run.not_private)
+    own = dataclasses.replace(own, silo=run.silo)
     if (search := run.search) is None:
         return [own]
     return [*(begun(kind="trial", mechanism=search.trial, taken_by=run_id) for run_id in search.trial_ids), own]

@@ -9,8 +9,9 @@ from scipy import optimize, stats
 
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.privacy import accounting, band_choice
-from vaultgemma.privacy.mechanism import Mechanism, Padding, Phase, SharedNoise
+from vaultgemma.privacy.mechanism import Mechanism, Padding, Phase
 from vaultgemma.privacy.options import shared_noise
+from vaultgemma.privacy.options.terms import SharedNoise
 from vaultgemma.privacy.settings import MOST_BANDS, PrivacyConfig, banded, uncalibrated
 
 _SHARE_WITHOUT_CAP = 0.99  # The rest of the target pays for truncation.

@@ -9,14 +9,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from vaultgemma.privacy import report, schemes, statement
+from vaultgemma.privacy import if_honest, report, schemes, statement
+from vaultgemma.privacy.ledger import other_silos_of
 from vaultgemma.privacy.lineage import Lineage, Spending, total
-from vaultgemma.privacy.report import Report, RunSummary
+from vaultgemma.privacy.report import IfHonest, Report, RunSummary
 
 
 @dataclass(frozen=True, kw_only=True)
-class SiloSummary(RunSummary):
-    """One run of a silo. The last five fields are the silo's total over every run on its data, as its own report's."""
+class SiloSummary(RunSummary, IfHonest):
+    """One run of a silo. What a `RunSummary` lacks, but for the mechanism, is the silo's total as in its own report."""
 
     mechanism: dict[str, Any]
     epsilon: float | None = None
@@ -59,10 +60,11 @@ class FederationReport(Report):
         for name, runs in by_silo.items():
             last, steps = runs[-1], sum(run.steps for run in runs)
             spent = statement.format_epsilon(last.epsilon)
-            lines.append(
-                f"- {name}: {last.claim} for each {last.unit}. After {steps:,} steps it has spent ε = {spent}."
-            )
+            own = f"- {name}: {last.claim} for each {last.unit}. After {steps:,} steps it has spent ε = {spent}."
+            lines.append(" ".join([own, *statement.if_honest(last)]))
+        lines += ["", *assumed] if (assumed := statement.assumed(self, *self.silos, *self.data_sets)) else []
         in_all = f"{statement.SILOS} With one {self.unit} in every silo it is {self.claim}."
+        in_all = " ".join([in_all, *statement.if_honest(self)])
         lines += ["", self.covers or statement.covers(self.unit), in_all, statement.spent(self), ""]
         return lines + statement.limits(self, {each for run in self.silos for each in (run.data_id, *run.sources)})
 
@@ -114,25 +116,21 @@ def report_of(lineage: Lineage) -> FederationReport:
 
     # The runs taken as a chain, with one name for their units, give the verdict and the limits.
     alike = [dataclasses.replace(run, mechanism=dataclasses.replace(run.mechanism, unit=unit)) for run in lineage.runs]
-    chain = report.of_lineage(Lineage(lineage.foreign, tuple(alike), together=lineage.together))
     return FederationReport(
-        private=chain.private,
-        not_private_because=chain.not_private_because,
+        **report.verdict(Lineage(runs=tuple(alike)), planned),
+        **if_honest.of_runs(composed, delta, lineage),
         epsilon=spent,
         planned_epsilon=planned,
         own_epsilon=total(silos, delta, lineage.together).spent,
         delta=delta,
         unit=unit,
-        covers=chain.covers,
-        presence_protected=chain.presence_protected,
         steps_charged=sum(run.draws for run in silos),
         steps_planned=sum(run.mechanism.steps for run in silos),
         mechanism={"name": f"{methods}, in each silo"},
-        public_ids=chain.public_ids,
+        public_ids=sorted(lineage.public_ids),
         earlier_runs=earlier,
         data_sets=report.data_totals(lineage, report.histories(start) + histories),
         starting_weights=statement.about_starting_weights(lineage.foreign, earlier, unit),
-        outside_the_guarantee=chain.outside_the_guarantee,
         silos=[_silo_summary(run, lineage, composed) for run in lineage.runs[len(start.runs) :]],
     )
 
@@ -140,12 +138,16 @@ def report_of(lineage: Lineage) -> FederationReport:
 def _silo_summary(run: Spending, lineage: Lineage, composed: Sequence[Spending]) -> SiloSummary:
     start, silos = parts(lineage)
     own_last = sorted(related(silos, run.silo), key=lambda other: other.silo == run.silo)
+    start = dataclasses.replace(start, foreign=(*start.foreign, other_silos_of(run.silo or "")))  # As its ledger says.
     own = report.of_lineage(start.followed_by(own_last))
     return SiloSummary(
         **vars(report.summary(run, lineage, composed)),
         mechanism=dataclasses.asdict(run.mechanism),
         epsilon=own.epsilon,
         planned_epsilon=own.planned_epsilon,
+        epsilon_if_honest=own.epsilon_if_honest,
+        planned_epsilon_if_honest=own.planned_epsilon_if_honest,
+        honesty_assumed=own.honesty_assumed,
         private=own.private,
         total_delta=own.delta,
         presence_protected=own.presence_protected,

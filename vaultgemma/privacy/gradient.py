@@ -14,10 +14,11 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from vaultgemma.privacy import randomness, schemes
-from vaultgemma.privacy.mechanism import Curves, Mechanism
+from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.options import bookkeeping, by_size, fused, shared_noise
 from vaultgemma.privacy.options import curves as private_curves
 from vaultgemma.privacy.options.bookkeeping import Factors
+from vaultgemma.privacy.options.terms import Curves
 from vaultgemma.privacy.schemes import History
 
 if TYPE_CHECKING:

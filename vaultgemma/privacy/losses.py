@@ -24,6 +24,7 @@ class Losses(NamedTuple):
     infinite: float
 
 
+@functools.singledispatch  # options/mixture.py has a draw of another kind.
 @functools.lru_cache(maxsize=16)
 def of_one_draw(phase: Phase, dataset_size: int, grid: float, negligible: float) -> tuple[Losses, ...]:
     """Both directions of one draw. Events rarer than `negligible` count as a total loss instead of being modelled.
@@ -59,6 +60,12 @@ def _gaussian(noise: float, rate: float, side: AdjacencyType, grid: float, negli
     epsilons = np.arange(first, last + 1) * grid
     outputs = _outputs_with_loss(epsilons, noise, rate, side)
     deltas = loss.mu_upper_cdf(outputs) - np.exp(epsilons + loss.mu_lower_log_cdf(outputs))
+    return with_deltas(deltas, first, grid)
+
+
+def with_deltas(deltas: np.ndarray, first: int, grid: float) -> pld_pmf.DensePLDPmf:
+    """The worst losses that have these deltas at the epsilons from `first * grid` on."""
+    last = first + len(deltas) - 1
     return pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(grid, first, last, deltas.clip(0, 1)).to_dense_pmf()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from vaultgemma.privacy import schemes, statement
+from vaultgemma.privacy import if_honest, schemes, statement
 from vaultgemma.privacy.account import Account
 from vaultgemma.privacy.lineage import EarlierData, Lineage, Spending, total
 
@@ -22,10 +22,20 @@ class RunSummary:
     delta: float
     data: EarlierData  # How its data stands to that of the report.
     sources: list[str] = field(default_factory=list)  # If that data is a mix.
+    own_epsilon_if_honest: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataTotal:
+class IfHonest:
+    """The figures that silos' shared noise gives, beside those that trust nobody. All are None where none is shared."""
+
+    epsilon_if_honest: float | None = None
+    planned_epsilon_if_honest: float | None = None
+    honesty_assumed: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataTotal(IfHonest):
     """One data set's guarantee, over every run that may have read it."""
 
     data_id: str
@@ -37,7 +47,7 @@ class DataTotal:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AccountTotal:
+class AccountTotal(IfHonest):
     """A data set's guarantee over all that its account holds, whether or not that lies behind these weights."""
 
     data_id: str
@@ -64,7 +74,7 @@ class SearchSummary:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class Report(IfHonest):
     """docs/formats.md explains each field. An ε of None is not finite. The defaults are for weights of no run."""
 
     version: int = 1
@@ -137,28 +147,18 @@ def of_lineage(lineage: Lineage) -> Report:
     *earlier, own = lineage.runs
     mechanism, composed = own.mechanism, lineage.composed()
     spent, planned = total(composed, mechanism.delta, lineage.together)
-    reasons = _why_not_private(lineage)
-    if planned is None and not reasons:
-        reasons.append("Together with the earlier runs, the noise is too little for a finite ε.")
-    padded = [bool(run.mechanism.paddings) for run in lineage.protected()]
-    padded += [bool(run.search.score.paddings) for run in lineage.protected() if run.search and run.search.score]
     summaries = [summary(run, lineage, composed) for run in earlier]
     about_start = statement.about_starting_weights(lineage.foreign, summaries, mechanism.unit)
-    outside = [*dict.fromkeys(assumption for run in lineage.protected() for assumption in run.assumptions)]
-    outside += statement.outside_the_guarantee(mechanism.unit)
     if any(run.silo for run in lineage.runs):
         about_start.append(statement.SILOS)
-        outside.append(statement.REPLY_TIMES)
     return Report(
-        private=not reasons,
-        not_private_because=reasons,
+        **verdict(lineage, planned),
+        **if_honest.of_runs(composed, mechanism.delta, lineage),
         epsilon=spent,
         planned_epsilon=planned,
         own_epsilon=total([dataclasses.replace(own, search=None)], mechanism.delta).spent,
         delta=mechanism.delta,
         unit=mechanism.unit,
-        covers=statement.covers(mechanism.unit, padded),
-        presence_protected=all(padded) and not reasons,
         steps_charged=own.draws,
         steps_planned=mechanism.steps,
         mechanism={"name": schemes.of(mechanism).name, "bands": mechanism.bands, **dataclasses.asdict(mechanism)},
@@ -170,8 +170,27 @@ def of_lineage(lineage: Lineage) -> Report:
         data_sets=data_totals(lineage, histories(lineage)),
         starting_weights=about_start,
         silo=own.silo,
-        outside_the_guarantee=outside,
     )
+
+
+def verdict(lineage: Lineage, planned_epsilon: float | None) -> dict[str, Any]:
+    """The fields of a chain's `Report` that say whether there is a guarantee, and what it covers."""
+    unit, reasons = lineage.runs[-1].mechanism.unit, _why_not_private(lineage)
+    if planned_epsilon is None and not reasons:
+        reasons.append("Together with the earlier runs, the noise is too little for a finite ε.")
+    padded = [bool(run.mechanism.paddings) for run in lineage.protected()]
+    padded += [bool(run.search.score.paddings) for run in lineage.protected() if run.search and run.search.score]
+    outside = [*dict.fromkeys(assumption for run in lineage.protected() for assumption in run.assumptions)]
+    outside += statement.outside_the_guarantee(unit)
+    if any(run.silo for run in lineage.runs):
+        outside.append(statement.REPLY_TIMES)
+    return {
+        "private": not reasons,
+        "not_private_because": reasons,
+        "covers": statement.covers(unit, padded),
+        "presence_protected": all(padded) and not reasons,
+        "outside_the_guarantee": outside,
+    }
 
 
 def _search_summary(run: Spending) -> SearchSummary | None:
@@ -207,6 +226,7 @@ def of_account(account: Account, data_id: str) -> AccountTotal:
     if account.budget is not None and (planned is None or planned > account.budget):
         notes.insert(0, statement.OVER_ITS_CAP)
     return AccountTotal(
+        **({} if exposing else if_honest.of_items([*items], account.delta)),
         data_id=data_id,
         unit=" or ".join(units) or None,
         entries=len(items),
@@ -236,6 +256,7 @@ def summary(run: Spending, lineage: Lineage, composed: Sequence[Spending]) -> Ru
         delta=mechanism.delta,
         data=data,
         sources=list(run.sources),
+        own_epsilon_if_honest=if_honest.of_runs([run], mechanism.delta, lineage).get("epsilon_if_honest"),
     )
 
 
@@ -265,9 +286,8 @@ def data_totals(lineage: Lineage, histories: Sequence[Lineage]) -> list[DataTota
         runs = [run for run in lineage.protected() if run.run_id in met]
         unit, delta = last.mechanism.unit, last.mechanism.delta
         spent, planned = total(runs, delta, lineage.together)
-        totals.append(
-            DataTotal(data_id=data_id, unit=unit, runs=len(runs), delta=delta, epsilon=spent, planned_epsilon=planned)
-        )
+        figures = {"epsilon": spent, "planned_epsilon": planned} | if_honest.of_runs(runs, delta, lineage)
+        totals.append(DataTotal(data_id=data_id, unit=unit, runs=len(runs), delta=delta, **figures))
     return totals
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vaultgemma.errors import InputError, check_range
-from vaultgemma.privacy.mechanism import Curves, Mechanism, Padding, Phase
+from vaultgemma.privacy.mechanism import Mechanism, Padding, Phase
 from vaultgemma.privacy.options import bands
+from vaultgemma.privacy.options.terms import Curves
 
 MOST_BANDS = 256
 _USUAL_DELTA = 1e-5

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vaultgemma.privacy.report import AccountTotal, Report, RunSummary
+    from vaultgemma.privacy.options.terms import SharedNoise
+    from vaultgemma.privacy.report import AccountTotal, IfHonest, Report, RunSummary
 
 _PREPARATION = {
     "sequence": "Preparation that works across units, such as deduplication and packing: the guarantee is about the "
@@ -61,6 +62,10 @@ OVER_ITS_CAP = "The total is OVER ITS CAP, through work that came before the cap
 SEVERAL_UNITS = "Its runs protect different units, so the total holds only for text that is one unit in each of them."
 OTHER_SEQUENCES = "Its runs read different sets of sequences. Text that spans several in one has a weaker total."
 REPLY_TIMES = "What is left of the timing of a silo's replies, once every step does the work of a full batch."
+OWN_FILES = (
+    "This run's own checkpoints, curves and stored replies, and any export of them, have only the ε that trusts nobody."
+)
+_TWO_FIGURES = 'A figure "if honest" assumes that {}. The server may be dishonest. Every other figure trusts nobody.'
 
 
 def format_epsilon(epsilon: float | None) -> str:
@@ -81,6 +86,30 @@ def claim(planned_epsilon: float | None, delta: float | None, *, private: bool =
     if not private or delta is None:
         return "NOT PRIVATE"
     return f"ε = {format_epsilon(planned_epsilon)}, δ = {format_delta(delta)}"
+
+
+def honesty(terms: SharedNoise) -> str:
+    """What the ε if honest assumes, as a clause."""
+    most = terms.least_cohort - terms.honest_silos
+    dishonest = f"at most {most} of the {terms.silos} silos {'is' if most == 1 else 'are'} dishonest"
+    return (
+        f"{dishonest if most else f'all {terms.silos} silos are honest'}, so that every sum holds the noise of "
+        f"{terms.honest_silos} or more, and that no honest silo's own folder gets out"
+    )
+
+
+def if_honest(found: IfHonest, opening: str = "If honest:") -> list[str]:
+    """A sentence, if noise was shared. A text that has one must also have what is `assumed`."""
+    if found.honesty_assumed is None:
+        return []
+    planned, charged = format_epsilon(found.planned_epsilon_if_honest), format_epsilon(found.epsilon_if_honest)
+    return [f"{opening} ε = {planned}{'' if planned == charged else f' ({charged} spent)'}."]
+
+
+def assumed(*figures: IfHonest) -> list[str]:
+    """A sentence, if any of them has an ε if honest."""
+    clauses = dict.fromkeys(found.honesty_assumed for found in figures if found.honesty_assumed)
+    return [_TWO_FIGURES.format("; and that ".join(clauses))] if clauses else []
 
 
 def covers(unit: str | None, padded: Sequence[bool] = ()) -> str:
@@ -137,7 +166,8 @@ def in_words(report: Report) -> str:
         meaning += f" The data is a mix, and this is a run on each of its sources: {', '.join(report.sources)}."
     headline = f"This run is differentially private with {report.claim}, for each {unit}."
     own_data = {report.data_id, *report.sources}
-    opening = [headline, spent(report), *about_search(report), *totals(report)]
+    opening = [headline, spent(report), *_about_sharing(report), *about_search(report), *totals(report)]
+    opening += assumed(report, *report.data_sets, *report.accounts)
     return "\n".join([*opening, "", meaning, "", method, "", *limits(report, own_data)])
 
 
@@ -145,6 +175,13 @@ def spent(report: Report) -> str:
     if format_epsilon(report.epsilon) == format_epsilon(report.planned_epsilon):
         return f"{_steps(report)}."
     return f"{_steps(report)}, which have spent ε = {format_epsilon(report.epsilon)}. {STOPPING}"
+
+
+def _about_sharing(report: Report) -> list[str]:
+    if not (report.mechanism or {}).get("shared"):
+        return if_honest(report, "Silos behind the starting weights shared their noise. If honest:")
+    sums = f"For a {report.unit} that is in no other silo, the federation's model and all that the server sees have"
+    return [" ".join([*if_honest(report, f"This silo shares its noise. {sums}, if honest,"), OWN_FILES])]
 
 
 def about_search(report: Report) -> list[str]:
@@ -180,8 +217,11 @@ def total(found: AccountTotal, subject: str) -> str:
         sentences = [f"{subject} has a total of {stated}, for each {found.unit}, over the {entries} in its account."]
         if format_epsilon(found.epsilon) != format_epsilon(found.planned_epsilon):
             sentences.append(f"Had all been planned beforehand, it would be {format_epsilon(found.epsilon)}.")
+        if found.honesty_assumed:
+            sentences.append(f"If honest, the total is ε = {format_epsilon(found.planned_epsilon_if_honest)}.")
     if found.budget is not None:
-        sentences.append(f"Its cap is ε = {found.budget:g}.")
+        counts = ", which is held against the total that trusts nobody" if found.honesty_assumed else ""
+        sentences.append(f"Its cap is ε = {found.budget:g}{counts}.")
     return " ".join([*sentences, *found.notes])
 
 
@@ -197,14 +237,17 @@ def limits(report: Report, own_data: set[str | None]) -> list[str]:
     about = list(report.starting_weights)
     for data in report.data_sets:
         if data.data_id not in own_data:
-            about.append(
+            in_all = (
                 f"The earlier data {data.data_id} has {claim(data.planned_epsilon, data.delta)} for each {data.unit}, "
                 f"over every run that may have read it. Their steps have spent ε = {format_epsilon(data.epsilon)}."
             )
+            about.append(" ".join([in_all, *if_honest(data)]))
     for run in report.earlier_runs:
+        honest = run.own_epsilon_if_honest
         about.append(
             f"{_called(run.silo, 'An earlier run')}, on {run.data} data: {run.steps:,} steps, which alone give "
             f"{claim(run.own_epsilon, run.delta)} for each {run.unit}."
+            + ("" if honest is None else f" If honest: ε = {format_epsilon(honest)}.")
         )
     if report.earlier_runs:
         about.append(f"{_called(report.silo, 'This run')} alone has spent ε = {format_epsilon(report.own_epsilon)}.")

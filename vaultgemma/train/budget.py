@@ -79,7 +79,7 @@ class Entry:
 
     def _item(self, plan: Plan, not_private: Sequence[str]) -> Item:
         kind, name = "silo" if plan.silo else "run", normal_path(self._folder.path)
-        return Item(kind=kind, name=name, mechanism=plan.mechanism, not_private=tuple(not_private))
+        return Item(kind=kind, name=name, mechanism=plan.mechanism, not_private=tuple(not_private), silo=plan.silo)
 
     def _may_enter(self, kept: Kept, begun: Ledger) -> bool:
         """Guarantee: under a cap, a run does not resume on an account that has lost it."""

@@ -18,7 +18,8 @@ from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.privacy.ledger import Ledger, Plan, Start
 from vaultgemma.privacy.lineage import Lineage
-from vaultgemma.privacy.mechanism import Mechanism, SharedNoise
+from vaultgemma.privacy.mechanism import Mechanism
+from vaultgemma.privacy.options.terms import SharedNoise
 from vaultgemma.privacy.settings import PrivacyConfig
 from vaultgemma.storage import files
 from vaultgemma.train import (

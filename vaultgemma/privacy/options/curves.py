@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 import numpy as np
 
-from vaultgemma.privacy.mechanism import Curves, Mechanism
+from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.options import scores
+from vaultgemma.privacy.options.terms import Curves
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float32

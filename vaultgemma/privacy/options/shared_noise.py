@@ -35,13 +35,14 @@ CELLS = 512  # Of the grid, in a silo's deviation.
 
 
 def if_honest(mechanism: Mechanism, parts: int = 1) -> Mechanism:
-    """What the sums are to a unit of this silo alone, which may count on one of so many `parts` of their variance.
+    """What the sums are to a unit of this silo, if its person is in `parts` silos and each gets a part of the noise.
 
     Guarantee: its noise is at most that of `honest_silos` silos. One without shared noise is returned as it is.
+    Where a sum holds more than so many draws of one person, it holds the noise of each of those too.
     """
     if mechanism.shared is None:
         return mechanism
-    gain = math.sqrt(mechanism.shared.honest_silos / parts)
+    gain = math.sqrt(max(mechanism.shared.honest_silos / parts, 1))
     noises = (min(math.floor(phase.noise_multiplier * gain * 1e9) / 1e9, 10**6) for phase in mechanism.phases)
     phases = [dataclasses.replace(phase, noise_multiplier=z) for phase, z in zip(mechanism.phases, noises, strict=True)]
     return dataclasses.replace(mechanism, phases=tuple(phases), shared=None)
