@@ -1,5 +1,6 @@
 """A small model and mechanism, and the slow, obvious clipped sum that the real one must equal."""
 
+import dataclasses
 import functools
 
 import jax
@@ -10,7 +11,9 @@ from vaultgemma.data import example
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.gradient import Batch, clipped_sums
+from vaultgemma.privacy.lineage import Spending
 from vaultgemma.privacy.mechanism import Mechanism, Phase
+from vaultgemma.privacy.options.terms import SharedNoise
 from vaultgemma.runtime import sharding
 from vaultgemma.train import baseline, step
 
@@ -23,6 +26,15 @@ def mechanism(size=1000, batch=32, cap=None, noise=1.0, steps=100, delta=1e-5, c
     phases = phases or [(batch, cap, noise, steps)]
     phases = tuple(Phase(batch_size=b, max_batch_size=m, noise_multiplier=s, steps=t) for b, m, s, t in phases)
     return Mechanism(unit="sequence", dataset_size=size, clip_norm=clip, delta=delta, phases=phases)
+
+
+def sharing_silos(count, *, honest, silos=None, absent=0, **plan):
+    """Finished runs of so many among the `silos` of a federation. `noise` is that of `honest` silos together."""
+    silos = silos or count
+    terms = SharedNoise(honest_silos=honest, least_cohort=silos - absent, silos=silos, id="terms")
+    own = dataclasses.replace(mechanism(**plan | {"noise": plan.get("noise", 1.0) / honest**0.5}), shared=terms)
+    names = [f"s{number}" for number in range(count)]
+    return [Spending(run_id=name, silo=name, data_id=name, mechanism=own, draws=own.steps) for name in names]
 
 
 def mesh(devices):

@@ -61,6 +61,20 @@ def test_two_silos_on_one_folder_and_one_that_starts_again(tiny):
     assert tiny.folder.joinpath("local").stat().st_mode & 0o777 == 0o700
 
 
+@pytest.mark.slow
+def test_a_new_server_counts_once_each_run_that_an_old_silos_folder_knows_of(tiny):
+    silos, shared = tiny.folder / "local/silos", f"silos.b.data.train={tiny.data}/a"
+    tiny.federate(*PRIVATE, shared)
+    tiny.federate(*PRIVATE, shared, "federation.rounds=2", f"silos.c.run.dir={tiny.folder}/again")
+    moved = (f"silos.a.run.dir={silos}/a", f"silos.b.run.dir={silos}/b", f"silos.c.run.dir={tiny.folder}/again")
+    for rounds in (1, 2):  # The second start reads what the first has stored.
+        result = tiny.federate(*PRIVATE, shared, *moved, f"run.dir={tiny.folder}/new", f"federation.rounds={rounds}")
+        assert [run.silo for run in runs.read_lineage(result.run_dir).runs] == ["a", "b", "c", "c"]
+    expected = accounting.composed([(plan_of(silos / "c"), 4), (plan_of(silos / "c"), 12)], 1e-4)
+    assert agreed(result, "c", tiny.folder / "again") == expected
+    assert result.silos["a"]["epsilon"] == runs.read_report(silos / "a")["epsilon"]
+
+
 def test_the_report_after_a_kill_counts_all_that_was_spent_and_more_rounds_resume(tiny, monkeypatch):
     settings = ("debug.seed=null", "silos.a.silo.local_steps=4", "silos.b.silo.local_steps=4")
     with monkeypatch.context() as killed, pytest.raises(OSError, match="power"):

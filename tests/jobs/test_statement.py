@@ -26,7 +26,7 @@ from vaultgemma.privacy import accounting, federation, page
 from vaultgemma.privacy import statement as words
 from vaultgemma.privacy.about import UNRECORDED, About, Named, Public, software
 from vaultgemma.privacy.account import Item
-from vaultgemma.privacy.ledger import Ledger, Plan, Start
+from vaultgemma.privacy.ledger import Ledger, Plan, Start, other_silos_of
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.privacy.options.selection import Search
 from vaultgemma.privacy.report import AccountTotal
@@ -225,6 +225,23 @@ def test_a_federation_gives_each_silos_claim_and_that_of_someone_in_all(exported
     lineage = federation.joined(Lineage(), silos, [("north", "south")])
     found, report = page_of(exported(lineage=lineage)).text, federation.report_of(lineage)
     assert f"at every site {report.claim}" in found and f"southsequence {report.silos[1].claim}" in found
+
+
+def test_shared_noise_gives_both_figures_on_the_page_and_the_card(exported, page_of):
+    silos = small.sharing_silos(3, honest=2)
+    lineage = federation.joined(Lineage(), silos, [("s0", "s1", "s2")])
+    folder, report = exported(lineage=lineage), federation.report_of(lineage)
+    found, card = page_of(folder).text, (folder / "README.md").read_text(encoding="utf-8")
+    assert f"at every site {report.claim} It trusts nobody" in found
+    assert f"at every site {words.claim(report.planned_epsilon_if_honest, report.delta)}" in found
+    own = f"If honest: ε = {words.format_epsilon(report.silos[0].planned_epsilon_if_honest)}"
+    assert f"{report.silos[0].claim}{own}" in found and "at most 1 of the 3 sites is dishonest" in found
+    assert own in card and report.silos[0].claim in card and "at most 1 of the 3 silos is dishonest" in card
+
+    own_copy = page_of(exported("own", lineage=Lineage((other_silos_of("s0"),), (silos[0],)))).text
+    assert f"This model {report.silos[0].claim}" in own_copy and "not for this site’s own copy" in own_copy
+    edit_tensors(folder, {QUERY: tensors(folder)[QUERY] + 1})
+    assert runs.read_report(folder)["planned_epsilon_if_honest"] is None and "onest" not in page_of(folder).text
 
 
 @pytest.mark.parametrize("fault", ["seed", "baseline", "changed", "foreign"])

@@ -8,7 +8,7 @@ from vaultgemma.checkpoints import checkpoint
 from vaultgemma.privacy.federation import joined, parts
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.privacy.lineage import Lineage
-from vaultgemma.privacy.options.silos import furthest
+from vaultgemma.privacy.options.silos import furthest, with_brought
 from vaultgemma.storage import files
 
 SERVER, SERVERS_MODEL, SILOS = "server", "model", "silos"  # In a federation's folder.
@@ -49,7 +49,8 @@ def spent(folder: Path, stored: Lineage | None) -> tuple[Lineage, dict[str, Any]
     if stored is None:
         own = next((ledger.plan.start.lineage for ledger in opened if ledger.plan.start), Lineage())
         start = Lineage.from_dict(record["start"]) if "start" in record else own
-    runs = furthest(heard.runs, written, (ledger.own() for ledger in opened))
+    brought = Lineage.from_dict({"foreign": [], "runs": record.get("roster", {}).get("brought", [])})
+    runs = furthest(with_brought(heard.runs, brought.runs), written, (ledger.own() for ledger in opened))
     rounds = {"rounds": record.get("round"), "model_round": None, "has_model": stored is not None}
     with contextlib.suppress(files.DamagedError):
         rounds["model_round"] = files.read_sealed(folder / SERVERS_MODEL / MODELS_ROUND, 1)["round"]

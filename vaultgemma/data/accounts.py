@@ -190,6 +190,8 @@ class Accounts:
             budget, used = account.budget or 0.0, account.planned_with([])
             cause = str(error) or f"This would bring it to {format_epsilon(account.planned_with(work))}."
             advice = "" if str(error) or not remake else self._what_fits(account, remake)
+            if any(item.mechanism.shared for item in work):
+                advice += "A cap counts the ε that trusts nobody, which privacy.total_epsilon limits in such a silo. "
             raise OverBudgetError(
                 f"{kept.source.folder} has a cap of ε = {budget:g} at δ = {format_delta(account.delta_with(work))}. "
                 f"Its total is {format_epsilon(used)}, so {left_of(budget, used):g} is left. {cause} {advice}"

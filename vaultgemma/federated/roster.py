@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 import statistics
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from vaultgemma.federated import fednova, recipe
@@ -13,6 +14,7 @@ from vaultgemma.federated.transport import messages
 from vaultgemma.federated.transport.messages import Profile, ProtocolError, Stretch
 from vaultgemma.privacy.federation import related
 from vaultgemma.privacy.lineage import Lineage, Spending
+from vaultgemma.privacy.options import silos as silos_runs
 
 _log = logging.getLogger(__name__)
 _GONE_BACK = "its ledger has gone back, so its own ε is too low; it can return with a new run.dir"
@@ -31,13 +33,16 @@ class Roster:
         known = Lineage.from_dict({"foreign": [], "runs": []} | saved)
         self._runs = {(run.silo, run.run_id): run for run in known.runs}
         self.together = known.together
+        # The runs on silos' data that only those silos knew of, from other servers.
+        self._brought = Lineage.from_dict({"foreign": [], "runs": saved.get("brought", [])}).runs
         self.barred: list[str] = list(saved.get("barred", []))  # The runs whose ledgers have gone back.
         self._heard: dict[str, dict[str, Any]] = dict(saved.get("heard", {}))  # Each run's last update.
         self._added: dict[str, dict[str, Any]] = dict(saved.get("added", {}))  # Each silo's last one in the model.
 
     def as_dict(self) -> dict[str, Any]:
         return {
-            "runs": [dataclasses.asdict(run) for run in self.runs()],
+            "runs": [dataclasses.asdict(run) for run in _by_name(self._runs.values())],
+            **({"brought": [dataclasses.asdict(run) for run in self._brought]} if self._brought else {}),
             "together": [list(ids) for ids in self.together],
             "barred": list(self.barred),
             "added": dict(self._added),
@@ -46,7 +51,7 @@ class Roster:
 
     def runs(self, silo: str | None = None) -> list[Spending]:
         """Guarantee: a silo that began a new ledger keeps its old one here, and no count of draws ever falls."""
-        by_name = sorted(self._runs.values(), key=lambda run: run.silo or "")  # A silo's newest run stays its last.
+        by_name = _by_name(silos_runs.with_brought([*self._runs.values()], self._brought))
         return [run for run in by_name if silo in (None, run.silo)]
 
     def note_founders(self) -> None:
@@ -65,6 +70,8 @@ class Roster:
         if differing := differences(self._identity, hello.identity):
             raise ProtocolError(f"it disagrees with the server about {', '.join(differing)}")
         self._enter(silo, hello.profile, has_trained=False)
+        news = [run for run in hello.other_runs if (run.silo, run.run_id) not in self._runs]
+        self._brought = silos_runs.furthest(self._brought, news)
         self.admitted[silo] = hello.profile
 
     def hear(self, silo: str, reply: messages.Update | messages.Declined) -> None:
@@ -215,6 +222,10 @@ class Roster:
                 )
         if len({profile.optimizer.name for profile in self.admitted.values()}) > 1:
             _log.warning("The silos use different optimizers, whose updates are on different scales. Choose one.")
+
+
+def _by_name(runs: Iterable[Spending]) -> list[Spending]:
+    return sorted(runs, key=lambda run: run.silo or "")  # A silo's newest run stays its last.
 
 
 def _key(run: Spending) -> str:

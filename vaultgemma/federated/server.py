@@ -21,6 +21,7 @@ from vaultgemma.huggingface import exporting
 from vaultgemma.model.pretrained import Model
 from vaultgemma.privacy import statement
 from vaultgemma.privacy.federation import joined
+from vaultgemma.privacy.report import IfHonest
 from vaultgemma.runtime import signals
 from vaultgemma.storage import digests, files
 
@@ -30,7 +31,7 @@ _FEWEST_SCORED, _UNITS_FOR_ONE_SCORED = 64, 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class Result(IfHonest):
     rounds: int
     finished: bool  # Every round is done, or the silos' budgets are spent.
     heldout_loss: float | None
@@ -52,10 +53,11 @@ class Result:
             lines.append(f"Held-out loss: {self.heldout_loss:.3f} nats per token.")
         for name, silo in self.silos.items():
             lines.append(f"- {name}: {_spent(silo)}, after {silo['steps']:,} steps in {silo['rounds']:,} rounds.")
+            lines[-1] += _if_honest(silo)
         if self.silos:
             composed = "A person in several silos bears their composed ε. For one unit in each of them"
-            lines.append(f"{composed}: {_spent(vars(self))}.")
-        return "\n".join(lines)
+            lines.append(f"{composed}: {_spent(vars(self))}.{_if_honest(vars(self))}")
+        return "\n".join([*lines, *statement.assumed(self)])
 
 
 def serve(
@@ -149,6 +151,7 @@ def _result(model: SharedModel, state: ServerState, roster: Roster, dispatcher: 
         silos[name] = {
             "epsilon": entry["epsilon"],
             "planned_epsilon": entry["planned_epsilon"],
+            **IfHonest.among(entry),
             "private": entry["private"],
             "delta": entry["total_delta"],
             "steps": sum(run.draws for run in own),
@@ -156,6 +159,8 @@ def _result(model: SharedModel, state: ServerState, roster: Roster, dispatcher: 
             "retired": all(run.draws == run.mechanism.steps for run in own),
         }
     claim = statement.claim(composed["planned_epsilon"], composed["delta"], private=composed["private"])
+    if composed["private"] and composed["honesty_assumed"]:
+        claim += f" ({statement.format_epsilon(composed['planned_epsilon_if_honest'])} if honest)"
     state.curve.draw(state.rows_size, f"{claim} for a unit in every silo" if composed["private"] else claim)
     is_scored = state.last_row and "heldout_sequences" not in state.last_row and model.average is None
     return Result(
@@ -166,6 +171,7 @@ def _result(model: SharedModel, state: ServerState, roster: Roster, dispatcher: 
         private=composed["private"],
         epsilon=composed["epsilon"],
         planned_epsilon=composed["planned_epsilon"],
+        **IfHonest.among(composed),
         delta=composed["delta"],
         weights_digest=digests.sha256(trained.weights),
         bytes_sent=dispatcher.bytes_sent,
@@ -184,6 +190,11 @@ def _write(model: Model, folder: Path, number: int) -> dict[str, Any]:
     files.remove(folder)
     fresh.rename(folder)
     return guarantee
+
+
+def _if_honest(guarantee: dict[str, Any]) -> str:
+    figures = IfHonest(**IfHonest.among(guarantee))
+    return "".join(f" {sentence}" for sentence in statement.if_honest(figures) if guarantee["private"])
 
 
 def _spent(guarantee: dict[str, Any]) -> str:

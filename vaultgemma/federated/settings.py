@@ -154,7 +154,7 @@ class OwnConfig:
     personal: str | None = None  # Patterns of weights' names, with commas between. Those weights never leave.
 
     def __post_init__(self) -> None:
-        _check_name(self.name)
+        check_name(self.name)
         check_range("silo.rounds", self.rounds, at_least=1)
         check_range("silo.round_seconds", self.round_seconds, above=0, at_most=LONGEST_SECONDS)
         check_range("silo.size", self.size, at_least=1, at_most=2**50)
@@ -247,7 +247,7 @@ class _Federation:
         if not self.silos:
             raise InputError("The config has no silos. Add a section silos.NAME for each.")
         for name in self.silos:
-            _check_name(name)
+            check_name(name)
         for name in ("participants", "quorum", "buffer"):
             check_range(f"federation.{name}", getattr(self.federation, name), at_most=len(self.silos))
         if self.federation.secure_aggregation and len(self.silos) < 2:
@@ -337,6 +337,6 @@ def rounds_for_each(rounds: int, participants: int | None, silos: int) -> int:
     return max(rounded_up, 1)
 
 
-def _check_name(name: str) -> None:
+def check_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         raise InputError(f"{name!r} cannot be a silo's name. Use up to 64 letters, digits, hyphens and underscores.")

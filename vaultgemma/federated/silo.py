@@ -73,7 +73,8 @@ class Silo:
         self.trainer.note_other_runs(Lineage(runs=others.runs, together=others.together))
         if isinstance(request, messages.Train):
             return self._train(request)
-        return messages.Hello(profile=self._profile(), identity=self.trainer.identity)
+        known = self.trainer.other_runs()[: messages.MOST_RUNS]
+        return messages.Hello(profile=self._profile(), identity=self.trainer.identity, other_runs=known)
 
     def _profile(self) -> Profile:
         return Profile(

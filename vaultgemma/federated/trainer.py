@@ -111,6 +111,10 @@ class Trainer:
     def spending(self) -> Spending:
         return self._run.ledger.own()
 
+    def other_runs(self) -> tuple[Spending, ...]:
+        """Those that any server has told it of, which a new server's report must count too."""
+        return self._run.ledger.beside.runs
+
     def note_other_runs(self, others: Lineage) -> None:
         """Enter in the ledger the other runs on this silo's data, so that its report counts them."""
         if silos.note_beside(self._run.ledger, others):

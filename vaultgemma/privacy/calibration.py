@@ -87,6 +87,7 @@ def _with_shared_noise(
         is_within_total = accounting.epsilon(draft) <= (config.total_epsilon or math.inf)
         if is_within_total and shared_noise.epsilon(draft) <= (config.epsilon or math.inf):
             break
+    shared_noise.check_precision(draft)
     return draft
 
 

@@ -123,6 +123,7 @@ def _facts(subject: Subject) -> dict[str, Any]:
         "silos": {run.silo: run for run in report.silos} if isinstance(report, FederationReport) else {},
         "rounds": report.federation if isinstance(report, FederationReport) else None,
         "curve": curve,
+        "assumed": [*filter(None, dict.fromkeys(each.honesty_assumed for each in (report, *report.accounts)))],
         "wider": _wider(report),
         "outside": [_in_everyday_words(each) for each in limits if each not in about_public],
         "declared": [text for text in subject.about.public if text.use != "tokenizer" or not has_private_tokenizer],

@@ -33,6 +33,11 @@ class IfHonest:
     planned_epsilon_if_honest: float | None = None
     honesty_assumed: str | None = None
 
+    @staticmethod
+    def among(fields: dict[str, Any]) -> dict[str, Any]:
+        """These three of a report's fields."""
+        return {name: fields[name] for name in vars(IfHonest())}
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataTotal(IfHonest):

@@ -97,7 +97,9 @@ class Entry:
         return True
 
 
-def within_total(config: PrivacyConfig, calibrate: Calibrate, data: Sequences, start: Start | None) -> Mechanism:
+def within_total(
+    config: PrivacyConfig, calibrate: Calibrate, data: Sequences, start: Start | None, *, is_shared: bool = False
+) -> Mechanism:
     """Guarantee: the report's planned ε, over the runs behind the starting weights too, keeps privacy.total_epsilon."""
     limit = config.total_epsilon
     earlier = start.lineage.sharing(data.ids) if start and start.earlier_data == "overlapping" else ()
@@ -110,12 +112,13 @@ def within_total(config: PrivacyConfig, calibrate: Calibrate, data: Sequences, s
         return math.inf if found is None else found
 
     def total_at(epsilon: float) -> float:
-        asked = config if config.noise_multiplier else dataclasses.replace(config, epsilon=epsilon)
+        # Where noise is shared, privacy.epsilon is the ε if honest, and only total_epsilon is the one that counts here.
+        asked = config if config.noise_multiplier else dataclasses.replace(config, total_epsilon=epsilon)
         mechanism = planned[epsilon] = calibrate(asked)
         own = Spending(run_id="", mechanism=mechanism, draws=0, data_id=data.id)
         return total_of([*earlier, own], mechanism.delta)
 
-    most = min(limit, config.epsilon or limit)
+    most = limit if is_shared else min(limit, config.epsilon or limit)
     if config.noise_multiplier:
         if (found := total_at(most)) <= limit:
             return planned[most]

@@ -54,8 +54,8 @@ def claim(found: Examined, entry: budget.Entry, options: Options, mesh: Mesh, he
 
 
 def at_epsilon(found: Examined, most_bands: int, epsilon: float) -> Mechanism:
-    """The run's mechanism, had it asked for this ε."""
-    asked = dataclasses.replace(found.config.privacy, epsilon=epsilon, total_epsilon=None, noise_multiplier=None)
+    """The run's mechanism, had it asked for this ε with no trust."""
+    asked = dataclasses.replace(found.config.privacy, epsilon=None, total_epsilon=epsilon, noise_multiplier=None)
     return _calibrated(found, most_bands, asked)
 
 
@@ -81,7 +81,8 @@ def new_plan(found: Examined, driver: str | None = None, most_bands: int = MOST_
             )
         _check_delta(config, data)
         _log.info("Calibrating for %s %ss%s.", f"{data.units:,}", data.unit, _blanks_in_words(data))
-    mechanism = budget.within_total(config, functools.partial(_calibrated, found, most_bands), data, start)
+    calibrate = functools.partial(_calibrated, found, most_bands)
+    mechanism = budget.within_total(config, calibrate, data, start, is_shared=found.shared is not None)
     return _plan_of(found, mechanism, driver)
 
 

@@ -21,14 +21,15 @@ import pydantic
 from pydantic import AfterValidator, Field
 
 from vaultgemma.errors import check_range
-from vaultgemma.federated.settings import MOST_LOCAL_STEPS, MOST_PHASES, Algorithm, Compression
+from vaultgemma.federated.settings import MOST_LOCAL_STEPS, MOST_PHASES, Algorithm, Compression, check_name
 from vaultgemma.privacy.lineage import Spending
 from vaultgemma.privacy.options import bands
 from vaultgemma.privacy.settings import MOST_BANDS
 from vaultgemma.storage import files
 from vaultgemma.train.optimizer import OptimizerConfig
 
-VERSION = 4
+VERSION = 5
+MOST_RUNS = 256  # In one message.
 _DIGEST_END, _LENGTH_END = 32, 36  # Places in a message's bytes.
 
 
@@ -46,6 +47,11 @@ class VersionError(ProtocolError):
 def _check_run(run: Spending) -> Spending:
     check_range("the number of phases", len(run.mechanism.phases), at_most=MOST_PHASES)
     check_range("bands", run.mechanism.bands, at_most=MOST_BANDS)
+    return run
+
+
+def _check_silo(run: Spending) -> Spending:
+    check_name(run.silo or "")
     return run
 
 
@@ -119,7 +125,7 @@ class Profile:
 class OtherRuns:
     """The runs on a silo's data, other than its present one, which its own report must count."""
 
-    runs: Annotated[tuple[SiloRun, ...], Field(max_length=256)]
+    runs: Annotated[tuple[SiloRun, ...], Field(max_length=MOST_RUNS)]
     together: tuple[tuple[str, ...], ...]  # As in a Lineage.
 
 
@@ -179,6 +185,8 @@ class Hello(Message):
     kind: Literal["hello"] = "hello"
     profile: Profile
     identity: dict[str, Any]  # Of its model, which must be the server's.
+    # What any server has told it of, as `OtherRuns`. Their names go into this server's report.
+    other_runs: Annotated[tuple[Annotated[SiloRun, AfterValidator(_check_silo)], ...], Field(max_length=MOST_RUNS)]
 
 
 @dataclass(frozen=True, kw_only=True)

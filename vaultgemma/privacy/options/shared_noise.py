@@ -29,9 +29,11 @@ from typing import Any
 
 import numpy as np
 
+from vaultgemma.errors import InputError
 from vaultgemma.privacy.mechanism import Mechanism
 
 CELLS = 512  # Of the grid, in a silo's deviation.
+_LARGEST_SUM = 2**20  # Deviations. Up to there, float32's own spacing is under a quarter of one.
 
 
 def if_honest(mechanism: Mechanism, parts: int = 1) -> Mechanism:
@@ -58,6 +60,15 @@ def epsilon(mechanism: Mechanism, draws: int | None = None) -> float:
 def cell(noise_multiplier: float, clip_norm: float) -> np.float32:
     """The spacing to which a step rounds its noisy sum. Guarantee: in deviations, it is the same in every silo."""
     return np.float32(noise_multiplier * clip_norm / CELLS)
+
+
+def check_precision(mechanism: Mechanism) -> None:
+    """Guarantee: raises if a clipped sum could be so large that adding the noise in float32 would round it away."""
+    if mechanism.max_batch_size > _LARGEST_SUM * min(phase.noise_multiplier for phase in mechanism.phases):
+        raise InputError(
+            f"A batch of up to {mechanism.max_batch_size:,} is too large beside this silo's part of the noise, which "
+            "float32 could round away. Lower privacy.batch_size, privacy.epsilon or federation.honest_silos."
+        )
 
 
 def weight(mechanism: Mechanism, draw: int) -> float:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.privacy.lineage import Lineage, Spending
@@ -28,6 +28,12 @@ def as_planned(ledger: Ledger) -> Lineage:
         dataclasses.replace(run, draws=run.mechanism.steps) if run.run_id in going_on else run for run in lineage.runs
     ]
     return dataclasses.replace(lineage, runs=tuple(runs))
+
+
+def with_brought(known: Sequence[Spending], brought: Iterable[Spending]) -> list[Spending]:
+    """A server's runs, after those that silos told it of. Guarantee: one that is among both counts once."""
+    ids = {run.run_id for run in known}
+    return [*(run for run in brought if run.run_id not in ids), *known]
 
 
 def furthest(*records: Iterable[Spending]) -> tuple[Spending, ...]:
