@@ -42,7 +42,7 @@ def masked(vectors, shares):
     maskers = {name: masking.Masker() for name in vectors}
     cohort = {name: masker.public for name, masker in maskers.items()}
     return [
-        np.frombuffer(maskers[name].mask(vector, shares[name], name, cohort, "task"), masking.WORD)
+        np.frombuffer(maskers[name].mask(masking.fixed_point(vector, shares[name]), name, cohort, "task"), masking.WORD)
         for name, vector in vectors.items()
     ]
 
@@ -51,7 +51,7 @@ def test_masks_cancel_in_the_whole_sum_and_in_no_part_of_it():
     vectors = {name: np.roll(VALUES, shift).astype(float) for shift, name in enumerate("abc")}
     shares = {"a": 0.5, "b": 0.3, "c": 0.2}
     words, plain = masked(vectors, shares), sum(shares[name] * vectors[name] for name in vectors)
-    assert np.abs(masking.revealed(sum(words)) - plain).max() <= 1.51 * masking.RESOLUTION
+    assert np.abs(sum(words) * masking.RESOLUTION - plain).max() <= 1.51 * masking.RESOLUTION
     for part in (words[0], words[0] + words[1]):
         assert np.unpackbits(part.view(np.uint8)).reshape(-1, 64).mean(0) == pytest.approx(0.5, abs=0.01)
 
@@ -66,4 +66,21 @@ def test_no_word_of_a_mask_comes_twice():
 def test_a_cohort_that_would_hide_nothing_is_refused(others):
     masker = masking.Masker()
     with pytest.raises(ProtocolError, match="cohort"):
-        masker.mask(np.zeros(3), 0.5, "a", {"a": masker.public} | others, "task")
+        masker.mask(np.zeros(3, masking.WORD), "a", {"a": masker.public} | others, "task")
+
+
+def test_a_silo_that_copies_a_key_does_not_cancel_its_owners_mask():
+    owner, target = masking.Masker(), masking.Masker()
+    cohort = {"a": owner.public, "b": target.public, "c": owner.public}
+    assert np.frombuffer(target.mask(np.zeros(99, masking.WORD), "b", cohort, "task"), masking.WORD).all()
+
+
+def test_masks_for_another_task_do_not_cancel():
+    a, b = masking.Masker(), masking.Masker()
+    cohort = {"a": a.public, "b": b.public}
+
+    def words(masker, name, cohort, task):
+        return np.frombuffer(masker.mask(np.zeros(99, masking.WORD), name, cohort, task), masking.WORD)
+
+    assert not (words(a, "a", cohort, "task") + words(b, "b", cohort, "task")).any()
+    assert (words(a, "a", cohort, "task") + words(b, "b", cohort, "other")).all()
