@@ -81,6 +81,7 @@ def compiled_steps():
 
     def remembered(config, mechanism, *rest):
         of_any_data = dataclasses.replace(mechanism, unit="", dataset_size=2**50, delta=0.5, paddings=())
+        of_any_data = dataclasses.replace(of_any_data, shared=None), bool(mechanism.shared)
         speed = config.train.microbatch_size, config.train.clipping
         raw = config.debug.raw_metrics or config.debug.nan_check
         key = (config.model, config.optimizer, of_any_data, mechanism.max_batch_size, speed, raw, *rest)

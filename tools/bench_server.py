@@ -68,6 +68,7 @@ class StandIn:
             stretch=messages.Stretch(task.round, task.round, 1),
             earlier_plan=False,
             key="",
+            signature="",
             payload=self.piece(0, request.limit),
         )
 

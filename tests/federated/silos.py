@@ -54,7 +54,7 @@ NO_OTHERS = {"runs": [], "together": []}
 USUAL_FIELDS = {
     "greet": {"other_runs": NO_OTHERS},
     "train": {"other_runs": NO_OTHERS, "limit": 2**20, "charged": 0, "most_steps": 1000},
-    "mask": {"limit": 2**20, "length_unit": 1.0},
+    "mask": {"limit": 2**20, "signatures": {}, "length_unit": 1.0},
     "fetch": {"limit": 2**20},
 }
 

@@ -240,7 +240,7 @@ def test_a_slow_silo_that_would_dominate_the_noise_gets_a_warning(shared, tmp_pa
 
 
 def test_a_dropout_under_masks_is_retried_with_new_updates(shared, tmp_path):
-    masks, before = [], shared.charged("a")
+    masks, before = [], shared["a"].trainer.draws
 
     def dropping(request):
         masks.append(wire.unpack(request).kind == "mask")

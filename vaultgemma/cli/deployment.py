@@ -43,6 +43,23 @@ def silo_key(
     _show_public(as_json, keys.make_silo_key(name, files.local_path(out)), "the server, for its keys folder")
 
 
+def identity_key(
+    name: Annotated[str, typer.Argument(help="The silo's name in the server's config.")],
+    out: Annotated[Path, typer.Option(help="The folder for NAME.identity.")] = Path("keys"),
+    as_json: Json = False,
+) -> None:
+    """Make the key by which silos that share their noise know this one's trainer."""
+    from vaultgemma.federated import identities
+
+    folder = files.local_path(out)
+    entry, path = identities.make(name, folder), identities.path_in(folder, name)
+    words = (
+        f"Give {path} to this silo's trainer alone, as federation.identity_key. Send this line to every other silo, "
+        f"and not through the server. Each silo lists all the lines in federation.identities.\n{entry}"
+    )
+    show(as_json, {"path": str(path), "identity": entry}, words)
+
+
 def serve(
     config: Annotated[str, typer.Argument(help="The server's YAML file.")],
     overrides: _Overrides = None,
@@ -132,4 +149,4 @@ def _show_public(as_json: bool, path: Path, receiver: str) -> None:
     show(as_json, {"path": str(path), "sha256": digest}, words)
 
 
-COMMANDS = (server_key, silo_key, serve, silo, relay)
+COMMANDS = (server_key, silo_key, identity_key, serve, silo, relay)

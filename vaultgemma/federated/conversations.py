@@ -33,6 +33,7 @@ class Trained(NamedTuple):
     stretch: Stretch
     update: BinaryIO | None  # None under secure aggregation.
     key: str  # The silo's public key, under secure aggregation.
+    signature: str = ""  # Of that key, under shared noise.
 
 
 class Conversations:
@@ -48,6 +49,7 @@ class Conversations:
         """All the checks that cost the silo nothing."""
         if silo not in self._roster.admitted:
             yield from self.greet(silo)
+        self._roster.check_terms(silo, self._config.terms(len(self._roster.members)))
         self._check_rate(silo)
 
     def train(self, silo: str, task: Task, weights: BinaryIO, length: int) -> Conversation:
@@ -62,15 +64,23 @@ class Conversations:
         self._check_rate(silo)  # It may have restarted with another.
         stretch = reply.stretch
         if task.secure:
-            return Trained(task, stretch, None, masking.checked_key(reply.key))
+            return Trained(task, stretch, None, masking.checked_key(reply.key), reply.signature)
         update = self._spool(reply.payload)
         del reply  # Or a piece for every silo would stay in memory.
         yield from self._fetch_rest(task, update, length)
         return Trained(task, stretch, update, "")
 
-    def mask(self, task: Task, cohort: dict[str, str], share: float, unit: float, length: int) -> Conversation:
-        """Returns a file of the masked update. The arguments are as in `messages.Mask`."""
-        request = messages.Mask(task=task, cohort=cohort, share=share, length_unit=unit, limit=self._piece_bytes)
+    def mask(self, silo: str, cohort: dict[str, Trained], share: float, unit: float, length: int) -> Conversation:
+        """Returns a file of the silo's masked update. `share` and `unit` are as in `messages.Mask`."""
+        task = cohort[silo].task
+        request = messages.Mask(
+            task=task,
+            cohort={name: member.key for name, member in cohort.items()},
+            signatures={name: member.signature for name, member in cohort.items() if member.signature},
+            share=share,
+            length_unit=unit,
+            limit=self._piece_bytes,
+        )
         update = self._spool(_piece((yield request), task))
         yield from self._fetch_rest(task, update, length)
         return update

@@ -68,6 +68,11 @@ class Journal:
         files.write(self._begun_path, messages.pack(begun), replace=True)
         self.begun = begun
 
+    def hold(self, task: str, stretch: Stretch, update: bytes) -> Stored:
+        """As `store`, but in memory alone. Guarantee: no restart, and no copy of the folder, brings the update back."""
+        self.stored = Stored(task=task, stretch=stretch, cohort=None, length=len(update), payload=update)
+        return self.stored
+
     def store(
         self, task: str, stretch: Stretch, update: bytes, residual: np.ndarray, cohort: Cohort | None = None
     ) -> Stored:

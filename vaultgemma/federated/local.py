@@ -16,12 +16,13 @@ from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import public, speeches
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.errors import InputError
-from vaultgemma.federated import server, silo
+from vaultgemma.federated import identities, server, silo
 from vaultgemma.federated.settings import (
     LONGEST_SECONDS,
     LocalConfig,
     Member,
     ServerConfig,
+    SharingConfig,
     SiloConfig,
     rounds_for_each,
 )
@@ -67,14 +68,18 @@ def federate(
         own = _server_config(config)
         model = SharedModel(own)
         files.make_private(folder, "data")
+        # Shared noise keeps a draw in memory alone, so a stop in the middle of a round would waste it.
+        whole_rounds = config.federation.honest_silos is not None
+        config = _with_identities(config, folder / "keys") if whole_rounds else config
+        silos_stop = threading.Event() if whole_rounds else stop
         handlers = {}
         for name, settings in config.silos.items():
             _log.info("Starting the silo %s.", name)
             with _about(name):
                 own_config = _with_begun_budget(config, _silo_config(config, settings))
-                opened = held.enter_context(silo.opened(own_config, devices=devices, stop=stop))
+                opened = held.enter_context(silo.opened(own_config, devices=devices, stop=silos_stop))
             handlers[name] = opened.handle
-        return server.serve(own, LocalTransport(handlers), stop=stop, model=model)
+        return server.serve(own, LocalTransport(handlers), stop=stop, model=model, whole_rounds=whole_rounds)
 
 
 def _with_demo_text(config: LocalConfig, out: Path) -> LocalConfig:
@@ -93,15 +98,35 @@ def _with_demo_text(config: LocalConfig, out: Path) -> LocalConfig:
     return dataclasses.replace(config, data=data, silos=silos)
 
 
+def _with_identities(config: LocalConfig, folder: Path) -> LocalConfig:
+    """The config with an identity key in `folder` for each silo, made if need be."""
+    paths = {name: identities.path_in(folder, name) for name in config.silos}
+    for name, path in paths.items():
+        if not path.exists():
+            identities.make(name, folder)
+    entries = tuple(identities.entry(name, identities.load(path)) for name, path in paths.items())
+    silos = {}
+    for name, settings in config.silos.items():
+        sharing = dataclasses.replace(settings.federation, identity_key=str(paths[name]), identities=entries)
+        silos[name] = dataclasses.replace(settings, federation=sharing)
+    return dataclasses.replace(config, silos=silos)
+
+
 def _server_config(config: LocalConfig) -> ServerConfig:
     """Checks every silo's data, before any silo has a folder."""
-    data = config.data
+    data, asked = config.data, config.federation
+    sharing = SharingConfig(honest_silos=asked.honest_silos, dishonest_silos=asked.dishonest_silos)
     has_begun = last_round(files.local_path(config.run.dir or "") / SERVER) is not None
     for name, settings in config.silos.items():
         with _about(name):
             if settings.silo.name != name:
                 raise InputError("silo.name is the section's name here. Remove that key.")
             _check_one_model(config, settings)
+            if settings.federation != sharing:
+                raise InputError(
+                    "Here all silos have the server's federation.honest_silos and federation.dishonest_silos, and "
+                    "their identity keys are made for them. Remove what else the section federation says of this silo."
+                )
             train, heldout = texts.open_data(dataclasses.replace(settings.data, heldout=data.heldout))
             if heldout is not None and public.shares_text(heldout, train):
                 texts.refuse_shared_text(heldout, Path(config.run.dir or ""), is_known=has_begun)

@@ -15,6 +15,7 @@ from vaultgemma.federated.transport.messages import Profile, ProtocolError, Stre
 from vaultgemma.privacy.federation import related
 from vaultgemma.privacy.lineage import Lineage, Spending
 from vaultgemma.privacy.options import silos as silos_runs
+from vaultgemma.privacy.options.terms import SharedNoise
 
 _log = logging.getLogger(__name__)
 _GONE_BACK = "its ledger has gone back, so its own ε is too low; it can return with a new run.dir"
@@ -108,6 +109,26 @@ class Roster:
         again = dataclasses.replace(spending, run_id=f"{spending.run_id}-repeated", draws=repeated)
         self._runs[silo, again.run_id] = again
         raise ProtocolError(f"its update repeats steps that were sent or are in the model already: {_GONE_BACK}")
+
+    def check_terms(self, silo: str, wanted: SharedNoise | None) -> None:
+        """Raise if the others would not share a sum with it. This spares their budgets; no guarantee rests on it."""
+
+        def is_wanted(run: Spending) -> bool:
+            shared = run.mechanism.shared
+            return (shared and dataclasses.replace(shared, id="")) == wanted
+
+        own = self.admitted[silo].spending
+        peers = [profile.spending for profile in self.admitted.values() if is_wanted(profile.spending)]
+        if not is_wanted(own):
+            cause = "the server about federation.honest_silos, federation.dishonest_silos or the number of silos"
+        elif own.mechanism.shared != statistics.mode(peer.mechanism.shared for peer in peers):
+            cause = "the other silos about federation.identities"
+        elif wanted and bool(own.not_private) != statistics.mode(bool(peer.not_private) for peer in peers):
+            cause = "the other silos about being private; compare their debug switches"
+        else:
+            return
+        del self.admitted[silo], self._claims[silo]  # Its next hello may show it mended.
+        raise ProtocolError(f"it disagrees with {cause}")
 
     def check_sgd(self, silo: str) -> None:
         """Only then is its direction a mean of gradients, for the server's optimizer."""

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from vaultgemma.errors import InputError, RunError
-from vaultgemma.federated import compression, fednova, secure_sum
+from vaultgemma.federated import compression, fednova, secure_sum, shared_sum
 from vaultgemma.federated.conversations import Conversation, Conversations, Dispatcher, Trained
 from vaultgemma.federated.roster import Roster
 from vaultgemma.federated.saves import ServerState
@@ -33,9 +33,8 @@ class Rounds:
         self._config, self._state, self._roster, self._dispatcher = config, state, roster, dispatcher
         self._talk = Conversations(roster, config, state)
         self._codec = compression.Codec(config.compression, config.topk_fraction, state.shared.size)
-        self._secure = secure_sum.ServerSide(
-            self._talk, state.shared.size, lambda conversations: self._succeeded(dispatcher.all(conversations))
-        )
+        self._secure = secure_sum.ServerSide(self._talk, state.shared.size, self._ask)
+        self._shared = shared_sum.ServerSide(self._talk, state.shared.size, self._ask)
         self._retired: set[str] = set()  # Those that said so, and whose last steps never reached the model.
 
     def greet(self, silos: list[str]) -> None:
@@ -80,9 +79,10 @@ class Rounds:
     def _failure(self) -> Exception:
         absent = self._roster.absent
         reasons = "".join(f" The silo {silo}: {reason}." for silo, reason in absent.items())
+        fix = "Mend the silos" if self._config.honest_silos else "Mend the silos or lower federation.quorum"
         text = (
             f"Round {self._state.round + 1} has failed {self._config.retries + 1} times.{reasons} The earlier rounds "
-            "are saved. Mend the silos or lower federation.quorum, then run the same command to resume."
+            f"are saved. {fix}, then run the same command to resume."
         )
         is_misconfigured = not self._roster.admitted and any("disagrees" in reason for reason in absent.values())
         return InputError(text) if is_misconfigured else RunError(text)
@@ -117,6 +117,8 @@ class Rounds:
             return 1
         if config.quorum:
             return config.quorum
+        if terms := config.terms(len(self._roster.members)):
+            return terms.least_cohort
         asked = min(config.participants or len(self._roster.members), len(self._candidates()))
         fewest = 2 if config.secure_aggregation else 1
         return max(asked // 2 + 1, fewest)
@@ -201,6 +203,9 @@ class Rounds:
             self._state.save(self._roster.as_dict())  # After a crash its ledger could look whole again.
         return {silo: outcome for silo, outcome in outcomes.items() if silo not in self._roster.absent}
 
+    def _ask(self, conversations: dict[str, Conversation]) -> dict[str, Any]:
+        return self._succeeded(self._dispatcher.all(conversations))
+
     def _accepted(self, outcomes: dict[str, Any]) -> dict[str, Trained]:
         """The usable updates among the outcomes of `_training`."""
         for silo, outcome in outcomes.items():
@@ -239,6 +244,8 @@ class Rounds:
         """An optimizer on the server takes the mean gradient, and leaves the length of the step to its own rate."""
         if not self._config.optimizer:
             return Outcome(total, list(updates))
+        if self._config.honest_silos:
+            return Outcome(total, list(updates), shared_sum.variance(updates, self._roster.admitted))
         shares, (length, factors) = self._shares(updates), self._length_and_factors(updates)
         work = variance = 0.0
         for silo, update in updates.items():
@@ -269,6 +276,10 @@ class Rounds:
 
     def _masked_sum(self, updates: dict[str, Trained]) -> np.ndarray | None:
         """None if a silo fails to mask or the sum is spoiled."""
+        if self._config.honest_silos:
+            gradient, dropouts = self._shared.mean(updates, self._roster.admitted, self._config.max_scale)
+            self._state.dropouts += dropouts
+            return gradient
         terms = {silo: self._terms(silo, update) for silo, update in updates.items()}
         _, factors = self._length_and_factors(updates)
         limit = sum(factor * self._norm_limit(silo) for silo, factor in factors.items())

@@ -26,7 +26,7 @@ from vaultgemma.runtime import signals
 from vaultgemma.storage import digests, files
 
 _log = logging.getLogger(__name__)
-_PARTS = {SERVER, SERVERS_MODEL, SILOS, curve.ROWS, curve.PICTURE, "data", "lost+found"}
+_PARTS = {SERVER, SERVERS_MODEL, SILOS, curve.ROWS, curve.PICTURE, "data", "keys", "lost+found"}
 _FEWEST_SCORED, _UNITS_FOR_ONE_SCORED = 64, 8
 
 
@@ -61,11 +61,17 @@ class Result(IfHonest):
 
 
 def serve(
-    config: ServerConfig, transport: Transport, *, stop: threading.Event | None = None, model: SharedModel | None = None
+    config: ServerConfig,
+    transport: Transport,
+    *,
+    stop: threading.Event | None = None,
+    model: SharedModel | None = None,
+    whole_rounds: bool = False,
 ) -> Result:
     """Run rounds until all are done, the silos are spent or `stop` is set; resume if run.dir holds a federation.
 
-    `model` is for a caller that has built it already, to find a wrong setting early.
+    `model` is for a caller that has built it already, to find a wrong setting early. With `whole_rounds`, a stop
+    waits for the end of the round.
     """
     folder, model = checked_folder(config.run.dir), model or SharedModel(config)
     files.make_private(folder)
@@ -75,11 +81,11 @@ def serve(
         state = ServerState(folder / SERVER, model, config)
         model.check_heldout_is_known()
         roster = Roster(config.silos, model.identity, state.roster)
-        dispatcher = Dispatcher(transport, config.federation, stop)
+        dispatcher = Dispatcher(transport, config.federation, threading.Event() if whole_rounds else stop)
         rounds = Rounds(config.federation, state, roster, dispatcher)
         spent = False
         with contextlib.suppress(StoppedError):
-            spent = _run(config.federation, model, state, roster, rounds)
+            spent = _run(config.federation, model, state, roster, rounds, stop)
         if files.digest(roster.as_dict()) != files.digest(state.roster):
             state.save(roster.as_dict())
         return _result(model, state, roster, dispatcher, spent or state.round >= config.federation.rounds)
@@ -97,7 +103,14 @@ def checked_folder(path: str | None) -> Path:
     return folder
 
 
-def _run(config: FederationConfig, model: SharedModel, state: ServerState, roster: Roster, rounds: Rounds) -> bool:
+def _run(
+    config: FederationConfig,
+    model: SharedModel,
+    state: ServerState,
+    roster: Roster,
+    rounds: Rounds,
+    stop: threading.Event,
+) -> bool:
     """Run the rounds that are left. Returns whether the silos ran out of budget."""
     rounds.greet(list(roster.members))
     roster.note_founders()
@@ -107,6 +120,8 @@ def _run(config: FederationConfig, model: SharedModel, state: ServerState, roste
     if state.round < last:
         model.note_first_loss(_scored(config, model, roster))
     while state.round < last:
+        if stop.is_set():
+            raise StoppedError
         if (outcome := rounds.next()) is None:
             _log.info("Too few silos have any budget left for another round.")
             spent = True

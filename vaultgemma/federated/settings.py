@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from vaultgemma.errors import InputError, check_range
 from vaultgemma.model.settings import ModelSettings
+from vaultgemma.privacy.options.terms import SharedNoise
 from vaultgemma.privacy.settings import PrivacyConfig
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import OutputConfig, RunConfig
@@ -16,6 +17,8 @@ LONGEST_SECONDS = 1e9  # A much longer wait overflows the system's clock.
 MOST_LOCAL_STEPS = 10**6
 MOST_PHASES = 16  # Of a silo. The server's accountant follows them all.
 _LOCAL_STEP = 0.1  # A plain step's default rate times the clip norm, which is the most that the text moves the weights.
+_UNSHARED = "a silo's own weights would carry a draw that has only a part of the noise"
+_OWN_WEIGHT = "a silo's weight in the sum follows from its own batch size and noise"
 # The keys of the section `federation` that set its optimizer, under their names in the section `optimizer`.
 _AS_IN_A_RUN = {
     "name": "optimizer",
@@ -34,7 +37,50 @@ _AS_IN_A_RUN = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class FederationConfig:
+class _Trust:
+    """The terms of shared noise, which the server and each silo give in their own sections `federation`."""
+
+    honest_silos: int | None = None  # Set, each silo adds 1/√ of so many of the noise.
+    dishonest_silos: int | None = None  # At most. By default all the others.
+
+    def __post_init__(self) -> None:
+        check_range("federation.honest_silos", self.honest_silos, at_least=1)
+        check_range("federation.dishonest_silos", self.dishonest_silos, at_least=0)
+        if self.dishonest_silos is not None and self.honest_silos is None:
+            raise InputError("federation.dishonest_silos is of no use without federation.honest_silos. Set both.")
+
+    def terms(self, silos: int) -> SharedNoise | None:
+        """Among so many silos, whose keys will give the id. Guarantee: a sum has enough without the dishonest."""
+        if self.honest_silos is None:
+            return None
+        fewest = max(self.honest_silos + (self.dishonest_silos or 0), 2)
+        if fewest > silos:
+            raise InputError(
+                f"A sum needs {fewest} silos, as many as federation.honest_silos and federation.dishonest_silos "
+                f"together and at least 2, and the federation has {silos}. Lower them, or add silos."
+            )
+        least_cohort = silos if self.dishonest_silos is None else fewest
+        return SharedNoise(honest_silos=self.honest_silos, least_cohort=least_cohort, silos=silos, id="")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharingConfig(_Trust):
+    """A silo's section `federation`, by which it opts in to shared noise."""
+
+    identity_key: str | None = None  # The file of its own.
+    identities: tuple[str, ...] = ()  # NAME=KEY, for every silo.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.identity_key or self.identities) and self.honest_silos is None:
+            raise InputError(
+                "federation.identity_key and federation.identities are of no use without federation.honest_silos. "
+                "Set that, or remove them."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FederationConfig(_Trust):
     """The server's choices. None of them can change a silo's guarantee."""
 
     rounds: int
@@ -78,6 +124,7 @@ class FederationConfig:
     retries: int = 3
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in ("rounds", "participants", "quorum", "buffer", "max_scale", "scored_sequences"):
             check_range(f"federation.{name}", getattr(self, name), at_least=1)
         for name in ("stop_after", "warmup_rounds", "staleness_exponent", "max_staleness", "retries"):
@@ -96,6 +143,8 @@ class FederationConfig:
                 "With federation.buffer every silo trains all the time, and a round ends when the buffer is full. "
                 "Set federation.participants=null and federation.quorum=null."
             )
+        if self.honest_silos:
+            self._check_sharing()
         if self.secure_aggregation:
             self._check_secure()
 
@@ -129,6 +178,17 @@ class FederationConfig:
                 "federation.algorithm=fednova_noise is for silos with Adam, and under federation.optimizer they have "
                 "SGD. Set it to fednova."
             )
+
+    def _check_sharing(self) -> None:
+        _refuse_beside_sharing(
+            {
+                "federation.secure_aggregation=true": (not self.secure_aggregation, "only a sum has all the noise"),
+                "a federation.optimizer": (not self.optimizer, "the silos send gradients"),
+                "federation.personal=null": (bool(self.personal), _UNSHARED),
+                "federation.algorithm=fednova": (self.algorithm != "fednova", _OWN_WEIGHT),
+                "federation.weighting=null": (self.weighting == "size", _OWN_WEIGHT),
+            }
+        )
 
     def _check_secure(self) -> None:
         obstacles = {
@@ -175,6 +235,7 @@ class SiloConfig(RunConfig):
 
     privacy: SiloPrivacyConfig
     silo: OwnConfig
+    federation: SharingConfig = field(default_factory=SharingConfig)
 
     def __post_init__(self) -> None:
         if self.privacy.steps is None and self.silo.rounds is None:
@@ -192,10 +253,26 @@ class SiloConfig(RunConfig):
                 "federation.average."
             )
         check_range("the number of privacy.early_steps", len(self.privacy.early_steps), below=MOST_PHASES)
+        if self.federation.honest_silos:
+            self._check_sharing()
+
+    def _check_sharing(self) -> None:
+        """Guarantee: a round is one step, and nothing of its draw lasts into the next."""
+        own = self.optimizer
+        is_plain = own.name == "sgd" and not (own.momentum or own.weight_decay or own.proximal)
+        _refuse_beside_sharing(
+            {
+                "silo.local_steps=1": (self.silo.local_steps != 1, _UNSHARED),
+                "the section optimizer left out": (not is_plain, "the optimizer is the server's"),
+                "silo.personal=null": (bool(self.silo.personal), _UNSHARED),
+                "silo.size=null": (bool(self.silo.size), _OWN_WEIGHT),
+            }
+        )
 
     @staticmethod
     def _implied(values: dict[str, Any]) -> dict[str, Any]:
-        return {} if "silo.local_steps" in values else _plain_sgd(values)
+        has_own_optimizer = "silo.local_steps" in values and not values.get("federation.honest_silos")
+        return {} if has_own_optimizer else _plain_sgd(values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -252,11 +329,26 @@ class _Federation:
             check_range(f"federation.{name}", getattr(self.federation, name), at_most=len(self.silos))
         if self.federation.secure_aggregation and len(self.silos) < 2:
             raise InputError("federation.secure_aggregation needs two silos or more. Add one, or set it to false.")
+        if terms := self.federation.terms(len(self.silos)):
+            for name in ("participants", "quorum"):
+                is_too_few = (getattr(self.federation, name) or terms.least_cohort) < terms.least_cohort
+                fix = f"federation.{name}={terms.least_cohort} or more"
+                _refuse_beside_sharing({fix: (is_too_few, "no silo joins a smaller sum")})
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig(_Federation):
     silos: dict[str, Member]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, member in self.silos.items() if self.federation.honest_silos else ():
+            _refuse_beside_sharing(
+                {
+                    f"silos.{name}.size=null": (bool(member.size), _OWN_WEIGHT),
+                    f"silos.{name}.local_steps=1": (member.local_steps not in (None, 1), _UNSHARED),
+                }
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -301,6 +393,12 @@ class LocalConfig(_Federation):
         return implied
 
 
+def _refuse_beside_sharing(obstacles: dict[str, tuple[bool, str]]) -> None:
+    for fix, (applies, reason) in obstacles.items():
+        if applies:
+            raise InputError(f"federation.honest_silos needs {fix}, because {reason}.")
+
+
 def _plain_sgd(values: dict[str, Any]) -> dict[str, Any]:
     """The defaults for a silo with these settings, when the optimizer is the server's."""
     if values.get("optimizer.name", "sgd") != "sgd":
@@ -316,7 +414,8 @@ def _servers_optimizer(values: dict[str, Any]) -> tuple[dict[str, Any], set[str]
 
     Returns what that implies for the section `federation`, and the keys that have gone there.
     """
-    if "federation.optimizer" in values or any(key.endswith("silo.local_steps") for key in values):
+    names_steps = any(key.endswith("silo.local_steps") for key in values) and not values.get("federation.honest_silos")
+    if "federation.optimizer" in values or names_steps:
         return {}, set()
     implied: dict[str, Any] = {"federation.optimizer": OptimizerConfig.name}
     keys = {f"optimizer.{name}": f"federation.{key}" for name, key in _AS_IN_A_RUN.items()}

@@ -17,7 +17,7 @@ import numpy as np
 
 from vaultgemma import hosts
 from vaultgemma.errors import InputError
-from vaultgemma.federated import fednova, secure_sum
+from vaultgemma.federated import fednova, secure_sum, shared_sum
 from vaultgemma.federated import trainer as trainers
 from vaultgemma.federated.compression import Codec
 from vaultgemma.federated.journal import Begun, Journal, Stored
@@ -39,21 +39,31 @@ def opened(
     if not config.run.dir:
         raise InputError("run.dir is not set. Pass run.dir=FOLDER.")
     with signals.stop_requests(stop) as stop, hosts.explaining_loss():
-        hosts.check_agreement({"the section silo": vars(config.silo)})
-        with trainers.opened(config, devices, stop) as trainer:
+        terms = hosts.together(lambda: shared_sum.terms_of(config))
+        shared = terms.shared if terms else None
+        hosts.check_agreement({"the section silo": vars(config.silo), "the section federation": shared and shared.id})
+        with trainers.opened(config, devices, stop, shared) as trainer:
             journal = hosts.together(lambda: Journal(trainer.folder / "rounds"))
             with trainer:  # Only now: its ticker makes collective calls, which must not meet the one above.
-                yield Silo(config.silo, trainer, journal, stop)
+                yield Silo(config.silo, trainer, journal, stop, terms)
 
 
 class Silo:
     """Guarantee: a reply holds settings, counts of charged draws, and functions of weights that are paid for."""
 
-    def __init__(self, own: OwnConfig, trainer: trainers.Trainer, journal: Journal, stop: threading.Event) -> None:
+    def __init__(
+        self,
+        own: OwnConfig,
+        trainer: trainers.Trainer,
+        journal: Journal,
+        stop: threading.Event,
+        terms: shared_sum.Terms | None,
+    ) -> None:
         self.name, self.stop, self.trainer = own.name, stop, trainer
         self._own, self._journal = own, journal
         self._arriving_digest, self._arrived = "", bytearray()  # The weights whose pieces are coming in.
-        self._secure = secure_sum.SiloSide(own.name, journal)
+        self._sharing = shared_sum.SiloSide(own.name, journal, terms) if terms else None
+        self._secure = self._sharing or secure_sum.SiloSide(own.name, journal)
 
     def handle(self, request: bytes) -> bytes:
         """The reply to any bytes. It raises only for the silo's own failure, whose text is not for the server."""
@@ -91,6 +101,8 @@ class Silo:
     def _train(self, request: messages.Train) -> messages.Reply:
         """Guarantee: a task gets the stored update, or one from draws that no other update has."""
         task, begun, stored = request.task, self._journal.begun, self._journal.stored
+        if self._sharing:
+            self._sharing.check(task)
         if request.charged > self.trainer.spending().draws:
             return self._decline("stale")  # Restored from a backup, it would spend draws that its ledger has lost.
 
@@ -103,7 +115,7 @@ class Silo:
             raise ProtocolError("the weights have other names or shapes than this silo's")
         if task.digest != begun.task and request.turn <= begun.turn:
             return self._decline("stale")  # A late copy of an old request must not spend the budget.
-        is_resuming = self._is_under_way(task) and begun.stretch.steps <= most_steps
+        is_resuming = not self._sharing and self._is_under_way(task) and begun.stretch.steps <= most_steps
         if self._profile().retired and not is_resuming:
             return self._decline("retired")
 
@@ -154,7 +166,10 @@ class Silo:
         direction = (
             end if is_gradient else (start - end) / np.float32(fednova.silo_work(self._profile(), stretch).total)
         )
-        stored = self._store(request.task, stretch, direction)
+        if self._sharing:
+            stored = self._sharing.hold(request.task, stretch, direction, trainer.spending().mechanism)
+        else:
+            stored = self._store(request.task, stretch, direction)
         if period := self._own.round_seconds:
             self.stop.wait(period - (time.monotonic() - began) % period)
         return self._update(request, stored)
@@ -180,7 +195,13 @@ class Silo:
             payload, key = bytes(stored.update[: request.limit]), ""
         earlier_plan = stretch.steps != profile.steps_from(stretch.first_draw)
         return messages.Update(
-            profile=profile, task=stored.task, stretch=stretch, earlier_plan=earlier_plan, key=key, payload=payload
+            profile=profile,
+            task=stored.task,
+            stretch=stretch,
+            earlier_plan=earlier_plan,
+            key=key,
+            signature=self._sharing.signature(stored, profile) if self._sharing else "",
+            payload=payload,
         )
 
     def _mask(self, request: messages.Mask) -> messages.Piece:

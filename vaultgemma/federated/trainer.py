@@ -30,6 +30,7 @@ from vaultgemma.model import decoder
 from vaultgemma.privacy.gradient import Batch
 from vaultgemma.privacy.lineage import Lineage, Spending
 from vaultgemma.privacy.options import silos
+from vaultgemma.privacy.options.terms import SharedNoise
 from vaultgemma.privacy.secret import Secret
 from vaultgemma.runtime import sharding
 from vaultgemma.train import loop, memory, optimizer, origin, releases, texts
@@ -48,10 +49,12 @@ _SHARE_FOR_STEPS = 0.8  # The rest of a round is for saving and encoding.
 
 
 @contextlib.contextmanager
-def opened(config: SiloConfig, devices: Sequence[Any] | None, stop: threading.Event) -> Iterator["Trainer"]:
+def opened(
+    config: SiloConfig, devices: Sequence[Any] | None, stop: threading.Event, terms: SharedNoise | None = None
+) -> Iterator["Trainer"]:
     """Start or resume the silo's run. Every host of the silo calls this, and then enters the trainer."""
     settings, local_steps = planned(config, devices)
-    options = Options(devices=devices, stop=stop, driver=config.silo.name)
+    options = Options(devices=devices, stop=stop, driver=config.silo.name, shared=terms)
     with loop.opened(settings, options) as (run, paid, advance):
         run.saver.wait()
         shared = hosts.together(lambda: SharedWeights(run.config.model, config.silo.personal, "silo.personal"))
@@ -161,7 +164,8 @@ class Trainer:
         self._paid = self._advance(self._paid, steps, saves=self._saves_rounds)
         self._run.saver.wait()
         state = self._paid.state
-        arrays = optimizer.last_gradient(state.optimizer) if gradient else state.weights
+        arrays = self._paid.gradient or (optimizer.last_gradient(state.optimizer) if gradient else state.weights)
+        self._paid = self._paid._replace(gradient=None)
         return self.shared.flat({name: _gathered(arrays[name]) for name in self.shared.shapes})
 
     def _restart_from(self, start: np.ndarray, step: int) -> None:

@@ -107,8 +107,8 @@ def advance(run: Run, take_step: TakeStep, paid: Paid, steps: int | None, *, sav
         units = run.mechanism.phase(draw).batch_size  # Expected. The realised number is secret.
         tokens = units * texts.tokens_per_unit(run.config.data, run.data)
         with debugging.profiled(run, draw), watchdog.step(tokens):
-            state, _, curves, statistics, signals = take_step(state, draw)
-            sent.add(signals, tokens)
+            state, _, curves, statistics, signals, gradient = take_step(state, draw)
+            sent.add((signals, gradient), tokens)
             if run.config.debug.profile:
                 sent.wait()
         unpaid.signals.update(signals)
@@ -139,7 +139,7 @@ def advance(run: Run, take_step: TakeStep, paid: Paid, steps: int | None, *, sav
             raise RunError(failure)
         if is_last:
             break
-    return paid
+    return paid._replace(gradient=gradient)
 
 
 def _is_due(step: int, *intervals: int | None) -> bool:

@@ -30,6 +30,7 @@ class Paid(NamedTuple):
     heldout_loss: float | None  # None also if this start has released nothing yet.
     first_loss: float | None  # What `health` judged when this start began.
     is_saved: bool = True  # Otherwise the last checkpoint is older, and the report has the ε of the whole plan.
+    gradient: Any = None  # The last step's `Stepped.gradient`.
 
     @property
     def draws(self) -> int:

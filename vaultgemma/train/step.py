@@ -34,6 +34,7 @@ class Stepped(NamedTuple):
     curves: jax.Array | None  # Their noisy coordinates.
     statistics: gradient.RawStatistics | None  # Not private.
     signals: dict[str, jax.Array]  # The learning rate, and the norms of the noisy gradient, the update and the weights.
+    gradient: decoder.Weights | None = None  # The noisy one, under shared noise. It then reaches nothing else.
 
 
 def make_step(
@@ -71,6 +72,9 @@ def make_step(
         (noisy, variance, history), statistics = gradient_of(objective, batch, mechanism, noise_key, draw, history)
 
         noisy_curves = noisy.pop(curves.NAME, None)
+        raw = statistics if raw_statistics else None
+        if mechanism.shared:  # In the weights, the draw would reach checkpoints, and could decide whether a run fails.
+            return Stepped(state._replace(step=state.step + 1), history, noisy_curves, raw, {}, noisy)
         updates, optimizer_state = transformation.update(noisy, state.optimizer, state.weights, noise_variance=variance)
         rate = learning_rate(optimizer, state.step, draw, mechanism.steps)
         weights = jax.tree.map(lambda weight, update: weight + rate * update, state.weights, updates)
@@ -82,11 +86,11 @@ def make_step(
             "update_norm": rate * optax.tree.norm(updates),
             "weight_norm": optax.tree.norm(weights),
         }
-        return Stepped(state, history, noisy_curves, statistics if raw_statistics else None, signals)
+        return Stepped(state, history, noisy_curves, raw, signals)
 
     kept = jax.tree.map(lambda array: array.sharding, abstract_history(model, mechanism, mesh))
-    everywhere = NamedSharding(mesh, P())
-    outputs = Stepped(placements, kept, everywhere if mechanism.curves else None, None, everywhere)  # type: ignore[arg-type]
+    whole, sent = NamedSharding(mesh, P()), placements.weights if mechanism.shared else None
+    outputs = Stepped(placements, kept, whole if mechanism.curves else None, None, whole, sent)  # type: ignore[arg-type]
     return jax.jit(step, donate_argnames=("state", "history"), out_shardings=outputs)
 
 

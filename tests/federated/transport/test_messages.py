@@ -16,6 +16,7 @@ UPDATE = messages.Update(
     stretch=messages.Stretch(0, 0, 2),
     earlier_plan=False,
     key="",
+    signature="",
     payload=b"abc",
 )
 
@@ -26,7 +27,7 @@ def test_a_message_arrives_as_it_was_and_shows_damage_and_another_version():
     for damaged in (content[:-1], content[:-1] + b"d", b""):
         with pytest.raises(messages.ProtocolError, match="damaged"):
             messages.unpack(damaged, messages.Reply)
-    with pytest.raises(messages.VersionError, match="version 1 has met version 4"):
+    with pytest.raises(messages.VersionError, match="version 1 has met version 5"):
         messages.unpack(wire.pack("hello", version=1), messages.Reply)
 
 

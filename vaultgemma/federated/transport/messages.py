@@ -164,6 +164,7 @@ class Mask(Message):
     kind: Literal["mask"] = "mask"
     task: Task
     cohort: dict[str, str]  # The public key of each silo in the sum.
+    signatures: dict[str, str]  # Of those keys, where the silos share their noise.
     share: float  # This silo's weight in the sum.
     length_unit: Annotated[float, Field(ge=1)]  # The silo divides its term of τ_eff by this, to fit the fixed point.
     limit: Count
@@ -213,6 +214,7 @@ class Update(Message):
     stretch: Stretch
     earlier_plan: bool  # The steps are from before a restart that changed their number.
     key: str
+    signature: str  # Of the key, by a silo that shares its noise.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,10 +42,25 @@ def make_server_key(hosts: list[str], folder: Path, days: int) -> Path:
 
 def make_silo_key(name: str, folder: Path) -> Path:
     """Write NAME.key and NAME.pub. Returns the path of the second."""
-    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
-        raise InputError(f"{name!r} is not a silo's name. Use up to 64 letters, digits, hyphens and underscores.")
+    check_name(name)
     key = ec.generate_private_key(ec.SECP384R1())
     return _write_pair(key, folder / f"{name}.key", public_bytes(key.public_key()), folder / f"{name}.pub")
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        raise InputError(f"{name!r} is not a silo's name. Use up to 64 letters, digits, hyphens and underscores.")
+
+
+def write_private(key: PrivateKeyTypes, path: Path) -> None:
+    """A new file that only its owner can read, and that git leaves out."""
+    _check_absent(path)
+    files.check_can_create(path, "--out")
+    files.make_folder(path.parent)
+    _hide_from_git(path)
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption()))
+    files.sync(path)
 
 
 def fingerprint(content: bytes) -> str:
@@ -109,17 +124,16 @@ def _host(host: str) -> x509.GeneralName:
 
 
 def _write_pair(key: ec.EllipticCurvePrivateKey, private_path: Path, public: bytes, public_path: Path) -> Path:
-    for path in (private_path, public_path):
-        if os.path.lexists(path):
-            raise InputError(f"{path} exists, and a key is never overwritten. Remove it, or give --out another folder.")
-    files.check_can_create(private_path, "--out")
-    files.make_folder(private_path.parent)
-    _hide_from_git(private_path)
-    with os.fdopen(os.open(private_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption()))
-    files.sync(private_path)
+    _check_absent(private_path, public_path)
+    write_private(key, private_path)
     files.write(public_path, public, replace=False)
     return public_path
+
+
+def _check_absent(*paths: Path) -> None:
+    for path in paths:
+        if os.path.lexists(path):
+            raise InputError(f"{path} exists, and a key is never overwritten. Remove it, or give --out another folder.")
 
 
 def _hide_from_git(private_path: Path) -> None:
