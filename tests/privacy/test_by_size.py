@@ -97,7 +97,7 @@ def test_the_sum_and_the_curves_equal_the_padded_ones(monkeypatch, method, devic
     def total(weights, batch, is_sized):
         objective = step.objective_of(MODEL, method, mesh, weights, {}, batch, clips=clips)
         if is_sized:
-            objective = objective._replace(sizes=step.sizes_for(objective, MODEL, method, batch, clips=clips))
+            objective = objective._replace(sizes=shapes.sizes_for(objective, MODEL, method, batch, clips=clips))
         if clips:
             by_lane, statistics = gradient.clipped_sums(objective, batch, clip_norm, Curves(share=0.5, max_loss=20))
         else:

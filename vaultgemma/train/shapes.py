@@ -13,8 +13,10 @@ from jax.sharding import Mesh
 from vaultgemma.data.example import Example
 from vaultgemma.model import decoder
 from vaultgemma.model.settings import ModelConfig
-from vaultgemma.privacy.options.by_size import Shape
+from vaultgemma.privacy import gradient
+from vaultgemma.privacy.options.by_size import Shape, Sized
 from vaultgemma.runtime import sharding
+from vaultgemma.train import clipping
 from vaultgemma.train.mesh import for_mesh
 
 # Tokens in a microbatch past which a device is no faster. Measured for a CPU, and an estimate for the others.
@@ -89,3 +91,25 @@ def _sizes(ladder: tuple[int, ...], full: Shape) -> list[tuple[int, int]]:
     """For each number of tokens, the start of one sequence or else whole ones, if that saves a quarter of the row."""
     sizes = {(max(tokens // full.length, 1), min(tokens, full.length)) for tokens in ladder}
     return sorted(size for size in sizes if 4 * size[0] * size[1] <= 3 * full.sequences * full.length)
+
+
+def sizes_for(
+    objective: gradient.Objective, model: ModelConfig, method: clipping.Method, batch: gradient.Batch, *, clips: bool
+) -> tuple[Sized, ...]:
+    """The objective for each shape in which its units are to be computed, or none if a whole row is the only one."""
+    mesh, platform = objective.mesh, sharding.platform(objective.mesh)
+    microbatches, rows, *row = batch.examples.tokens.shape
+
+    def values_per_row(tokens: int) -> int:
+        slots = jax.eval_shape(
+            functools.partial(clipping.slots, model, method, platform, True, tokens), objective.weights
+        )
+        return sum(slot.size for slot in jax.tree.leaves(slots))
+
+    def sized(shape: Shape) -> Sized:
+        suited = for_length(for_mesh(model, mesh), shape.length, mesh)
+        slots = functools.partial(clipping.slots, suited, method, platform, clips, shape.sequences * shape.length)
+        return Sized(shape, unit_loss(suited, mesh, steady=objective.steady), slots)
+
+    chosen = choose(model, platform, microbatches, Shape(rows // sharding.lanes(mesh), *row), values_per_row)
+    return tuple(map(sized, chosen)) if len(chosen) > 1 else ()

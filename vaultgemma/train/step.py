@@ -16,7 +16,6 @@ from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy import gradient
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.options import curves
-from vaultgemma.privacy.options.by_size import Shape, Sized
 from vaultgemma.privacy.schemes import History
 from vaultgemma.runtime import sharding
 from vaultgemma.train import baseline, clipping, shapes
@@ -68,7 +67,7 @@ def make_step(
         objective = objective_of(model, method, mesh, weights, frozen, batch, clips=clips, loss=loss, steady=steady)
         # Packed sequences have no padding to skip, and a loss of the caller's own may rely on the shape of a row.
         if mechanism.unit != "sequence" and loss is None:
-            objective = objective._replace(sizes=sizes_for(objective, model, method, batch, clips=clips))
+            objective = objective._replace(sizes=shapes.sizes_for(objective, model, method, batch, clips=clips))
         (noisy, variance, history), statistics = gradient_of(objective, batch, mechanism, noise_key, draw, history)
 
         noisy_curves = noisy.pop(curves.NAME, None)
@@ -125,25 +124,3 @@ def objective_of(
         placements=lambda sums: sharding.shardings(sums, declared, mesh),
         steady=steady,
     )
-
-
-def sizes_for(
-    objective: gradient.Objective, model: ModelConfig, method: clipping.Method, batch: gradient.Batch, *, clips: bool
-) -> tuple[Sized, ...]:
-    """The objective for each shape in which its units are to be computed, or none if a whole row is the only one."""
-    mesh, platform = objective.mesh, sharding.platform(objective.mesh)
-    microbatches, rows, *row = batch.examples.tokens.shape
-
-    def values_per_row(tokens: int) -> int:
-        slots = jax.eval_shape(
-            functools.partial(clipping.slots, model, method, platform, True, tokens), objective.weights
-        )
-        return sum(slot.size for slot in jax.tree.leaves(slots))
-
-    def sized(shape: Shape) -> Sized:
-        suited = shapes.for_length(for_mesh(model, mesh), shape.length, mesh)
-        slots = functools.partial(clipping.slots, suited, method, platform, clips, shape.sequences * shape.length)
-        return Sized(shape, shapes.unit_loss(suited, mesh, steady=objective.steady), slots)
-
-    chosen = shapes.choose(model, platform, microbatches, Shape(rows // sharding.lanes(mesh), *row), values_per_row)
-    return tuple(map(sized, chosen)) if len(chosen) > 1 else ()
