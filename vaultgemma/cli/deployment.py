@@ -4,19 +4,23 @@ import contextlib
 import dataclasses
 import logging
 import os
+import re
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from vaultgemma.cli import multihost
 from vaultgemma.cli.output import Json, show, wrap
+from vaultgemma.errors import InputError
 from vaultgemma.runtime import signals
 from vaultgemma.storage import files
 
 _Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")]
 _Out = Annotated[Path, typer.Option(help="The folder for the two files.")]
 _Socket = Annotated[Path, typer.Option(help="The Unix socket between a silo's trainer and its relay.")]
+_SOCKET = Path("silo.sock")
 _log = logging.getLogger(__name__)
 
 
@@ -90,7 +94,7 @@ def serve(
 def silo(
     config: Annotated[str, typer.Argument(help="The silo's YAML file.")],
     overrides: _Overrides = None,
-    socket: _Socket = Path("silo.sock"),
+    socket: _Socket = _SOCKET,
     group: Annotated[
         str | None, typer.Option(help="The relay's group: it may open the socket, and may not enter the folders.")
     ] = None,
@@ -98,8 +102,24 @@ def silo(
     coordinator: multihost.Coordinator = None,
     hosts: multihost.Hosts = None,
     host_index: multihost.HostIndex = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print its ε, and its noise alone, federated and pooled. Spend nothing.")
+    ] = False,
+    others: Annotated[
+        str | None, typer.Option(metavar="N,N,...", help="With --dry-run: the other silos' numbers of units.")
+    ] = None,
+    as_json: Json = False,
 ) -> None:
     """Run a silo's trainer, which alone holds its data and budget, until SIGTERM or Ctrl-C. It needs a `relay`."""
+    if not dry_run and (others is not None or as_json):
+        raise InputError("--others and --json are for a dry run. Add --dry-run, or leave them out.")
+    if dry_run:
+        if group is not None or socket != _SOCKET:
+            raise InputError("A dry run opens no socket. Leave out --socket and --group.")
+        _dry_run(
+            config, overrides or [], others, multihost.joined(distributed, coordinator, hosts, host_index), as_json
+        )
+        return
     os.umask(0o077)  # The relay's user must not read the ledger or the personal layers.
     with_peers, path = multihost.joined(distributed, coordinator, hosts, host_index), files.local_path(socket)
     with signals.stop_requests() as stop:
@@ -124,11 +144,28 @@ def silo(
                     sockets.serve(listener, own.handle, stop)
 
 
+def _dry_run(
+    config: str, overrides: list[str], others: str | None, with_peers: AbstractContextManager[Any], as_json: bool
+) -> None:
+    if others is not None and not re.fullmatch(r"\d{1,12}(,\s*[1-9]\d{0,11}){0,999}", others, re.ASCII):
+        raise InputError("--others takes each other silo's number of units in plain digits, such as 12000,4500.")
+    from vaultgemma import config as configs
+    from vaultgemma import hosts
+    from vaultgemma.federated import outlook
+    from vaultgemma.federated.settings import SiloConfig
+
+    with with_peers:
+        settings = hosts.together(lambda: configs.load(SiloConfig, config, overrides))
+        found = outlook.of_silo(settings, [*map(int, others.split(","))] if others else [])
+        if hosts.is_leader():
+            show(as_json, dataclasses.asdict(found), wrap(str(found)))
+
+
 def relay(
     server: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The server's address.")],
     key: Annotated[Path, typer.Option(help="This silo's NAME.key.")],
     certificate: Annotated[Path, typer.Option(help="A copy of the server's certificate.")] = Path("keys/server.crt"),
-    socket: _Socket = Path("silo.sock"),
+    socket: _Socket = _SOCKET,
 ) -> None:
     """Run a silo's Flower node, which connects its trainer to the server, until SIGTERM or Ctrl-C."""
     from vaultgemma.federated.transport.flower import setup

@@ -14,6 +14,12 @@ def federate(
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")
     ] = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option(
+            "--dry-run", help="Print each silo's ε, and its noise alone, federated and pooled. Spend nothing."
+        ),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Train across silos on this machine, each under its own guarantee, or resume the federation in run.dir."""
@@ -24,7 +30,7 @@ def federate(
         settings = configs.load(LocalConfig, config, overrides or [])
         from vaultgemma.federated import local
 
-        result = local.federate(settings, stop=stop)
+        result = local.dry_run(settings) if dry_run else local.federate(settings, stop=stop)
     show(as_json, dataclasses.asdict(result), wrap(f"\n{result}"))
 
 

@@ -6,17 +6,18 @@ import dataclasses
 import itertools
 import logging
 import operator
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vaultgemma.checkpoints.federation import SERVER, last_round
+from vaultgemma.checkpoints.federation import SERVER, last_round, spent
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import public, speeches
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.errors import InputError
-from vaultgemma.federated import identities, server, silo
+from vaultgemma.federated import identities, outlook, server, silo
 from vaultgemma.federated.settings import (
     LONGEST_SECONDS,
     LocalConfig,
@@ -80,6 +81,22 @@ def federate(
                 opened = held.enter_context(silo.opened(own_config, devices=devices, stop=silos_stop))
             handlers[name] = opened.handle
         return server.serve(own, LocalTransport(handlers), stop=stop, model=model, whole_rounds=whole_rounds)
+
+
+def dry_run(config: LocalConfig, *, devices: Sequence[Any] | None = None) -> outlook.Outlook:
+    """Make the checks of each silo's start, and work out the noise that it would face. It writes and spends nothing."""
+    folder = server.checked_folder(config.run.dir)
+    with tempfile.TemporaryDirectory() as scratch, logs.at_level("vaultgemma.train", logging.WARNING):
+        data, keys = ((folder if (folder / part).exists() else Path(scratch)) / part for part in ("data", "keys"))
+        config = _with_demo_text(config, data)
+        SharedModel(_server_config(config))
+        if config.federation.honest_silos is not None:
+            config = _with_identities(config, keys)
+        starts = {}
+        for name, settings in config.silos.items():
+            with _about(name):
+                starts[name] = outlook.at_start(_with_begun_budget(config, _silo_config(config, settings)), devices)
+    return outlook.of_all(config, starts, spent(folder, None)[0])
 
 
 def _with_demo_text(config: LocalConfig, out: Path) -> LocalConfig:

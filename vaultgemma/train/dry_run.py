@@ -164,6 +164,15 @@ def dry_run(config: RunConfig, machines: Machines | None = None, shared: Sequenc
     )
 
 
+def ledger_at_start(config: RunConfig, options: preflight.Options) -> Ledger:
+    """For a run that a driver steps, after the same checks, on the devices at hand."""
+    found = preflight.examine(config, options)
+    mesh = hosts.together(lambda: preflight.fit_devices(found.config, options.devices))
+    hosts.together(lambda: _check_folder(found))
+    most_bands = plans.most_bands(found, mesh, hosts.on_leader(lambda: memory.available(mesh)))
+    return hosts.together(lambda: _ledger_at_start(found, most_bands, options.driver, is_here=True))
+
+
 def _public_outlook(found: preflight.Examined) -> tuple[int, list[str]]:
     if not found.public or found.folder.saved():
         return 0, []
@@ -222,14 +231,14 @@ def _check_folder(found: preflight.Examined) -> None:
         saving.check_resumable(record, found.config.model, found.config.optimizer)
 
 
-def _ledger_at_start(found: preflight.Examined, most_bands: int, *, is_here: bool) -> Ledger:
+def _ledger_at_start(found: preflight.Examined, most_bands: int, driver: str | None = None, *, is_here: bool) -> Ledger:
     """As the start would leave it before its first step, in memory alone."""
     entry = plans.entry_of(found, is_here=is_here)
     if found.ledger:
         ledger, reasons = found.ledger, found.config.debug.not_private() if found.course.steps else []
         entry.check_resume(ledger, reasons)
     else:
-        ledger = Ledger(found.folder.ledger, plans.new_plan(found, most_bands=most_bands))
+        ledger = Ledger(found.folder.ledger, plans.new_plan(found, driver, most_bands))
         reasons = found.not_private
         entry.check(ledger.plan, reasons, functools.partial(plans.at_epsilon, found, most_bands))
     ledger.not_private = tuple(dict.fromkeys([*ledger.not_private, *reasons]))
