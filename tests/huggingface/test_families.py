@@ -86,9 +86,9 @@ def their_logits(network, tokens=TOKENS[0]):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def our_logits(config, weights):
+def our_logits(config, weights, tokens=TOKENS[0]):
     network = decoder.assemble(config, weights)
-    return network.output.logits(network(TOKENS[0])[0])
+    return network.output.logits(network(tokens)[0])
 
 
 @pytest.mark.parametrize("family", OWN)
@@ -105,6 +105,19 @@ def test_logits_agree_in_both_directions(saved, family, tmp_path):
     assert np.abs(our_logits(other.config, other.weights) - their_logits(exported)).max() < 1e-4
     back = runs.read_model(tmp_path / "out")
     assert back.config == other.config and same_weights(back.weights, other.weights)
+
+
+def test_gemma_3s_published_heads_bases_and_window(tmp_path):
+    """The attention of its 270M model. The queries come in four blocks, and the last reaches past the window."""
+    shape = {"hidden_size": 640, "num_hidden_layers": 6, "num_key_value_heads": 1, "head_dim": 256}
+    shape |= {"sliding_window": 512, "max_position_embeddings": 32768}
+    torch.manual_seed(0)
+    theirs = transformers.Gemma3ForCausalLM(transformers.Gemma3TextConfig(**SIZES | shape, initializer_range=0.04))
+    theirs.save_pretrained(tmp_path)
+    tokenizing.write(tmp_path, model())
+    ours, tokens = runs.read_model(tmp_path), np.random.default_rng(0).integers(3, 272, 640, dtype=np.int32)
+    expected = their_logits(theirs, tokens)
+    assert expected.std() > 0.9 and np.abs(our_logits(ours.config, ours.weights, tokens) - expected).max() < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -1,38 +1,49 @@
 """The real hub client against a small hub on loopback."""
 
+import dataclasses
 import hashlib
 import http.server
 import os
+import shutil
 import threading
 from pathlib import Path
 
+import jax
 import pytest
 from huggingface_hub import constants
 
-from tests.huggingface.folders import disown, model, same_weights
+from tests.federated.tiny import NAMES, Tiny
+from tests.huggingface.folders import GEMMA, disown, model, same_weights
 from tests.running import cli
 from vaultgemma import runs
+from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.errors import InputError
+from vaultgemma.huggingface import source
+from vaultgemma.huggingface.exporting import export
+from vaultgemma.jobs import tune
 from vaultgemma.privacy.lineage import Lineage
+from vaultgemma.storage import digests
 
-COMMIT = "c" * 40
+COMMIT, LATER = "c" * 40, "d" * 40
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.requests.append((self.command, self.path, self.headers["User-Agent"]))
         _, _, name, _, revision, file = self.path.split("/", 5)
-        path, content = self.server.folder / name / file, b""
-        status, headers = 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
+        is_later = revision in ("main", LATER) and (self.server.folder / LATER).exists()
+        commit, folder = (LATER, LATER) if is_later else (COMMIT, name)
+        path, content = self.server.folder / folder / file, b""
+        status, headers = 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
         if name == "gated":
             status, headers = 401, {"X-Error-Code": "GatedRepo"}
         elif not (self.server.folder / name).exists():
             headers = {"X-Error-Code": "RepoNotFound"}
-        elif revision not in ("main", "v1", COMMIT):
+        elif revision not in ("main", "v1", commit):
             headers = {"X-Error-Code": "RevisionNotFound"}
         elif path.is_file():
             content = path.read_bytes()
-            status, headers = 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()}
+            status, headers = 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
         self.send_response(status)
         for key, value in (headers | {"Content-Length": len(content)}).items():
             self.send_header(key, value)
@@ -81,6 +92,67 @@ def test_a_sharded_model_comes_from_one_commit_and_then_from_the_cache(hub, expo
     assert same_weights(runs.read_model("owner/sharded@v1").weights, model().weights)
     with pytest.raises(InputError, match="the hub refused or did not answer"):
         runs.read_model("owner/other")
+
+
+def publish(hub, folder="base"):
+    """As owner/base. In the folder LATER, they are a push of other weights to it."""
+    shape = dataclasses.replace(GEMMA, layers=1)
+    weights = {name: weight + (folder == LATER) for name, weight in model(shape).weights.items()}
+    export(model(shape, weights=weights), hub.folder / folder)
+    disown(hub.folder / folder)
+    shutil.rmtree(constants.HF_HUB_CACHE)  # As on another machine.
+    return digests.sha256(weights)
+
+
+def test_a_name_stands_for_the_latest_commit_unless_it_has_its_own(hub):
+    publish(hub)
+    assert source.current_commit("owner/base") == COMMIT
+    publish(hub, LATER)
+    assert source.current_commit("owner/base") == LATER and source.current_commit("owner/base@v1") == COMMIT
+    assert runs.read_model(source.at_commit("owner/base@main", COMMIT)).commit == COMMIT
+    assert source.current_commit(str(hub.folder / "base")) is runs.read_model(hub.folder / "base").commit is None
+
+
+def test_a_resume_reads_the_commit_that_its_run_began_from(hub, run, caplog):
+    caplog.set_level("INFO")
+    first, options = publish(hub), ("train.init_from=owner/base", "train.stop_after=0", "data.heldout=null")
+    assert run.train(*options).weights_digest == first
+    assert run.folder.open_ledger().plan.start.commit == COMMIT and f"owner/base, at commit {COMMIT}" in caplog.text
+    second = publish(hub, LATER)
+    shutil.rmtree(run.folder.checkpoints)
+    assert run.train(*options).weights_digest == first != second
+    assert runs.read_lineage(run.path).foreign == ("owner/base",)
+    assert run.train(*options, f"train.init_from=owner/base@{COMMIT}").weights_digest == first
+    with pytest.raises(InputError, match=r"Resume with train\.init_from=owner/base"):
+        run.train(*options, f"train.init_from=owner/base@{LATER}")
+    assert run.beside("new").train(*options).weights_digest == second
+
+
+@pytest.mark.slow
+def test_a_search_keeps_to_the_commit_that_it_was_planned_with(hub, run):
+    def search(stop=None):
+        overrides = [*run.overrides, "train.init_from=owner/base"]
+        return tune.tune("tiny", {"train.seed": [1, 2]}, overrides, devices=jax.devices()[:1], stop=stop)
+
+    first = publish(hub)
+    (stop := threading.Event()).set()
+    search(stop)
+    publish(hub, LATER)
+    search()
+    start = RunFolder(run.path / "run").open_ledger().plan.start
+    assert (start.commit, start.weights_digest, start.lineage.foreign) == (COMMIT, first, ("owner/base",))
+
+
+@pytest.mark.slow
+def test_a_federation_keeps_to_the_commit_that_it_began_from(hub, tmp_path):
+    publish(hub)
+    tiny, options = Tiny(tmp_path / "tiny"), ["train.init_from=owner/base", "model.lora_rank=2", "data.heldout=null"]
+    options += [f"silos.{name}.privacy.steps=8" for name in NAMES]
+    before = runs.read_model(tiny.federate(*options, "federation.rounds=1").model)
+    publish(hub, LATER)
+    after = runs.read_model(tiny.federate(*options, "federation.rounds=2").model)
+    changed = {name for name, weight in before.weights.items() if (weight != after.weights[name]).any()}
+    assert changed and all(name.endswith(".kernel") for name in changed)
 
 
 def test_a_tokenizer_comes_without_weights(hub, exported):

@@ -49,6 +49,8 @@ def refused(folder, words):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, 'rope_scaling.rope_type is "dynamic"'),
         ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "factor is null"),
+        ("llama", {"use_mrope": True}, "multimodal rotary"),
+        ("llama", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual-chunk"),
         ("llama", {"rope_interleaved": True}, "interleaved"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
         ("llama", {"hidden_act": "relu"}, 'hidden_act is "relu"'),

@@ -14,10 +14,13 @@ from tests.huggingface.folders import STORED, edit_json, same_weights
 from tests.model.written_out import slow_logits
 from vaultgemma import config, runs
 from vaultgemma.data import example
+from vaultgemma.data.sequences import Sequences
 from vaultgemma.data.tokenizer import ByteTokenizer
 from vaultgemma.errors import InputError
 from vaultgemma.federated.shared_model import SharedWeights, differences
+from vaultgemma.huggingface import configuration
 from vaultgemma.huggingface.exporting import export
+from vaultgemma.huggingface.source import Source
 from vaultgemma.model import attention, decoder, families, lora
 from vaultgemma.model.families import Family, Fixed
 from vaultgemma.model.pretrained import Model
@@ -299,6 +302,60 @@ def test_an_export_has_the_familys_names_and_comes_back_with_its_defaults(export
     (folder / "config.json").write_text(json.dumps(record))
     back = runs.read_model(folder)
     assert back.config == ours.config and same_weights(back.weights, ours.weights)
+
+
+SLIDES = {"sliding_window": 4, "layer_types": ["sliding_attention"] * 32}
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "words"),
+    [
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, 'rope_scaling.rope_type is "yarn"'),
+        ("qwen2", SLIDES | {"use_sliding_window": False}, "no sliding_window in use"),
+        ("qwen3", {"use_sliding_window": "no"}, "set it to true or false"),
+        ("qwen3", {"layer_types": ["full_attention"]}, "1 entries for 32 layers"),
+        ("qwen3_moe", {}, "an architecture other than"),
+        ("mistral", SLIDES | {"layer_types": ["sliding_attention", "full_attention"] * 16}, "whose layers differ"),
+        ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
+        ("gemma2", {"architectures": ["Gemma2ForSequenceClassification"]}, "another architecture"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "a soft-cap on Gemma 3's attention"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
+        ("gemma3_text", {"sliding_window": None}, "no sliding_window in use"),
+        ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "anything but entries for"),
+        ("gemma3_text", {"rope_parameters": {"sliding_attention": {"rope_type": "linear", "factor": 2}}}, "scaling in"),
+        ("gemma3_text", {"rope_scaling": {"type": "linear", "factor": 2}}, "its rope_type is not"),
+        ("gemma3", {"text_config": {"model_type": "llama"}}, "a text model other than"),
+        ("gemma3", {"text_config": {"final_logit_softcapping": 30.0}}, "a multimodal model's logits"),
+        ("gemma3", {"quantization_config": {"bits": 4}}, "quantisation"),
+    ],
+)
+def test_what_a_real_family_cannot_compute_is_refused_by_name(kind, keys, words, tmp_path):
+    with pytest.raises(InputError, match=words):
+        configuration.parse({"model_type": kind} | keys, Source(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapters", [0, 2])
+def test_a_run_starts_from_every_feature_resumes_and_exports_it(add_family, run, adapters, tmp_path):
+    """As in Qwen, the model has rows for ids that its tokenizer lacks."""
+    shape = add_family("third", THIRD, layers=3, vocab_size=272, sequence_length=16, **FEATURES)
+    export(Model(shape, small.weights(shape), ByteTokenizer()), tmp_path / "base")
+    options = f"train.init_from={tmp_path / 'base'}", f"model.lora_rank={adapters}", "debug.seed=1"
+    whole = run.beside("whole").train(*options)
+    run.train(*options, "train.stop_after=2")
+    assert run.train(*options).weights_digest == whole.weights_digest
+
+    export(runs.read_model(run.path), tmp_path / "out")
+    after = runs.read_model(tmp_path / "out")
+    assert after.config.inherited() == shape.inherited()
+    changed = {name for name, weight in small.weights(shape).items() if (weight != after.weights[name]).any()}
+    assert changed == {name for name in after.weights if name.endswith(".kernel") or not adapters}
+    heldout = Sequences(run.corpus / "heldout")
+    rows, losses = heldout.read(np.arange(len(heldout))), []
+    for tokens, is_scored in zip(rows.tokens, rows.loss_mask, strict=True):
+        chances = special.log_softmax(written_out(shape, after.weights, [shape.bos_id, *tokens[:-1]]), axis=1)
+        losses.extend(-chances[np.arange(16), tokens][is_scored])
+    assert whole.heldout_loss == pytest.approx(np.mean(losses), rel=1e-5)
 
 
 def test_an_import_checks_the_familys_fixed_keys(exported):
