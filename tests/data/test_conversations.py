@@ -264,6 +264,24 @@ def test_a_mix_scores_all_of_a_text_and_the_answers_of_a_conversation(tmp_path, 
     assert sorted(answers(tmp_path / "mixed")) == [[["Plain.<|im_end|>"]], [["Yes.<|im_end|>"]]]
 
 
+def test_a_mix_weighs_whole_examples_by_their_length_and_only_if_asked(tmp_path, tokenizer):
+    prepared([{"text": "x" * 127 * 40}], tmp_path / "text", tokenizer, chat=False, unit="sequence")
+    records = [{"messages": turns("x", f"{number:x<3}", system="x")} for number in range(41, 61)]
+    chats = prepared(records, tmp_path / "chat", tokenizer, unit="sequence")
+    folders = [tmp_path / "text", tmp_path / "chat"]
+    with pytest.raises(InputError, match="their mean length would decide"):
+        mix(folders, tmp_path / "mixed", weights=[1, 1])
+    assert mix(folders, tmp_path / "mixed", weights=[1, 1], weigh="tokens").tokens == pytest.approx(
+        2 * chats.tokens, abs=128
+    )
+
+
+def test_by_default_a_conversation_is_a_unit_whatever_the_others_hold(tmp_path, tokenizer):
+    records = [{"messages": talk} for talk in (TALK, TALK, [])]
+    result = prepared(records, tmp_path / "out", tokenizer, unit=None, filters=True)
+    assert (result.unit, result.units, result.sequences) == ("document", 3, 2)
+
+
 def test_held_out_conversations_may_share_a_system_turn_and_no_more(tmp_path, tokenizer):
     system = "You take orders for coffee and tea, and you read each order back before you send it off."
     for name, texts in {"train": "abc", "other": "xyz", "same": "xyc"}.items():

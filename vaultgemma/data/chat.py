@@ -110,9 +110,10 @@ class Format:
         """Raises RefusalError if the template does not take these messages."""
         text, spans = self._render(messages, add_generation_prompt, now)
         tokens = self._tokenizer.with_markers(text)
-        if typed := self._typed_among(tokens, text, spans):
+        if typed := self._typed_among(tokens, spans):
             tokens = list(self._spelled(tokens, typed, text))
-        ids, starts, stops = np.array(tokens, np.int32).reshape(-1, 3).T
+        # Of any other type or layout, each search would copy its array.
+        ids, starts, stops = np.array(tokens, np.int64).reshape(-1, 3).T.copy()
         is_answer = np.zeros(len(ids), bool)
         for start, stop, limit in self._answers(messages, text, spans):
             # A tokenizer may leave a space out of a token's place, which can then be empty.
@@ -170,16 +171,15 @@ class Format:
             raise RefusalError("it rewrites a message so that its text cannot be found")
         return text, spans
 
-    def _typed_among(self, tokens: list[Token], text: str, spans: list[_Span]) -> set[int]:
+    def _typed_among(self, tokens: list[Token], spans: list[_Span]) -> set[int]:
         """The places of the markers that have any character from a message, such as one that a normalizer formed."""
-        typed, stops = set(), [span.stop for span in spans]
+        written = [span for span in spans if span.start < span.stop]
+        typed, stops = set(), [span.stop for span in written]
         for place, token in enumerate(tokens):
             if token.id in self._markers:
-                for span in spans[bisect.bisect_right(stops, token.start) :]:
-                    if span.start >= token.stop:
-                        break
-                    if text[max(span.start, token.start) : min(span.stop, token.stop)]:
-                        typed.add(place)
+                following = bisect.bisect_right(stops, token.start)
+                if following < len(written) and written[following].start < token.stop:
+                    typed.add(place)
         return typed
 
     def _spelled(self, tokens: list[Token], typed: set[int], text: str) -> Iterator[Token]:

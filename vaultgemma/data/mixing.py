@@ -253,7 +253,8 @@ def _about_overlap(inputs: list[Sequences], private: list[Source], *, is_allowed
 
 def _about_lengths(unit: str, private: list[Source], weigh: str | None) -> list[str]:
     """Guarantee: private text decides how many units a mix has only if the owner has asked for that."""
-    if unit == "sequence" or not private or weigh == "units":
+    private = [source for source in private if not source.is_packed]
+    if not private or weigh == "units":
         return []
     if padded := [source for source in private if source.manifest.get("paddings")]:
         raise InputError(

@@ -99,8 +99,8 @@ def prepare(
         overflow: "truncate" or "drop" an example that is longer than a sequence. Conversations are truncated by
             default. Prompts with completions are packed like any text, unless this is given.
         filters: True for the default filters, False for none, or their settings as a `FilterConfig` or a dict.
-        unit: What ε protects: "sequence", "document" or "user". Without it the unit is the sequence, and records
-            with other fields than the text are refused unless they are `public`.
+        unit: What ε protects: "sequence", "document" or "user". Without it the unit is the sequence, or the document
+            where examples are kept whole, and records with other fields are refused unless they are `public`.
         user_field: The field that says whose each record is.
         fields: Other fields for some inputs, each known by its path or its number from 1, as in
             {"web": {"text_field": "content"}, 2: {"tokens_field": "input_ids"}}.
@@ -129,13 +129,15 @@ def prepare(
     first = own_fields.configs(reading, own, len(inputs) or 1)[0]
     _check(len(inputs), sequence_length, unit, first.user_field, weights, workers)
     overflow = _overflow(overflow, first)
+    # As a document, a whole example is counted before the filters, and no other can decide whether it stays.
+    only_text, unit = unit is None and not public, unit or ("document" if overflow else "sequence")
     aside = None if validation_out is None else _resolved(files.stored_path(validation_out))
     check_request(validation, str(_resolved(out)), None if aside is None else str(aside))
     benchmarks = [decontaminate] if isinstance(decontaminate, str | Path) else decontaminate
     filters = _filter_config(filters)
-    filters = filters.settled(unit or "sequence", has_prompts=first.has_prompts, has_benchmarks=bool(benchmarks))
+    filters = filters.settled(unit, has_prompts=first.has_prompts, has_benchmarks=bool(benchmarks))
     hiding = padding.asked(
-        unit or "sequence",
+        unit,
         declared_units=declared_units,
         count_epsilon=count_epsilon,
         public_count=public_count,
@@ -162,8 +164,8 @@ def prepare(
         tokenizer=tokenizer,
         allow_private_tokenizer=allow_private_tokenizer,
         public=public,
-        unit=unit or "sequence",
-        only_text=unit is None and not public,
+        unit=unit,
+        only_text=only_text,
         sequence_length=sequence_length,
         overflow=overflow,
         hiding=hiding,

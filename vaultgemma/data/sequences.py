@@ -50,6 +50,7 @@ class Source(Preparation):
         self.units: int = manifest["units"]
         self._stored_units: int = manifest.get("stored_units", self.units)  # Private. Blanks follow them.
         self.stretches = np.array([((0, self.units), (0, manifest["sequences"]))], STRETCH)
+        self.is_packed: bool = manifest["unit"] == "sequence" and not manifest.get("overflow")  # Full, but the last.
         self.is_mixed_as_public = False
         self._is_copied = False
         kinds: list[Kind] = ["sequences"] if manifest["unit"] == "sequence" else ["sequences", "units"]

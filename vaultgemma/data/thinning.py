@@ -23,10 +23,10 @@ def units_in(stretches: np.ndarray) -> int:
 def tokens_per_unit(source: Source, *, is_public: bool) -> float:
     """What a unit of the source weighs.
 
-    Guarantee: of private documents or users, it shows no more than their mean length, rounded. The number of units in
-    a mix follows from these figures, and is disclosed.
+    Guarantee: of private units that are not packed, it shows no more than their mean length, rounded. The number of
+    units in a mix follows from these figures, and is disclosed.
     """
-    if source.manifest["unit"] == "sequence":
+    if source.is_packed:
         return source.manifest["sequence_length"]
     mean = source.manifest["tokens"] / source.units
     if is_public:
@@ -86,7 +86,7 @@ def tokens_in(source: Source, stretches: np.ndarray, *, may_read: bool) -> tuple
     count, tokens = int(spans["count"].sum()), manifest["tokens"]
     if count == manifest["sequences"]:
         return tokens, False
-    if manifest["unit"] == "sequence":  # Only the source's last one can be short.
+    if source.is_packed:  # Only the source's last one can be short.
         has_last = spans["first"][-1] + spans["count"][-1] == manifest["sequences"]
         padding = manifest["sequences"] * manifest["sequence_length"] - tokens if has_last else 0
         return count * manifest["sequence_length"] - padding, False
