@@ -157,7 +157,7 @@ def prepare(
         tokenizer=tokenizer,
         chat=chat,
         overflow=overflow,
-        filters=_filter_config(no_filters, filter or []),
+        filters=filter_config(no_filters, filter or []),
         unit=unit,
         fields=for_one,
         reading=dataclasses.replace(reading, prompt_end=prompt_end, **for_all),
@@ -271,7 +271,7 @@ def _fields(inputs: list[str], **given: list[str] | None) -> tuple[dict[str, Any
     return named.pop(0, {}), dict(named)
 
 
-def _filter_config(no_filters: bool, changes: list[str]) -> Any:
+def filter_config(no_filters: bool, changes: list[str]) -> Any:
     from vaultgemma import config as configs
     from vaultgemma.data.filters.settings import FilterConfig
 

@@ -19,6 +19,7 @@ from vaultgemma.cli import (
     data,
     deployment,
     federation,
+    finetuning,
     models,
     output,
     privacy,
@@ -65,9 +66,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for group in (data, scaling, training, tuning, privacy, models, federation, deployment):
+for group in (data, scaling, training, finetuning, tuning, privacy, models, federation, deployment):
     for command in group.COMMANDS:
-        app.command(cls=_OneValueEach if group is data else None)(command)
+        app.command(cls=_OneValueEach if group in (data, finetuning) else None)(command)
 
 
 def _show_version(asked: bool) -> None:

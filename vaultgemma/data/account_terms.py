@@ -16,6 +16,7 @@ from vaultgemma.privacy.statement import format_delta, format_epsilon, total
 from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)
+INSIDE_A_JOB = "private_data"  # The name under which `finetune` keeps its prepared folder.
 _REMADE = "The folder was lost and prepared again, so work on the earlier one is not in its account."
 
 
@@ -111,15 +112,20 @@ def _to_share(sibling: Preparation, own: Account) -> Account | None:
 
 
 def _siblings(out: Path, manifest: dict[str, Any]) -> Iterator[Preparation]:
-    """The private folders beside `out` that hold its people, as far as that can be seen."""
+    """The private folders beside `out` that hold its people, as far as that can be seen.
 
-    def manifest_of(name: str) -> dict[str, Any] | None:
+    Guarantee: data inside the folder of a `finetune` counts as lying where that folder does.
+    """
+    own = out.parent if out.name == INSIDE_A_JOB else out
+    beside = [own.parent / name for name in files.entries(own.parent) if name != own.name]
+
+    def manifest_of(folder: Path) -> dict[str, Any] | None:
         with contextlib.suppress(InputError, OSError, KeyError):
-            return read_manifest(out.parent / name)
+            return read_manifest(folder)
         return None
 
-    for name, theirs in files.read_each(manifest_of, sorted(set(files.entries(out.parent)) - {out.name})).items():
+    for folder, theirs in files.read_each(manifest_of, [*beside, *(each / INSIDE_A_JOB for each in beside)]).items():
         if theirs and "sources" not in theirs and is_same_text(manifest, theirs):
-            source = Preparation(out.parent / name, theirs)
+            source = Preparation(folder, theirs)
             if not public.is_public(source):
                 yield source
