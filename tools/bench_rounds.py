@@ -67,9 +67,9 @@ def measure(settings: LocalConfig, ends: list[int]) -> tuple[list[Mark], list[tu
             sizes.append((ledgers, kib_in(folder) - ledgers))
             uncounted[:] += now() - ended
 
-    with mock.patch.object(memory, "compile_for_run", compile_timed):
-        with mock.patch.object(ServerState, "end_round", end_marked):
-            local.federate(settings)
+    timing = mock.patch.object(memory, "compile_for_run", compile_timed)
+    with timing, mock.patch.object(ServerState, "end_round", end_marked):
+        local.federate(settings)
     return marks, sizes
 
 
@@ -88,7 +88,7 @@ def main() -> None:
         own = [f"run.dir={folder}", f"federation.rounds={bounds[-1] + 1}"]
         marks, sizes = measure(config.load(LocalConfig, options.config, [options.overrides, one_step, own]), bounds[1:])
 
-    print("| Rounds | A round, wall ms | Overhead, wall | A round, CPU ms | Overhead, CPU | Ledgers, KiB | The rest, KiB |")
+    print("| Rounds | A round, wall ms | Overhead | A round, CPU ms | Overhead | Ledgers, KiB | The rest, KiB |")
     print("|---|---|---|---|---|---|---|")
     for first, last, (ledgers, rest) in zip(bounds, bounds[1:], sizes, strict=False):
         whole, steps = np.subtract(marks[last - 1], marks[first - 1])

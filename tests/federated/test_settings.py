@@ -1,10 +1,12 @@
 import pytest
+import yaml
 
-from tests.federated.tiny import Tiny
+from tests.federated.tiny import MODEL, RECIPE, Tiny
 from vaultgemma import config
 from vaultgemma.errors import InputError
 from vaultgemma.federated import trainer
 from vaultgemma.federated.settings import LocalConfig, Member, ServerConfig
+from vaultgemma.train.optimizer import OptimizerConfig
 
 
 @pytest.fixture
@@ -17,6 +19,18 @@ def test_a_silos_own_keys_win_over_the_top_level_ones(tiny):
     assert [silo.privacy.clip_norm for silo in loaded.silos.values()] == [2, 3, 2]
     assert loaded.silos["c"].run.dir == f"{tiny.folder}/local/silos/c"
     assert [trainer.planned(silo, None)[0].privacy.steps for silo in loaded.silos.values()] == [2, 4, 8]
+
+
+def test_without_local_steps_the_optimizer_is_the_servers(tmp_path):
+    path = tmp_path / "federation.yaml"
+    sections = {"run.dir": "r", "model": MODEL, "federation.rounds": 5, "privacy": RECIPE["privacy"]}
+    path.write_text(yaml.safe_dump(sections | {"silos.a.data.train": "a"}))
+    assert config.load(LocalConfig, path).federation.optimizer == "adamw"
+    loaded = config.load(LocalConfig, path, ["optimizer.name=muon", "optimizer.average=0.9", "privacy.clip_norm=0.5"])
+    assert loaded.federation.optimizer_settings() == OptimizerConfig(name="muon", average=0.9)
+    assert loaded.silos["a"].optimizer == OptimizerConfig(name="sgd", momentum=0, decay="none", learning_rate=0.2)
+    with pytest.raises(InputError, match="are one setting"):
+        config.load(LocalConfig, path, ["optimizer.learning_rate=1", "federation.learning_rate=1"])
 
 
 def test_a_server_needs_only_the_silos_names_and_reads_its_own_dump(tiny, tmp_path):
@@ -44,6 +58,11 @@ def test_the_demo_has_unequal_silos():
         ("federation.timeout_seconds=1e30", r"federation\.timeout_seconds is"),
         ("federation.patience_seconds=1e30", r"federation\.patience_seconds is"),
         ("federation.resend_seconds=1e30", r"federation\.resend_seconds is"),
+        ("federation.average=0.9", r"federation\.average is of no use without federation\.optimizer"),
+        ("federation.optimizer=adamw federation.adam_epsilon=0", r"federation\.adam_epsilon is 0"),
+        ("federation.optimizer=adamw federation.nesterov=false", "does not apply"),
+        ("federation.optimizer=adamw federation.algorithm=fednova_noise", "Set it to fednova"),
+        ("federation.optimizer=adamw silos.b.optimizer.name=muon", r"the silo b has optimizer\.name=muon"),
         ("federation.rounds=0", r"federation\.rounds is 0"),
         ("federation.quorum=4", r"federation\.quorum is 4"),
         ("federation.quorum=3 federation.participants=2", r"federation\.quorum is 3"),

@@ -5,15 +5,18 @@ import shutil
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 from tests.running import prepare_text
 from vaultgemma import config, runs
-from vaultgemma.checkpoints import federation
+from vaultgemma.checkpoints import checkpoint, federation
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.federated import local
+from vaultgemma.federated.saves import ServerState
 from vaultgemma.federated.settings import LocalConfig
+from vaultgemma.federated.shared_model import SharedModel, SharedWeights
 from vaultgemma.storage import digests, files
 
 
@@ -61,6 +64,28 @@ def test_a_round_of_version_2_opens_beside_a_save_that_a_kill_left_unfinished(th
     assert federation.last_round(Path("run/server")) == record
     assert federate("federation.stop_after=2").rounds == 2
     assert files.all_entries(Path("run/server")) == ["00000002", "00000003"]
+
+
+@pytest.mark.slow
+def test_a_round_of_version_5_opens_with_its_momentum_and_its_rows(then):
+    shutil.copytree("run", "straight")
+    save, shapes = Path("run/server/00000002"), runs.read_model("run").config
+    record, shared = files.read_sealed(save / "round.json", 1), SharedWeights(shapes, None, "")
+    arrays = {
+        f"{vector}/{name}": jax.numpy.asarray(part)
+        for vector in record.pop("arrays")
+        for name, part in shared.named(np.fromfile(save / vector, "<f4")).items()
+    }
+    shutil.rmtree(save)
+    checkpoint.Save(save.resolve(), arrays, {"round": record | {"version": 5}}).wait()
+    states = []
+    for folder in ("run", "straight"):
+        settings = local._server_config(config.load(LocalConfig, "federation.yaml", f"run.dir={folder}"))
+        Path(folder, "metrics.jsonl").unlink()
+        state = ServerState(Path(folder, "server"), SharedModel(settings), settings)
+        states.append((state.digest, state.optimizer.arrays()["velocity"].tobytes(), state.round))
+        assert json.loads(Path(folder, "metrics.jsonl").read_text())["heldout_loss"] == then["heldout_loss"]
+    assert states[0] == states[1]
 
 
 def test_a_stored_federation_scores_no_other_text_that_is_not_declared_public(then):

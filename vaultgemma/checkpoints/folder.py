@@ -96,6 +96,12 @@ class RunFolder:
         newest = growing.tail(self.metrics)[1] + (self.report.read_bytes() if self.report.is_file() else b"")
         yield from map(int, re.findall(rb'"steps_charged": (\d+)', newest))
 
+    def prepare_report(self, ledger: ledgers.Ledger, draws: int, *, as_planned: bool) -> None:
+        """The accountant remembers its answers, so this spares the seconds after a charge, when a kill loses steps."""
+        lineage, charged = ledger.lineage(), dataclasses.replace(ledger.own(), draws=draws)
+        lineage = dataclasses.replace(lineage, runs=(*lineage.runs[:-1], charged))
+        report.of_lineage(silos.as_planned(ledger) if as_planned else lineage)
+
     def write_report(self, ledger: ledgers.Ledger, *, as_planned: bool = False) -> report.Report:
         """Raises, and leaves the newer report, if another job has charged since `ledger` was read.
 

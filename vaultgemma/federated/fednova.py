@@ -17,7 +17,7 @@ from vaultgemma.federated.transport.messages import Profile, Stretch
 from vaultgemma.privacy import band_choice
 from vaultgemma.privacy.mechanism import Mechanism
 from vaultgemma.privacy.options import bands
-from vaultgemma.train.optimizer import learning_rate
+from vaultgemma.train.optimizer import OptimizerConfig, learning_rate
 
 _CYCLES = 32  # Of bands, after which a step's noise has no more effect on later steps'.
 _noise_left = functools.lru_cache(maxsize=1024)(band_choice.noise_left)
@@ -99,14 +99,15 @@ def silo_terms(algorithm: Algorithm, profile: Profile, stretch: Stretch) -> Term
 
 
 def noise_variance(profile: Profile, stretch: Stretch) -> float:
-    """Of one coordinate of the silo's direction, once any bands have settled."""
+    """Of one coordinate of the silo's direction. With bands it is a little too high after a resume."""
     mechanism = profile.spending.mechanism
     parts, multipliers, sizes = _by_step(profile, stretch)
     if profile.optimizer.name != "sgd" and multipliers.any():
         return float(parts @ parts)  # Adam and Muon scale each step's noise to about 1.
     scaled = parts * multipliers * (mechanism.clip_norm or 0) / sizes
     # How much of each step's fresh noise is in the direction, from the last step back to long before the round.
-    echoes = signal.lfilter([1], mechanism.strategy, np.pad(scaled[::-1], (0, _CYCLES * (mechanism.bands - 1))))
+    earlier = min(stretch.first_draw, _CYCLES * (mechanism.bands - 1))
+    echoes = signal.lfilter([1], mechanism.strategy, np.pad(scaled[::-1], (0, earlier)))
     return float(echoes @ echoes)
 
 
@@ -133,15 +134,19 @@ def usual_norm(profile: Profile, size: int, weights_norm: float) -> float:
     return step + profile.optimizer.weight_decay * weights_norm
 
 
-def _recipe(profile: Profile, stretch: Stretch) -> tuple[list[float], float, float]:
+def _recipe(profile: Profile, stretch: Stretch) -> tuple[Sequence[float], float, float]:
     """The arguments of `coefficients`: each step's learning rate, the momentum and the proximal term."""
-    optimizer, budget = profile.optimizer, profile.spending.mechanism.steps
+    optimizer = profile.optimizer
+    momentum = optimizer.momentum if optimizer.name == "sgd" else 0.0
+    return _rates(optimizer, stretch, profile.spending.mechanism.steps), momentum, optimizer.proximal
+
+
+@functools.lru_cache(maxsize=64)  # A round asks several times, and JAX takes a millisecond.
+def _rates(optimizer: OptimizerConfig, stretch: Stretch, budget: int) -> Sequence[float]:
     offsets: Any = np.arange(stretch.steps)
     rates = learning_rate(optimizer, stretch.first_step + offsets, stretch.first_draw + offsets, budget)
     # In float32 the end of a long decay can be zero, and a_k is a divisor.
-    positive = np.maximum(rates, 1e-7 * optimizer.learning_rate)
-    momentum = optimizer.momentum if optimizer.name == "sgd" else 0.0
-    return positive.tolist(), momentum, optimizer.proximal
+    return tuple(np.maximum(rates, 1e-7 * optimizer.learning_rate).tolist())
 
 
 def _by_step(profile: Profile, stretch: Stretch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -225,6 +225,8 @@ class Roster:
 
     def warn_of_imbalance(self, config: FederationConfig) -> None:
         """Judged by the first round after each silo's warm-up, had all taken part."""
+        if not config.optimizer and self.admitted and all(map(_only_sends_gradients, self.admitted.values())):
+            _log.warning("Each silo makes one SGD step in a round. They would learn more with federation.optimizer.")
         if config.weighs_by_noise:
             return
         shares, variances = self.shares(list(self.admitted)), {}
@@ -247,6 +249,10 @@ class Roster:
 
 def _by_name(runs: Iterable[Spending]) -> list[Spending]:
     return sorted(runs, key=lambda run: run.silo or "")  # A silo's newest run stays its last.
+
+
+def _only_sends_gradients(profile: Profile) -> bool:
+    return profile.local_steps == 1 and profile.optimizer.name == "sgd"
 
 
 def _key(run: Spending) -> str:

@@ -118,7 +118,9 @@ def _run(
     last = config.rounds if config.stop_after is None else min(config.rounds, config.stop_after)
     spent = False
     if state.round < last:
-        model.note_first_loss(_scored(config, model, roster))
+        model.note_first_loss(scored := _scored(config, model, roster))
+        if scored:
+            _log.info("Until the last round, the held-out loss is that of %d sequences.", scored)
     while state.round < last:
         if stop.is_set():
             raise StoppedError

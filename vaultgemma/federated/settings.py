@@ -1,5 +1,6 @@
 """The configs of a server, of a silo, and of both on one machine. docs/configuration.md lists every key."""
 
+import logging
 import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from vaultgemma.privacy.settings import PrivacyConfig
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import OutputConfig, RunConfig
 
+_log = logging.getLogger(__name__)
 Algorithm = Literal["fednova", "fednova_noise", "fedavg"]
 Compression = Literal["none", "int8", "topk"]
 LONGEST_SECONDS = 1e9  # A much longer wait overflows the system's clock.
@@ -374,6 +376,10 @@ class LocalConfig(_Federation):
             section = f"silos.{name}."
             own = {key.removeprefix(section): depth for key, depth in depths.items() if key.startswith(section)}
             silo._check_layers(depths | own)
+        is_one_step = all(silo.silo.local_steps == 1 for silo in self.silos.values())
+        is_asked = depths.get("optimizer.learning_rate") == 0 and "federation.optimizer" in depths
+        if self.federation.optimizer and is_one_step and is_asked:
+            _log.warning("With one local step optimizer.learning_rate cancels out. Set federation.learning_rate.")
 
     @staticmethod
     def _implied(values: dict[str, Any]) -> dict[str, Any]:

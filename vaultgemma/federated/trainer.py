@@ -73,9 +73,6 @@ class Trainer:
         self.optimizer = run.config.optimizer
         settings = self.optimizer
         self.is_plain = settings.name == "sgd" and not (settings.momentum or settings.weight_decay or settings.proximal)
-        # Otherwise the next round's weights replace all that a checkpoint would hold, and there is no score to record.
-        has_scores = run.heldout is not None or run.heldout_sets or run.scores
-        self._saves_rounds = bool(not self.is_plain or has_scores or set(paid.state.weights) - set(shared.shapes))
         start = run.ledger.plan.start
         start_digest = start.weights_digest if start else None
         self.identity = shared.identity(run.config.model, run.data.tokenizer.identity, start_digest)
@@ -97,7 +94,7 @@ class Trainer:
             self._ticker.join()
             if error is None:  # Otherwise the others may be anywhere, and the job ends as it does for a lost host.
                 self._order({"end": True})
-        if error is None and not self._paid.is_saved:
+        if error is None and not self._is_saved:
             paid = self._paid
             self._paid = releases.release(self._run, paid.state, paid.draws, Unpaid([], [], {}), paid.first_loss)
 
@@ -111,6 +108,10 @@ class Trainer:
         """The number of draws charged. It is ahead of `step` once a crash has lost some."""
         return self._paid.draws
 
+    @property
+    def _is_saved(self) -> bool:
+        return self.draws == max(self._run.saver.draws, self._run.draws.start)
+
     def spending(self) -> Spending:
         return self._run.ledger.own()
 
@@ -121,7 +122,7 @@ class Trainer:
     def note_other_runs(self, others: Lineage) -> None:
         """Enter in the ledger the other runs on this silo's data, so that its report counts them."""
         if silos.note_beside(self._run.ledger, others):
-            self._run.folder.write_report(self._run.ledger, as_planned=not self._paid.is_saved)
+            self._run.folder.write_report(self._run.ledger, as_planned=not self._is_saved)
 
     def train(self, start: np.ndarray | None, steps: int, *, gradient: bool = False, step: int = 0) -> np.ndarray:
         """The shared weights after so many steps from `start`, or without one from where they are.
@@ -161,12 +162,24 @@ class Trainer:
     def _train(self, start: np.ndarray | None, steps: int, gradient: bool, step: int) -> np.ndarray:
         if start is not None:
             self._restart_from(start, step)
-        self._paid = self._advance(self._paid, steps, saves=self._saves_rounds)
+        self._paid = self._advance(self._paid, steps, save=self._needs_checkpoint_after(steps))
+        if not self._is_saved:
+            self._run.progress.report = dataclasses.replace(self._paid.report, epsilon=None)
         self._run.saver.wait()
         state = self._paid.state
         arrays = self._paid.gradient or (optimizer.last_gradient(state.optimizer) if gradient else state.weights)
         self._paid = self._paid._replace(gradient=None)
         return self.shared.flat({name: _gathered(arrays[name]) for name in self.shared.shapes})
+
+    def _needs_checkpoint_after(self, steps: int) -> bool:
+        """Not if the next round's weights replace all that it would hold, and no row of metrics is due."""
+        run, settings, debug = self._run, self._run.config.train, self._run.config.debug
+        has_state = not self.is_plain or set(self._paid.state.weights) != set(self.shared.shapes)
+        has_scores = run.heldout is not None or run.heldout_sets or run.scores or run.mechanism.curves
+        intervals = settings.checkpoint_every, settings.keep_every, settings.log_every, settings.eval_every
+        is_due = any(every and (self.step + steps) % every == 0 for every in intervals)
+        is_last = self.draws + steps == run.mechanism.steps
+        return bool(has_state or has_scores or debug.raw_metrics or debug.nan_check or is_due or is_last)
 
     def _restart_from(self, start: np.ndarray, step: int) -> None:
         """Put in the server's weights. The old ones are deleted, since the opening of the run still refers to them."""

@@ -89,10 +89,8 @@ def opened(config: RunConfig, options: Options) -> Iterator[tuple[Run, Paid, Adv
 
 
 @watchdog.work()
-def advance(run: Run, take_step: TakeStep, paid: Paid, steps: int | None, *, saves: bool = True) -> Paid:
+def advance(run: Run, take_step: TakeStep, paid: Paid, steps: int | None, *, save: bool = True) -> Paid:
     """Make so many steps or all that are left, or fewer on a request to stop. It consumes `paid.state`.
-
-    Unless it `saves`, the end of those steps is no reason for a checkpoint, but for the end of the budget.
 
     Guarantee: the ledger has charged every draw behind the state that it returns. A caller may therefore read that
     state, and replace it with any function of it and of public values.
@@ -121,14 +119,9 @@ def advance(run: Run, take_step: TakeStep, paid: Paid, steps: int | None, *, sav
         run.between.check()
 
         is_last = draw == draws[-1] or bool(failure) or vote.is_to_stop(sent.seconds)
-        intervals = settings.checkpoint_every, settings.keep_every, settings.log_every, settings.eval_every
-        has_rows = unpaid.curves or unpaid.rows or _is_due(step, *intervals)
-        if not (saves or has_rows or failure) and draw == draws[-1] != run.draws[-1]:
+        if is_last or _is_due(step, settings.checkpoint_every, settings.keep_every):
             sent.wait()
-            paid = releases.release_unsaved(run, paid, state, draw + 1)
-        elif is_last or _is_due(step, settings.checkpoint_every, settings.keep_every):
-            sent.wait()
-            paid = releases.release(run, state, draw + 1, unpaid, paid.first_loss)
+            paid = releases.release(run, state, draw + 1, unpaid, paid.first_loss, save=save or draw != draws[-1])
             unpaid = Unpaid([], [], {})
         elif _is_due(step, settings.log_every, settings.eval_every):
             if scored := _is_due(step, settings.eval_every):

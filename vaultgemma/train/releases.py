@@ -3,7 +3,6 @@
 Every host makes the same calls. Guarantee: the leader alone charges, and no host writes until that charge is durable.
 """
 
-import dataclasses
 import time
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ import jax
 
 from vaultgemma import config as configs
 from vaultgemma import hosts
-from vaultgemma.privacy import report as reports
 from vaultgemma.privacy.report import Report
 from vaultgemma.storage import files
 from vaultgemma.train import health, results, rows, spikes, steering
@@ -29,7 +27,6 @@ class Paid(NamedTuple):
     report: Report
     heldout_loss: float | None  # None also if this start has released nothing yet.
     first_loss: float | None  # What `health` judged when this start began.
-    is_saved: bool = True  # Otherwise the last checkpoint is older, and the report has the ε of the whole plan.
     gradient: Any = None  # The last step's `Stepped.gradient`.
 
     @property
@@ -68,8 +65,12 @@ def gone_back(run: Run, state: State, first_loss: float | None) -> Paid:
     return Paid(state, report, None, first_loss)
 
 
-def release(run: Run, state: State, draws: int, unpaid: Unpaid, first_loss: float | None) -> Paid:
-    """Pay for every draw before number `draws`, and save the state that they led to, unless it has diverged."""
+def release(run: Run, state: State, draws: int, unpaid: Unpaid, first_loss: float | None, *, save: bool = True) -> Paid:
+    """Pay for every draw before number `draws`. With `save`, keep the state that they led to, unless it diverged."""
+    if not save:  # A checkpoint, and the ε of just these draws, each take longer than a small model's step.
+        hosts.on_leader(run.between.wait)
+        report = Report.from_dict(hosts.on_leader(lambda: _charge(run, draws, as_planned=True).as_dict()))
+        return Paid(state, report, None, first_loss)
     # What takes time comes first, and stays in memory: a crash between the charge and the save loses paid steps.
     step, began = int(state.step), time.perf_counter()
     heldout_loss = results.evaluate(run, state)
@@ -97,23 +98,6 @@ def release(run: Run, state: State, draws: int, unpaid: Unpaid, first_loss: floa
     return Paid(state, report, heldout_loss, first_loss)
 
 
-def release_unsaved(run: Run, paid: Paid, state: State, draws: int) -> Paid:
-    """Pay for every draw before number `draws`, for a caller that will not need the state after a crash.
-
-    A checkpoint, and the accountant's ε for just these draws, each take longer than a small model's step.
-    """
-
-    def pay() -> dict[str, Any]:
-        run.between.wait()
-        run.data.check_unchanged()
-        _pay(run, draws, [])
-        return run.folder.write_report(run.ledger, as_planned=True).as_dict()
-
-    report = Report.from_dict(hosts.on_leader(pay))
-    run.progress.report = dataclasses.replace(report, epsilon=None)
-    return paid._replace(state=state, report=report, is_saved=False)
-
-
 def release_curves(run: Run, state: State, step: int, draws: int, unpaid: Unpaid, *, scored: bool) -> None:
     """Pay for every draw before number `draws`, and write a row of curves, while training goes on.
 
@@ -132,15 +116,11 @@ def release_curves(run: Run, state: State, step: int, draws: int, unpaid: Unpaid
         run.between.start(pay_and_write)
 
 
-def _charge(run: Run, draws: int) -> Report:
+def _charge(run: Run, draws: int, *, as_planned: bool = False) -> Report:
     run.data.check_unchanged()
-    # The accountant remembers its answers, so this spares the seconds after the charge, in which a kill loses steps.
-    lineage = run.ledger.lineage()
-    charged = dataclasses.replace(run.ledger.own(), draws=draws)
-    reports.of_lineage(dataclasses.replace(lineage, runs=(*lineage.runs[:-1], charged)))
-
+    run.folder.prepare_report(run.ledger, draws, as_planned=as_planned)
     _pay(run, draws, [])
-    return run.folder.write_report(run.ledger)
+    return run.folder.write_report(run.ledger, as_planned=as_planned)
 
 
 def _pay(run: Run, draws: int, not_private: list[str]) -> None:

@@ -41,6 +41,7 @@ class Saver:
         if config.data.public is not None:
             self._notes["public"] = config.public.recipe()
         self._saving: checkpoint.Save | None = None
+        self.draws = 0  # Behind this start's last checkpoint.
         self.followers: list[Callable[[Records], None]] = []  # The leader's get the records after each whole save.
         self._known: Records = {}  # Or each checkpoint would read the record of every milestone.
 
@@ -50,6 +51,7 @@ class Saver:
         if hosts.is_leader():  # Each record hands it on, since the checkpoint of step 0 is soon deleted.
             record["loss_at_step_0"] = self.first_loss() if record["step"] else record.get("heldout_loss")
         self._saving = checkpoint.Save(self._folder.checkpoint(draws), _saved_arrays(state), record, self._prune)
+        self.draws = draws
 
     def try_saving(self, ledger: Ledger, state: State) -> None:
         """Save a state that is paid for once more, and delete it. A full disk then fails before any new charge."""

@@ -171,4 +171,5 @@ def _announce(config: ResolvedConfig, ledger: Ledger, state: State, mesh: Mesh) 
     if ledger.draws_spent:
         _log.info("Resuming from step %d.", step)
     if ledger.draws_spent > step:
-        _log.info("%d charged steps were lost or given up. They stay spent.", ledger.draws_spent - step)
+        fate = "are in no checkpoint" if ledger.plan.silo else "were lost or given up"  # A silo may have sent them.
+        _log.info("%d charged steps %s. They stay spent.", ledger.draws_spent - step, fate)

@@ -152,14 +152,16 @@ def test_a_silo_and_then_the_server_are_killed_and_every_epsilon_is_right(site):
     assert result["epsilon"] > max(silo["epsilon"] for silo in result["silos"].values())
 
 
-def test_a_silo_may_be_two_hosts(site):
+def test_a_silo_of_two_hosts_sends_gradients_to_the_servers_optimizer(site):
     site.tiny.server_path.write_text(site.tiny.server_path.read_text().replace("  a: {}\n  b: {}\n", ""))
     job = ["--coordinator", free_address(), "--hosts", 2]
-    site.server("federation.rounds=1")
+    own = ["silo.local_steps=1", "silo.rounds=6", "optimizer.momentum=0", "privacy.bands=2", "train.checkpoint_every=2"]
+    site.server("federation.optimizer=adamw")
     for index in range(2):
-        site.trainer("c", *job, "--host-index", index, title=f"host-{index}")
+        site.trainer("c", *job, "--host-index", index, *own, title=f"host-{index}")
     site.relay("c")
     result = site.result()
     site.stop_silos()
     assert result["silos"].keys() == {"c"}
-    assert result["silos"]["c"]["steps"] == site.ledger("c").draws_spent == STEPS["c"]
+    assert result["silos"]["c"]["steps"] == site.ledger("c").draws_spent == ROUNDS
+    assert [path.name for path in RunFolder(site.folder / "c").saved()] == ["00000003", "00000002"]
