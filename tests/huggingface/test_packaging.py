@@ -8,7 +8,7 @@ from tests.data.chat_models import CHATML
 from tests.data.tokenizers_made import pieces
 from tests.huggingface.chatting import GENERATION, publish, record, tuned
 from tests.huggingface.folders import same_weights
-from tests.huggingface.tokenizer_kinds import holder
+from tests.huggingface.tokenizer_kinds import holder, made
 from vaultgemma import runs
 from vaultgemma.data import tokenizer as tokenizers
 from vaultgemma.huggingface import rounding, tokenizing
@@ -77,3 +77,5 @@ def test_a_sentencepiece_model_is_where_llama_cpp_looks_and_names_no_files(tmp_p
     tokenizing.write(tmp_path, holder(tokenizer))
     assert b"/home/me" not in (content := (tmp_path / "tokenizer.model").read_bytes())
     assert tokenizers.of_content(content).parsed().pieces == parsed.pieces
+    tokenizing.write(tmp_path, holder(made("ours")))
+    assert record(tmp_path / "tokenizer_config.json")["add_prefix_space"] is False

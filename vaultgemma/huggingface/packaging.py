@@ -11,7 +11,10 @@ from vaultgemma.model.pretrained import Model, Packaging
 
 _EOS, _PAD = "eos_token_id", "pad_token_id"
 # The others describe a pipeline that tokenizer.json already holds, or name code, or paths on somebody's machine.
-_TOKENIZER_KEYS = ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens", "padding_side")
+_TOKENIZER_KEYS = (
+    *("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"),
+    *("add_prefix_space", "padding_side"),
+)
 _OTHER_TEMPLATES = ("tool_use", "rag")  # The customary names. A folder on the hub is never listed.
 
 

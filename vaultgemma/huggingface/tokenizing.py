@@ -90,6 +90,8 @@ def write(folder: Path, model: Model) -> None:
         # In training, a literal "<eos>" was text. But with this, a template's own markers would be text too.
         "split_special_tokens": not tokenizer.profile.template,
     }
+    if isinstance(tokenizer, PieceTokenizer):  # llama.cpp reads it here and not in the model, and would add a space.
+        settings["add_prefix_space"] = tokenizer.parsed().normalizer_spec.add_dummy_prefix
     if template := tokenizer.profile.template:
         # In one place only: transformers prefers a chat_template.jinja to this, and llama.cpp the reverse.
         named = [

@@ -18,7 +18,7 @@ class Packaging:
     dtype: str | None = None  # In which its weights were stored.
     ids: dict[str, Any] = field(default_factory=dict)  # The end and padding tokens of config.json.
     generation: dict[str, Any] = field(default_factory=dict)  # From generation_config.json.
-    tokenizer_settings: dict[str, Any] = field(default_factory=dict)  # The lists of tokens in tokenizer_config.json.
+    tokenizer_settings: dict[str, Any] = field(default_factory=dict)  # From tokenizer_config.json.
     other_templates: dict[str, str] = field(default_factory=dict)  # By name, beside the tokenizer's chat template.
     pieces: bytes = b""  # Its tokenizer.model.
     is_multimodal: bool = False  # Whether the weights are the text model within a larger one.
