@@ -13,13 +13,14 @@ import pytest
 from huggingface_hub import constants
 
 from tests.federated.tiny import NAMES, Tiny
+from tests.huggingface.chatting import record, tuned
 from tests.huggingface.folders import GEMMA, disown, model, same_weights
 from tests.running import cli
 from vaultgemma import runs
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.errors import InputError
 from vaultgemma.huggingface import source
-from vaultgemma.huggingface.exporting import export
+from vaultgemma.huggingface.exporting import export, export_adapter
 from vaultgemma.jobs import tune
 from vaultgemma.privacy.lineage import Lineage
 from vaultgemma.storage import digests
@@ -153,6 +154,16 @@ def test_a_federation_keeps_to_the_commit_that_it_began_from(hub, tmp_path):
     after = runs.read_model(tiny.federate(*options, "federation.rounds=2").model)
     changed = {name for name, weight in before.weights.items() if (weight != after.weights[name]).any()}
     assert changed and all(name.endswith(".kernel") for name in changed)
+def test_an_adapter_on_the_hub_names_its_bases_commit_and_finds_it(hub, exported, tmp_path):
+    disown(exported("llama"))
+    export_adapter(original := tuned("owner/llama@v1"), tmp_path / "lora")
+    settings = record(tmp_path / "lora/adapter_config.json")
+    assert (settings["base_model_name_or_path"], settings["revision"]) == ("owner/llama", COMMIT)
+    hub.requests.clear()
+    fetched = runs.read_model("owner/lora")
+    assert same_weights(fetched.weights, original.weights)
+    assert (fetched.lineage, fetched.commit) == (original.lineage, COMMIT)
+    assert all(COMMIT in path for _, path, _ in hub.requests if "/llama/" in path)
 
 
 def test_a_tokenizer_comes_without_weights(hub, exported):

@@ -71,7 +71,7 @@ def read(source: Source) -> Stored:
     except InputError as error:
         raise InputError(f"{source.name}/{ADAPTER_CONFIG}: {error}") from None
     stamp = guarantee.read_stamp(source, ADAPTER_CONFIG)
-    if stamp and not stamp.base:
+    if stamp and not stamp.base.keys() >= {"name", "digest", "config", "document_masking"}:
         raise source.damaged(ADAPTER_CONFIG, "names no base")
     return Stored(source, settings, weights.read_file(source, WEIGHTS), stamp)
 

@@ -65,7 +65,7 @@ def read_stamp(source: Source, file: str = CONFIG) -> Stamp | None:
         return None
     try:
         about = About.from_dict(record["about"]) if "about" in record else About()
-        return Stamp(Lineage.from_dict(record["lineage"]), list(record["weights"]), about, record.get("base", {}))
+        return Stamp(Lineage.from_dict(record["lineage"]), list(record["weights"]), about, dict(record.get("base", {})))
     except (KeyError, TypeError, ValueError):
         raise source.damaged(file, "holds no valid lineage") from None
 
