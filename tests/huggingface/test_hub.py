@@ -154,6 +154,8 @@ def test_a_federation_keeps_to_the_commit_that_it_began_from(hub, tmp_path):
     after = runs.read_model(tiny.federate(*options, "federation.rounds=2").model)
     changed = {name for name, weight in before.weights.items() if (weight != after.weights[name]).any()}
     assert changed and all(name.endswith(".kernel") for name in changed)
+
+
 def test_an_adapter_on_the_hub_names_its_bases_commit_and_finds_it(hub, exported, tmp_path):
     disown(exported("llama"))
     export_adapter(original := tuned("owner/llama@v1"), tmp_path / "lora")
