@@ -74,6 +74,7 @@ def test_two_silos_on_one_folder_share_a_noise_and_two_runs_of_one_silo_do_not(t
         assert report.of_account(Account(account.folder).refresh(), "s0").epsilon_if_honest == expected
 
 
+@pytest.mark.slow
 def test_a_run_that_a_server_makes_up_cannot_lower_a_silos_figure():
     brief = dataclasses.replace(mechanism(batch=1, noise=50.0, steps=1), shared=OWN.shared)
     made_up = dataclasses.replace(SILOS[1], mechanism=brief, draws=0)
@@ -132,6 +133,7 @@ def test_epsilon_sets_the_figure_if_honest_and_total_epsilon_limits_the_other():
     assert 4.9 < accounting.epsilon(held) <= 5 and shared_noise.epsilon(held) < 1.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [8.0, 100.0])
 def test_total_epsilon_holds_with_no_trust_over_the_starting_weights_too(limit):
     start = SimpleNamespace(lineage=Lineage(runs=(LATER,)), earlier_data="overlapping")

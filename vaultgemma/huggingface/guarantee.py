@@ -81,7 +81,7 @@ def of_lineage(lineage: Lineage) -> Report:
     found = federation.report_of(lineage) if lineage.side_by_side else report.of_lineage(lineage)
     if any(name.endswith(_change_mark(lineage)) for name in lineage.foreign):
         reasons = [_CHANGED, *found.not_private_because]
-        none = {"epsilon": None, "planned_epsilon": None} | vars(report.IfHonest())
+        none: dict[str, Any] = {"epsilon": None, "planned_epsilon": None} | vars(report.IfHonest())
         return dataclasses.replace(found, private=False, not_private_because=reasons, **none)
     return found
 

@@ -291,7 +291,8 @@ def data_totals(lineage: Lineage, histories: Sequence[Lineage]) -> list[DataTota
         runs = [run for run in lineage.protected() if run.run_id in met]
         unit, delta = last.mechanism.unit, last.mechanism.delta
         spent, planned = total(runs, delta, lineage.together)
-        figures = {"epsilon": spent, "planned_epsilon": planned} | if_honest.of_runs(runs, delta, lineage)
+        figures: dict[str, Any] = {"epsilon": spent, "planned_epsilon": planned}
+        figures |= if_honest.of_runs(runs, delta, lineage)
         totals.append(DataTotal(data_id=data_id, unit=unit, runs=len(runs), delta=delta, **figures))
     return totals
 

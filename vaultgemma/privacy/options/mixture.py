@@ -34,7 +34,7 @@ _LATTICE = 16  # Shifts are rounded up to so many parts of the largest.
 _POPULATION = 2**40  # Of the plain draw that stands for a sum when the accountant chooses its grid.
 _LEAST_NOISE, _MOST_SUMS = 0.05, 10**8
 _TABLE = 512  # Points from which Newton's method starts.
-_BLOCK = 2**20  # Numbers in one array.
+_SPACING = 0.01  # Of the epsilons at which deltas are computed, as a share of their size.
 
 
 class Member(NamedTuple):
@@ -167,17 +167,23 @@ def _of_one_sum(sums: Sums, _population: int, grid: float, negligible: float) ->
     far, mixtures = -special.ndtri(negligible), [normals for case in cases for normals in case]
     ends = np.array([normals.loss(np.array([-far, _highest_output(normals, negligible)])) for normals in mixtures])
     first, last = math.floor(ends[:, 0].min() / grid) - 1, math.ceil(ends[:, 1].max() / grid) + 1
-    epsilons = np.arange(first, last + 1) * grid
-    worst = np.zeros((2, len(epsilons)))
-    size = max(_BLOCK // max(len(normals.shifts) for normals in mixtures), 1)
-    for case in cases:
-        for start in range(0, len(epsilons), size):
-            block = np.s_[:, start : start + size]
-            deltas = [normals.deltas(epsilons[block[1]]) for normals in case]
-            worst[block] = np.maximum(worst[block], np.tensordot(known_chances, deltas, 1))
+    steps = np.arange(math.asinh(first * _SPACING), math.asinh(last * _SPACING), _SPACING)
+    points = np.unique(np.append(np.rint(np.sinh(steps) / _SPACING).astype(int).clip(first, last), [first, last]))
+    deltas = (np.tensordot(known_chances, [normals.deltas(points * grid) for normals in case], 1) for case in cases)
+    above, below = functools.reduce(np.maximum, deltas)
 
-    both = losses.with_deltas(worst[0], first, grid), losses.with_deltas(worst[1, ::-1], -last, grid)
+    directions = (points, above), (-points[::-1], below[::-1])
+    both = [losses.with_deltas(_filled(*direction, grid), int(direction[0][0]), grid) for direction in directions]
     return tuple(Losses(pmf._lower_loss, pmf._probs, pmf._infinity_mass + 2 * negligible) for pmf in both)
+
+
+def _filled(points: np.ndarray, deltas: np.ndarray, grid: float) -> np.ndarray:
+    """At every point of the grid between these. Guarantee: delta is convex in e^epsilon, so no chord is under it."""
+    every = np.arange(points[0], points[-1] + 1)
+    after = np.searchsorted(points, every).clip(1)
+    left, right = points[after - 1], points[after]
+    part = np.exp((every - right) * grid) * np.expm1((left - every) * grid) / np.expm1((left - right) * grid)
+    return (1 - part) * deltas[after - 1] + part * deltas[after]
 
 
 def _cohorts(sums: Sums, negligible: float) -> Iterator[tuple[float, tuple[np.ndarray, np.ndarray]]]:
