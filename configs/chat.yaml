@@ -7,12 +7,12 @@ model:
   lora_alpha: 64
 privacy:
   epsilon: 4.0
-  batch_size: 55
-  steps: 28
+  batch_size: 45
+  steps: 23
   clip_norm: 0.1
 optimizer:
   name: adamw
-  learning_rate: 0.0023
+  learning_rate: 0.0025
   warmup_steps: 2
   decay: linear
 train:

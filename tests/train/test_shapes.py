@@ -35,6 +35,13 @@ def test_shapes_grow_to_a_whole_row_and_hold_no_more_than_it(platform, full):
         assert shape.rows * (1000 + tokens) <= full.rows * (1000 + sizes([full])[0])
 
 
+def test_short_units_share_a_microbatch_under_lora_although_each_has_a_whole_gradient():
+    def rows(model):
+        return {shape.length: shape.rows for shape in shapes.choose(model, "cpu", 100, Shape(1, 1, 512), lambda _: 9)}
+
+    assert rows(LARGE)[64] == 1 < rows(dataclasses.replace(LARGE, lora_rank=4))[64]
+
+
 def test_a_smaller_step_compiles_fewer_shapes():
     tiny = dataclasses.replace(small.MODEL, sequence_length=512)
     counts = [len(shapes.choose(tiny, "cpu", units, Shape(1, 4, 512), int)) for units in (1, 16, 64, 256, 4096)]

@@ -16,7 +16,7 @@ from vaultgemma.train import texts
 from vaultgemma.train.settings import ResolvedConfig, RunConfig
 
 _PASSES = 4
-_MOST_EXAMPLES = {"cpu": 1536}  # In a whole run. One core takes a second for a small model and a short conversation.
+_MOST_EXAMPLES = {"cpu": 1024}  # In a whole run. One core takes a second for a small model and a short conversation.
 _MOST_ON_ACCELERATORS = 2**20
 _LEAST_STEPS = 16
 # For the least number of steps. The best rate falls with the root of their number, and hardly depends on the noise.

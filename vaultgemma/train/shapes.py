@@ -55,11 +55,16 @@ def choose(
     ladder = next(ladder for least, ladder in _LADDERS.items() if operations >= least)
     enough = ENOUGH_TOKENS.get(platform, 0) // (2 if operations >= _LARGE_STEP else 1)
 
+    def held(tokens: int) -> int:
+        """An adapter's gradient is small beside the projections that its backward pass reads."""
+        projections = tokens * model.layers * 2 * (model.width + model.mlp_width) if model.lora_rank else 0
+        return values_per_row(tokens) + projections
+
     shapes = []
     for sequences, length in _sizes(ladder, full):
         tokens = sequences * length
         by_tokens = min(full.rows * full_tokens, enough) // tokens
-        by_memory = full.rows * values_per_row(full_tokens) // values_per_row(tokens)
+        by_memory = full.rows * held(full_tokens) // held(tokens)
         rows = min(by_tokens, by_memory, -(-units // _LEAST_MICROBATCHES))
         shapes.append(Shape(max(rows, 1), sequences, length))
     return [*shapes, full]
