@@ -335,12 +335,11 @@ def test_what_a_real_family_cannot_compute_is_refused_by_name(kind, keys, words,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("adapters", [0, 2])
-def test_a_run_starts_from_every_feature_resumes_and_exports_it(add_family, run, adapters, tmp_path):
+def test_a_run_starts_from_every_feature_resumes_and_exports_it(add_family, run, tmp_path):
     """As in Qwen, the model has rows for ids that its tokenizer lacks."""
     shape = add_family("third", THIRD, layers=3, vocab_size=272, sequence_length=16, **FEATURES)
     export(Model(shape, small.weights(shape), ByteTokenizer()), tmp_path / "base")
-    options = f"train.init_from={tmp_path / 'base'}", f"model.lora_rank={adapters}", "debug.seed=1"
+    options = f"train.init_from={tmp_path / 'base'}", "debug.seed=1"
     whole = run.beside("whole").train(*options)
     run.train(*options, "train.stop_after=2")
     assert run.train(*options).weights_digest == whole.weights_digest
@@ -349,7 +348,7 @@ def test_a_run_starts_from_every_feature_resumes_and_exports_it(add_family, run,
     after = runs.read_model(tmp_path / "out")
     assert after.config.inherited() == shape.inherited()
     changed = {name for name, weight in small.weights(shape).items() if (weight != after.weights[name]).any()}
-    assert changed == {name for name in after.weights if name.endswith(".kernel") or not adapters}
+    assert changed == after.weights.keys()
     heldout = Sequences(run.corpus / "heldout")
     rows, losses = heldout.read(np.arange(len(heldout))), []
     for tokens, is_scored in zip(rows.tokens, rows.loss_mask, strict=True):

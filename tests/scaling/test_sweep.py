@@ -92,6 +92,7 @@ def test_a_sweep_of_format_1_goes_on_with_its_whole_grid_and_no_more(corpus, tmp
     stop.set()
     swept(corpus, tmp_path, rates, stop=stop)
     shared = files.read_sealed(tmp_path / "sweep.json", 2)["recipe"]
+    assert "logit_cap" not in shared["model"]  # Or its digest would not be the one that earlier results carry.
     (tmp_path / "sweep.json").write_text(json.dumps(files.seal({"version": 1, "recipe": shared})))
     done = {"version": 1, "recipe": files.digest(shared), "losses": {"2": 9.0, "3": 8.0, "5": None}}
     files.write_sealed(tmp_path / "results" / "1x16-ratio0.1-rate0.001-steps5.json", done)

@@ -14,7 +14,7 @@ from vaultgemma.data import public, speeches
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import DivergedError, InputError
 from vaultgemma.model import decoder
-from vaultgemma.model.settings import with_unset
+from vaultgemma.model.settings import with_unset, without_unset
 from vaultgemma.runtime import signals
 from vaultgemma.scaling import fitting, rates, recipes, trials
 from vaultgemma.scaling.law import Law, Origin
@@ -171,7 +171,9 @@ def _open(config: SweepConfig, out: Path) -> tuple[SweepConfig, Sequences, dict[
         "train": {name: getattr(config.train, name) for name in ("seed", "loss_on", "loss", "heldout_sequences")},
     }
     with contextlib.suppress(FileExistsError):
-        files.write_sealed(out / "sweep.json", {"version": _VERSION, "recipe": sections})
+        # Results carry its digest, and may be gathered from a folder that an earlier release began.
+        stored = sections | {"model": without_unset(sections["model"])}
+        files.write_sealed(out / "sweep.json", {"version": _VERSION, "recipe": stored})
     record = trials.read_sealed(out / "sweep.json", _VERSION)
     recipe = record["recipe"]
     if any(recipe["data"][part] != sections["data"][part] for part in ("train", "heldout", "unit")):
