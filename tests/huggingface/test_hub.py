@@ -107,11 +107,11 @@ def publish(hub, folder="base"):
 
 def test_a_name_stands_for_the_latest_commit_unless_it_has_its_own(hub):
     publish(hub)
-    assert source.current_commit("owner/base") == COMMIT
+    assert runs.read_model("owner/base").commit == COMMIT
     publish(hub, LATER)
-    assert source.current_commit("owner/base") == LATER and source.current_commit("owner/base@v1") == COMMIT
+    assert runs.read_model("owner/base").commit == LATER and runs.read_model("owner/base@v1").commit == COMMIT
     assert runs.read_model(source.at_commit("owner/base@main", COMMIT)).commit == COMMIT
-    assert source.current_commit(str(hub.folder / "base")) is runs.read_model(hub.folder / "base").commit is None
+    assert runs.read_model(hub.folder / "base").commit is None
 
 
 def test_a_resume_reads_the_commit_that_its_run_began_from(hub, run, caplog):

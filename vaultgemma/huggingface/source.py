@@ -24,8 +24,7 @@ _FILE_SUFFIXES = (".json", ".model", ".safetensors", ".bin", ".gguf", ".pt", ".y
 class Source:
     """A local folder."""
 
-    repository: str | None = None  # OWNER/MODEL, if it is on the hub.
-    commit: str | None = None  # There, once a file has been found. All the others then come from that commit.
+    commit: str | None = None  # On the hub, once a file has been found. All the others then come from it.
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -115,7 +114,6 @@ class _Repository(Source):
     def __init__(self, name: str) -> None:
         self.name = self.public_name = name
         self._id, _, self._revision = name.partition("@")
-        self.repository = self._id
         self.commit = self._revision if _COMMIT.fullmatch(self._revision) else None
         self._is_out_of_reach = False
 
@@ -180,16 +178,6 @@ def is_on_hub(name: str) -> bool:
 def at_commit(name: str, commit: str | None) -> str:
     """The name that finds a repository as it was at a commit. With none, as for a folder, the name itself."""
     return f"{name.partition('@')[0]}@{commit}" if commit else name
-
-
-def current_commit(name: str) -> str | None:
-    """The commit that a name on the hub stands for now. None for a folder, and for what holds no model."""
-    found = locate(name) if is_on_hub(name) else None
-    if found is None:
-        return None
-    if found.find(CONFIG) is None:
-        found.find(ADAPTER_CONFIG)
-    return found.commit
 
 
 def locate(name: str | Path) -> Source | None:
