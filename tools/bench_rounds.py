@@ -1,6 +1,6 @@
 """What a round costs beside its training step, early and late in a federation of one-step rounds.
 
-usage: tools/run python tools/bench_rounds.py [--config federated_demo] [--rounds 300] [KEY=VALUE]...
+usage: tools/run python tools/bench_rounds.py [--config federated_demo] [--rounds 200] [KEY=VALUE]...
 
 Overhead is all of a round outside the silos' compiled steps: sampling, charges, messages, the server's step, its save
 and its held-out loss, and the checkpoints and plots that fall due. Wall time is the figure for an idle machine.
@@ -24,7 +24,7 @@ from vaultgemma.federated.settings import LocalConfig
 from vaultgemma.train import memory
 
 WARM_UP = 3  # Rounds, in which the programs are compiled.
-PARTS = 3
+PARTS = 2
 
 
 class Mark(NamedTuple):
@@ -77,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--config", default="federated_demo")
-    parser.add_argument("--rounds", type=int, default=300, help="that are timed")
+    parser.add_argument("--rounds", type=int, default=200, help="that are timed")
     options = parser.parse_args()
     logging.basicConfig()
     bounds = [WARM_UP + options.rounds * part // PARTS for part in range(PARTS + 1)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import re
@@ -26,6 +27,7 @@ _Loaded = TypeVar("_Loaded")
 _ALWAYS_CHECKED = 4  # The newest checkpoints.
 _ACCOUNTS_VERSION = 1
 _STALE = "The account is out of reach from here, so this is the total when the run last wrote its report."
+_report_of_plans = functools.lru_cache(maxsize=256)(report.of_lineage)  # A silo's is the same in every round.
 Records = dict[Path, dict[str, Any]]  # Of checkpoints, newest first.
 
 
@@ -98,9 +100,11 @@ class RunFolder:
 
     def prepare_report(self, ledger: ledgers.Ledger, draws: int, *, as_planned: bool) -> None:
         """The accountant remembers its answers, so this spares the seconds after a charge, when a kill loses steps."""
+        if as_planned:
+            _report_of_plans(silos.as_planned(ledger))
+            return
         lineage, charged = ledger.lineage(), dataclasses.replace(ledger.own(), draws=draws)
-        lineage = dataclasses.replace(lineage, runs=(*lineage.runs[:-1], charged))
-        report.of_lineage(silos.as_planned(ledger) if as_planned else lineage)
+        report.of_lineage(dataclasses.replace(lineage, runs=(*lineage.runs[:-1], charged)))
 
     def write_report(self, ledger: ledgers.Ledger, *, as_planned: bool = False) -> report.Report:
         """Raises, and leaves the newer report, if another job has charged since `ledger` was read.
@@ -110,7 +114,7 @@ class RunFolder:
         # Between its first and last steps, a run that has copied its data must not depend on that data's storage.
         if not self._totals or ledger.draws_spent in (0, ledger.plan.mechanism.steps):
             self._totals = self.data_totals()
-        found = report.of_lineage(silos.as_planned(ledger) if as_planned else ledger.lineage())
+        found = _report_of_plans(silos.as_planned(ledger)) if as_planned else report.of_lineage(ledger.lineage())
         content = dataclasses.replace(found, accounts=self._totals, steps_charged=ledger.draws_spent)
         files.write(
             self.report, (json.dumps(content.as_dict(), indent=2, ensure_ascii=False) + "\n").encode(), replace=True

@@ -1,6 +1,6 @@
 """Training across silos that cannot pool their text. Each silo is a run of its own, with its own guarantee.
 
 Read server.py first, then silo.py. In each round (rounds.py) the server sends its weights, the silos train from them
-(trainer.py), and the server averages their updates (fednova.py). local.py runs all of it in one process, and
-transport/ carries it between machines.
+(trainer.py), and the server averages their updates (fednova.py) and steps (server_optimizer.py). local.py runs all of
+it in one process, and transport/ carries it between machines.
 """

@@ -6,6 +6,7 @@ There is a save for every round, so it is two plain files. A checkpoint takes lo
 import dataclasses
 import hashlib
 import io
+import json
 import logging
 import secrets
 import tempfile
@@ -88,7 +89,8 @@ class ServerState:
         try:
             fresh.mkdir()
             record["arrays"] = _write_arrays(fresh / _ARRAYS, {"weights": self.weights} | self.optimizer.arrays())
-            files.write_sealed(fresh / federation.ROUND_FILE, record)
+            # Not indented, which takes Python ten times as long.
+            files.write(fresh / federation.ROUND_FILE, json.dumps(files.seal(record)).encode(), replace=False)
             fresh.rename(folder)
             files.sync(self.folder)
         except OSError as error:

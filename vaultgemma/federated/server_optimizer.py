@@ -46,6 +46,7 @@ class Optimizing:
         self._step = jax.jit(step, donate_argnames="state")
         self._averaged = jax.jit(averaged, static_argnums=0)
         self._state = jax.jit(transformation.init)(model.shared.named(model.weights))
+        self._names = list(by_name({"optimizer": self._state}))
 
     def step(self, done: int, gradient: np.ndarray, noise_variance: float) -> None:
         """Update the model in place, after `done` earlier rounds."""
@@ -60,7 +61,7 @@ class Optimizing:
             model.average[:] = self._averaged(self._settings, model.average, model.weights, np.int32(done))
 
     def arrays(self) -> dict[str, np.ndarray]:
-        arrays = jax.device_get(by_name({"optimizer": self._state}))
+        arrays = dict(zip(self._names, map(np.asarray, jax.tree.leaves(self._state)), strict=True))
         return arrays if self._model.average is None else arrays | {"average": self._model.average}
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:

@@ -163,8 +163,6 @@ class Trainer:
         if start is not None:
             self._restart_from(start, step)
         self._paid = self._advance(self._paid, steps, save=self._needs_checkpoint_after(steps))
-        if not self._is_saved:
-            self._run.progress.report = dataclasses.replace(self._paid.report, epsilon=None)
         self._run.saver.wait()
         state = self._paid.state
         arrays = self._paid.gradient or (optimizer.last_gradient(state.optimizer) if gradient else state.weights)

@@ -3,6 +3,7 @@
 Every host makes the same calls. Guarantee: the leader alone charges, and no host writes until that charge is durable.
 """
 
+import dataclasses
 import time
 from typing import Any, NamedTuple
 
@@ -69,8 +70,9 @@ def release(run: Run, state: State, draws: int, unpaid: Unpaid, first_loss: floa
     """Pay for every draw before number `draws`. With `save`, keep the state that they led to, unless it diverged."""
     if not save:  # A checkpoint, and the ε of just these draws, each take longer than a small model's step.
         hosts.on_leader(run.between.wait)
-        report = Report.from_dict(hosts.on_leader(lambda: _charge(run, draws, as_planned=True).as_dict()))
-        return Paid(state, report, None, first_loss)
+        charged = hosts.on_leader(lambda: _charge(run, draws, as_planned=True).steps_charged)
+        run.progress.report = dataclasses.replace(run.progress.report, steps_charged=charged, epsilon=None)
+        return Paid(state, run.progress.report, None, first_loss)
     # What takes time comes first, and stays in memory: a crash between the charge and the save loses paid steps.
     step, began = int(state.step), time.perf_counter()
     heldout_loss = results.evaluate(run, state)

@@ -97,7 +97,7 @@ class Task:
         if self.secure and self.compression != "none":
             raise ValueError("a masked update cannot be compressed")
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
         return files.digest(dataclasses.asdict(self))
 
