@@ -138,15 +138,15 @@ def _recipe(profile: Profile, stretch: Stretch) -> tuple[Sequence[float], float,
     """The arguments of `coefficients`: each step's learning rate, the momentum and the proximal term."""
     optimizer = profile.optimizer
     momentum = optimizer.momentum if optimizer.name == "sgd" else 0.0
-    return _rates(optimizer, stretch, profile.spending.mechanism.steps), momentum, optimizer.proximal
+    return _rates(optimizer, stretch, profile.spending.mechanism.steps).tolist(), momentum, optimizer.proximal
 
 
 @functools.lru_cache(maxsize=64)  # A round asks several times, and JAX takes a millisecond.
-def _rates(optimizer: OptimizerConfig, stretch: Stretch, budget: int) -> Sequence[float]:
+def _rates(optimizer: OptimizerConfig, stretch: Stretch, budget: int) -> np.ndarray:
     offsets: Any = np.arange(stretch.steps)
     rates = learning_rate(optimizer, stretch.first_step + offsets, stretch.first_draw + offsets, budget)
     # In float32 the end of a long decay can be zero, and a_k is a divisor.
-    return tuple(np.maximum(rates, 1e-7 * optimizer.learning_rate).tolist())
+    return np.maximum(rates, 1e-7 * optimizer.learning_rate)
 
 
 def _by_step(profile: Profile, stretch: Stretch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
