@@ -62,7 +62,12 @@ def test_elsewhere_the_base_is_sought_by_name_and_must_be_the_same(base, folder,
     shutil.rmtree(own_cache)
     with pytest.raises(InputError, match=r"its base \(base\) was not found. Set base_model_name_or_path"):
         runs.read_model(folder)
-    beside = base.rename(tmp_path / "base")
+    for name in ("a\0b", "\ud800", "x" * 5000):
+        edit_json(folder / SETTINGS, {"base_model_name_or_path": name})
+        with pytest.raises(InputError, match="was not found"):
+            runs.read_model(folder)
+    beside = base.rename(tmp_path / "my\u00a0base")
+    edit_json(folder / SETTINGS, {"base_model_name_or_path": beside.name})
     assert runs.read_model(folder).lineage.runs == (RUN,)
     edit_json(beside / "config.json", {"rope_theta": 7.0})
     with pytest.raises(InputError, match=r"not the base .* rope_theta is 7.0, and was 500.0"):

@@ -244,8 +244,7 @@ def _check_settings(settings: dict[str, Any]) -> None:
     require("r", type(rank) is int and 0 < rank < 2**31, "; set it to a whole number of at least 1.")
     require("lora_alpha", type(alpha) in (int, float) and 0 < alpha < 2**31, "; set it to a positive number.")
     for key in (BASE_KEY, "revision"):
-        is_text = isinstance(settings.get(key), str | None) and (settings.get(key) or "").isprintable()
-        require(key, is_text, "; set it to a name.")
+        require(key, isinstance(settings.get(key), str | None), "; set it to a name.")
     fix = "; set it to a list of names, or to a regular expression."
     require("target_modules", _are_names(settings.get("target_modules")), fix)
     require("exclude_modules", _are_names(settings.get("exclude_modules") or []), fix)
