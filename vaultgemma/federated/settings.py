@@ -211,6 +211,7 @@ class OwnConfig:
     name: str
     rounds: int | None = None  # That the budget is to last for.
     local_steps: int | Literal["auto"] = 1  # Unless it is set, the silo's optimizer defaults to plain SGD.
+    epochs: float | None = None  # Passes over its text. They set privacy.batch_size, or the steps that are "auto".
     round_seconds: float | None = None  # Replies leave at multiples of this. "auto" steps fit into one.
     size: int | None = None  # Declared, for its weight in the average. By default the number of units.
     personal: str | None = None  # Patterns of weights' names, with commas between. Those weights never leave.
@@ -219,16 +220,26 @@ class OwnConfig:
         check_name(self.name)
         check_range("silo.rounds", self.rounds, at_least=1)
         check_range("silo.round_seconds", self.round_seconds, above=0, at_most=LONGEST_SECONDS)
+        check_range("silo.epochs", self.epochs, above=0, at_most=10**8)
         check_range("silo.size", self.size, at_least=1, at_most=2**50)
         if self.local_steps != "auto":
             check_range("silo.local_steps", self.local_steps, at_least=1, at_most=MOST_LOCAL_STEPS)
-        elif self.round_seconds is None:
-            raise InputError("silo.local_steps is auto. Set silo.round_seconds to the time that its steps may take.")
+        elif self.epochs is not None and self.rounds is None:
+            raise InputError("silo.local_steps is auto, and spreads silo.epochs over the rounds. Set silo.rounds.")
+        elif self.epochs is None and self.round_seconds is None:
+            raise InputError(
+                "silo.local_steps is auto. Set silo.round_seconds to the time that its steps may take, or silo.epochs."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
 class SiloPrivacyConfig(PrivacyConfig):
     steps: int | None = None  # type: ignore[assignment]  # By default silo.rounds times its local steps.
+    batch_size: int | None = None  # type: ignore[assignment]  # By default what silo.epochs comes to.
+
+    @property
+    def largest_batch_size(self) -> int:
+        return max((self.batch_size or 1, *self.early_batch_sizes))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -242,6 +253,14 @@ class SiloConfig(RunConfig):
     def __post_init__(self) -> None:
         if self.privacy.steps is None and self.silo.rounds is None:
             raise InputError("The silo's budget has no length. Set silo.rounds, or privacy.steps.")
+        gives_batch = self.silo.epochs is not None and self.silo.local_steps != "auto"
+        if self.privacy.batch_size is None and not gives_batch:
+            raise InputError("privacy.batch_size is not set. Set it, or silo.epochs with a number of silo.local_steps.")
+        if self.privacy.batch_size is not None and gives_batch:
+            raise InputError(
+                "silo.epochs has nothing left to set. Set privacy.batch_size=null to have it choose the batch, "
+                "silo.local_steps=auto to have it choose the steps, or silo.epochs=null."
+            )
         if self.train.stop_after is not None:
             raise InputError("train.stop_after would cut a round short. Unset it, and use federation.stop_after.")
         if self.tracking.tries_milestones:

@@ -24,6 +24,7 @@ from jax.sharding import NamedSharding
 from vaultgemma import hosts
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import example
+from vaultgemma.federated import recipe
 from vaultgemma.federated.settings import MOST_LOCAL_STEPS, SiloConfig
 from vaultgemma.federated.shared_model import SharedWeights
 from vaultgemma.model import decoder
@@ -208,6 +209,10 @@ def planned(config: SiloConfig, devices: Sequence[Any] | None) -> tuple[RunConfi
     Guarantee: silos with different names get different debug seeds.
     """
     own, seed = config.silo, config.debug.seed
+    if own.epochs is not None:
+        data, _ = hosts.together(lambda: texts.open_data(config.data))
+        config = recipe.for_epochs(config, data.units)
+        own = config.silo
     steps = _steps_that_fit(config, devices) if own.local_steps == "auto" else own.local_steps
     budget = config.privacy.steps
     if budget is None:
