@@ -33,6 +33,7 @@ CodeName = NewType("CodeName", str)
 _Config = TypeVar("_Config")
 _PACKAGE = Path(__file__).parent
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_RETIRED = "retired"  # A folder among the shipped configs.
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("null", "Null", "NULL", "~")
 _EMPTY = "{}"
@@ -59,7 +60,11 @@ def load(cls: type[_Config], path: str | Path, overrides: Overrides = ()) -> _Co
     `overrides` change what the file says. They are a dict of plain Python values, with dotted keys or nested dicts,
     or `key=value` strings as on the command line. None, or `key=null`, unsets a key.
     """
-    settings = _read(_find(Path(path), Path()), ()) | _read_overrides(overrides)
+    found, given = _find(Path(path), Path()), _read_overrides(overrides)
+    settings = _read(found, ()) | given
+    began_earlier = getattr(cls, "_began_earlier", None)  # Whether run.dir holds a run that needs a retired config.
+    if began_earlier and began_earlier(_values(cls, settings)):
+        settings = _read(found, (), retired=True) | given
     config = _assemble(cls, _values(cls, settings))
     if check := getattr(config, "_check_layers", None):  # For conflicts between what is asked and what is inherited.
         check({key: setting.depth for key, setting in settings.items()})
@@ -113,8 +118,13 @@ def _find(path: Path, relative_to: Path) -> Path:
     )
 
 
-def _read(path: Path, importers: tuple[Path, ...]) -> dict[str, _Setting]:
-    """A file's settings on top of its base's. `importers` are the files whose `base:` led here."""
+def _read(path: Path, importers: tuple[Path, ...], *, retired: bool = False) -> dict[str, _Setting]:
+    """A file's settings on top of its base's. `importers` are the files whose `base:` led here.
+
+    With `retired`, a shipped config that has been retuned is read as it was before.
+    """
+    if retired and path.stem in shipped() and (earlier := path.parent / _RETIRED / path.name).is_file():
+        path = earlier
     if path.resolve() in importers:
         raise InputError(f"{path} is its own base. Remove one `base:` line from the cycle.")
     try:
@@ -135,7 +145,7 @@ def _read(path: Path, importers: tuple[Path, ...]) -> dict[str, _Setting]:
         return settings
     if base.items is not None:
         raise InputError(f"{base.origin}: base is a list. Give it a single value.")
-    return _read(_find(Path(base.text), path.parent), (*importers, path.resolve())) | settings
+    return _read(_find(Path(base.text), path.parent), (*importers, path.resolve()), retired=retired) | settings
 
 
 def _flatten(

@@ -102,11 +102,12 @@ def test_bad_input_is_refused_before_any_silo_has_a_ledger(tiny, override, words
 @pytest.mark.slow
 def test_the_demo_runs_from_the_command_line(tmp_path):
     smaller = [f"model.{size}" for size in ("layers=1", "width=16", "mlp_width=32", "vocab_size=400")]
-    smaller += ["privacy.steps=12", "privacy.noise_multiplier=1", "privacy.max_batch_size=48", "optimizer.name=adamw"]
+    smaller += ["privacy.steps=12", "privacy.noise_multiplier=1", "privacy.max_batch_size=48", "privacy.bands=2"]
     smaller += [f"silos.{name}.data.train=speeches:{year}-{year}" for name, year in (("early", 1850), ("middle", 1901))]
     smaller += ["silos.late.data.train=speeches:1995-1996", "privacy.batch_size=16", "privacy.epsilon=null"]
+    smaller += ["federation.warmup_rounds=0"]
     result = cli_json("federate", "configs/federated_demo.yaml", f"run.dir={tmp_path}", "federation.rounds=2", *smaller)
-    assert {name: silo["steps"] for name, silo in result["silos"].items()} == {"early": 12, "late": 4, "middle": 8}
+    assert {name: silo["steps"] for name, silo in result["silos"].items()} == {"early": 6, "late": 2, "middle": 4}
     assert result["rounds"] == 2 and result["private"]
     first, second = (json.loads(line)["heldout_loss"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines())
     assert result["heldout_loss"] == second < first

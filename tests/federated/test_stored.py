@@ -92,3 +92,18 @@ def test_a_stored_federation_scores_no_other_text_that_is_not_declared_public(th
     prepare_text("Text that it never scored.", Path("other"), sequence_length=Sequences("heldout").sequence_length)
     with pytest.raises(InputError, match="not declared public"):
         federate("data.heldout=other")
+
+
+@pytest.mark.parametrize("path", ["federated_demo", "own.yaml"])
+def test_a_federation_that_began_with_the_retired_demo_keeps_its_settings(then, path):
+    def loaded(folder):
+        settings = config.load(LocalConfig, path, [f"run.dir={folder}", "federation.stop_after=2"])
+        return settings.federation.optimizer, settings.federation.stop_after, settings.silos["early"].optimizer.name
+
+    Path("own.yaml").write_text("base: federated_demo")
+    assert loaded("new") == ("adamw", 2, "sgd")
+    assert loaded("run") == (None, 2, "muon")
+    shutil.rmtree("run/server")  # As if it had been stopped while its silos were starting.
+    for stored in Path("run/silos").glob("*/config.yaml"):
+        stored.write_text("optimizer: {name: muon}")
+    assert loaded("run") == (None, 2, "muon")

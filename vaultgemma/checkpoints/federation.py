@@ -4,6 +4,8 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from vaultgemma.checkpoints import checkpoint
 from vaultgemma.privacy.federation import joined, parts
 from vaultgemma.privacy.ledger import Ledger
@@ -34,6 +36,16 @@ def last_round(server: Path) -> dict[str, Any] | None:
         with contextlib.suppress(files.DamagedError):
             return read_round(server / name)
     return None
+
+
+def began_without_optimizer(folder: Path) -> bool:
+    """Whether the folder holds a federation whose server has none. Its silos start first, and so may have to tell."""
+    if (folder / SERVER).is_dir() and (record := last_round(folder / SERVER)):
+        return not record["identity"].get("federation.optimizer")
+    for path in (folder / SILOS).glob("*/config.yaml"):
+        with contextlib.suppress(yaml.YAMLError, KeyError, TypeError):  # A resume writes the file again.
+            return yaml.safe_load(path.read_bytes())["optimizer"]["name"] != "sgd"
+    return False
 
 
 def spent(folder: Path, stored: Lineage | None) -> tuple[Lineage, dict[str, Any]]:

@@ -9,6 +9,7 @@ from vaultgemma.errors import InputError, check_range
 from vaultgemma.model.settings import ModelSettings
 from vaultgemma.privacy.options.terms import SharedNoise
 from vaultgemma.privacy.settings import PrivacyConfig
+from vaultgemma.storage import files
 from vaultgemma.train.optimizer import OptimizerConfig
 from vaultgemma.train.settings import OutputConfig, RunConfig
 
@@ -399,6 +400,15 @@ class LocalConfig(_Federation):
         is_asked = depths.get("optimizer.learning_rate") == 0 and "federation.optimizer" in depths
         if self.federation.optimizer and is_one_step and is_asked:
             _log.warning("With one local step optimizer.learning_rate cancels out. Set federation.learning_rate.")
+
+    @staticmethod
+    def _began_earlier(values: dict[str, Any]) -> bool:
+        """A federation cannot gain an optimizer. If it has begun without, then so did any shipped config behind it."""
+        if not (values.get("federation.optimizer") and values.get("run.dir")):
+            return False
+        from vaultgemma.checkpoints import federation  # Late: no other config needs Orbax.
+
+        return federation.began_without_optimizer(files.local_path(values["run.dir"]))
 
     @staticmethod
     def _implied(values: dict[str, Any]) -> dict[str, Any]:
