@@ -163,8 +163,8 @@ class Format:
         found = re.split(f"{opening}([0-9]{{1,9}}){opening}(.*?){closing}", render(marked), flags=re.DOTALL)
         parts = [part.replace(splitter, "") for part in found]
         pieces, spans, length = [parts[0]], [], len(parts[0])
-        for number, core, between in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
-            spans.append(_Span(int(number), length, length + len(core)))
+        for digits, core, between in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
+            spans.append(_Span(int(digits), length, length + len(core)))
             pieces += [core, between]
             length += len(core) + len(between)
         if "".join(pieces) != text or any(span.message >= len(messages) for span in spans):

@@ -194,7 +194,7 @@ class _Namespace(jinja2.utils.Namespace):
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["+", "*", "**", "%"])
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
         name = getattr(function, "__name__", "")
         owner = getattr(getattr(function, "__wrapped__", function), "__self__", None)
         listed = _listed(arguments) if name == "join" else list(arguments)
@@ -233,7 +233,7 @@ class _Metering(NodeTransformer):
         return node
 
 
-def _through(name: str, node: nodes.Expr) -> nodes.Filter:
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, f" {name}", [], [], None, None, lineno=node.lineno)  # No template can spell that name.
 
 

@@ -45,7 +45,8 @@ class JsonTokenizer:
         id_of = self.added_ids
         eos = next((id_of[name] for name in _EOS if name in id_of), None)
         bos = next((id_of[name] for name in _BOS if name in id_of), None)
-        markers = {index: added[index].content for index in (eos, bos, self.profile.eos_id) if index in added}
+        named = [index for index in (eos, bos, self.profile.eos_id) if index is not None]
+        markers = {index: added[index].content for index in named if index in added}
         inner.add_special_tokens([name for index, name in markers.items() if not added[index].special])
         inner.encode_special_tokens = True  # So that a literal "<eos>" stays text.
         size = max(inner.get_vocab().values(), default=-1) + 1

@@ -43,4 +43,5 @@ def saved_in(folder: Path) -> Profile:
     except files.DamagedError as error:
         raise InputError(f"{error}. Copy it from a folder that was prepared with the same --tokenizer.") from None
     del record["version"]
-    return Profile(**record | {"stop_ids": tuple(record["stop_ids"])})
+    record["stop_ids"] = tuple(record["stop_ids"])
+    return Profile(**record)

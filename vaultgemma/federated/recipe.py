@@ -34,7 +34,7 @@ def for_epochs(config: SiloConfig, units: int) -> SiloConfig:
     return dataclasses.replace(config, silo=dataclasses.replace(own, epochs=None), privacy=privacy)
 
 
-def shares(sizes: Mapping[str, int], variances: Mapping[str, float]) -> dict[str, float]:
+def shares(sizes: Mapping[str, float], variances: Mapping[str, float]) -> dict[str, float]:
     """Each silo's weight, given the variance of the noise in one coordinate of its direction. They add up to 1.
 
     Weights by size give the pooled data's gradient, and weights by precision the least noise. These minimise the noise

@@ -31,7 +31,8 @@ def read(source: Source) -> tuple[Tokenizer, list[int]]:
         raise source.lacks(f"tokenizer ({' or '.join(_FILES)})", "Save the model's own there with its save_pretrained.")
     tokenizer = _load(source, name)
     if isinstance(tokenizer, JsonTokenizer):
-        tokenizer, prefix = _original(source, tokenizer) or tokenizer, tokenizer.prefix()
+        prefix = tokenizer.prefix()
+        tokenizer = _original(source, tokenizer) or tokenizer
     else:
         prefix = [tokenizer.bos_id] if (source.record(_SETTINGS) or {}).get("add_bos_token") else []
     return tokenizer.with_profile(profile.read(source, tokenizer)), prefix

@@ -238,7 +238,7 @@ def _data(
     if tokenizer is None:
         raise _other_inputs(out)
     folder = out / INSIDE_A_JOB
-    defaults = {
+    defaults: dict[str, Any] = {
         "sequence_length": Sequences(folder).sequence_length if _is_prepared(folder) else length,
         "unit": "document" if preparing.get("user_field") is None else "user",
     }
@@ -297,7 +297,7 @@ def _in_words(seconds: float) -> str:
     return f"about {seconds / 60:.0f} minutes" if seconds < 2 * 3600 else f"about {seconds / 3600:,.0f} hours"
 
 
-def _exported(job: _Job, result: loop.Result) -> dict[str, str | None]:
+def _exported(job: _Job, result: loop.Result) -> dict[str, Any]:
     """Each folder appears whole or not at all, so one that is there is left as it is."""
     folders: dict[str, str | None] = dict.fromkeys((_MODEL, _ADAPTER))
     if not result.finished:

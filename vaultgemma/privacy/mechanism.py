@@ -133,6 +133,6 @@ class Mechanism:
         curves = None if record.get("curves") is None else Curves(**record["curves"])
         strategy = tuple(record.get("strategy", (1.0,)))
         paddings = tuple(Padding(**padding) for padding in record.get("paddings", ()))
-        shared = None if record.get("shared") is None else SharedNoise(**record["shared"])
-        parts = {"phases": phases, "strategy": strategy, "curves": curves, "paddings": paddings, "shared": shared}
-        return cls(**record | parts)
+        record = record | {"phases": phases, "strategy": strategy, "curves": curves, "paddings": paddings}
+        record["shared"] = None if record.get("shared") is None else SharedNoise(**record["shared"])
+        return cls(**record)

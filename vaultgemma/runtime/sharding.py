@@ -68,7 +68,7 @@ def is_accelerator(mesh: Mesh) -> bool:
     return platform(mesh) != "cpu"
 
 
-def placed(array: np.ndarray, placement: NamedSharding) -> jax.Array:
+def placed(array: np.ndarray, placement: jax.sharding.Sharding) -> jax.Array:
     """An array that every host holds, on the devices. Unlike `device_put`, this sends nothing between the hosts."""
     return jax.make_array_from_callback(array.shape, placement, array.__getitem__)
 
