@@ -58,7 +58,7 @@ class Roster:
     def note_founders(self) -> None:
         """Guarantee: runs count as planned together only if the server knew them all before any had made a step."""
         if self._runs and not any(run.draws for run in self._runs.values()):
-            self.together = (tuple(run.run_id for run in self.runs()),)
+            self.together = (tuple(run.run_id for run in _by_name(self._runs.values())),)  # None that was brought.
 
     def other_runs(self, silo: str) -> messages.OtherRuns:
         """The runs that the silo's own report must count, and that it could not know of."""
@@ -88,6 +88,8 @@ class Roster:
         spending, agreed_steps = profile.spending, self.members[silo].local_steps
         if spending.silo != silo:
             raise ProtocolError("its config gives it another silo.name")
+        if any(run_id == spending.run_id and other != silo for other, run_id in self._runs):
+            raise ProtocolError("its run has the id of another silo's")  # A report would count one of the two.
         if _key(spending) in self.barred:
             raise ProtocolError(_GONE_BACK)
         known = self._runs.get((silo, spending.run_id), spending)

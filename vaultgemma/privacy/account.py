@@ -188,7 +188,9 @@ class Account:
             if known := item.taken_by and self.taken_by(item.taken_by):
                 item = _merged(known, item)
             elif fitting:  # A reason that it was reserved with was about a run that released nothing.
-                item = dataclasses.replace(fitting[0], taken_by=item.taken_by, not_private=item.not_private)
+                item = dataclasses.replace(
+                    fitting[0], taken_by=item.taken_by, not_private=item.not_private, silo=item.silo
+                )
             elif unused := [place for place in free if self._may_replace(place, item)]:
                 item = dataclasses.replace(item, id=unused[0].id)
             if item != self.items.get(item.id):

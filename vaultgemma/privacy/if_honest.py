@@ -32,9 +32,10 @@ def of_runs(runs: Sequence[Spending], delta: float, lineage: Lineage) -> dict[st
             groups.setdefault(terms, []).append(run)
     if not groups:
         return {}
-    summed = {run.run_id: run for group in groups.values() for run in _as_summed(group, lineage.together)}
-    kept = [summed.get(run.run_id, run) for run in runs if run.run_id in summed or run.mechanism.shared not in groups]
-    return _fields(total(kept, delta, lineage.together), [*groups])
+    # Not by their ids, which a server or a peer chooses, and could take from a run that it wants left out.
+    others = [run for run in runs if run.mechanism.shared not in groups]
+    summed = [run for group in groups.values() for run in _as_summed(group, lineage.together)]
+    return _fields(total([*others, *summed], delta, lineage.together), [*groups])
 
 
 def of_items(items: Sequence[account.Item], delta: float) -> dict[str, Any]:
@@ -67,7 +68,8 @@ def _as_summed(runs: Sequence[Spending], together: Sequence[tuple[str, ...]]) ->
     """Guarantee: for runs on the same terms, the result reveals of a person in all of them no less than the sums do."""
     silos = len({run.silo for run in runs})
     in_parts = [dataclasses.replace(run, mechanism=shared_noise.if_honest(run.mechanism, silos)) for run in runs]
-    if silos == 1 or not any({run.run_id for run in runs} <= set(ids) for ids in together):
+    own_ids = {run.run_id for run in runs}
+    if silos == 1 or len(own_ids) < len(runs) or not any(own_ids <= set(ids) for ids in together):
         return in_parts
     from vaultgemma.privacy.options import mixture  # Late: it takes a second, and opening a model needs no ε.
 

@@ -62,8 +62,9 @@ class Lineage:
         first = said.pop() if len(said) == 1 else "overlapping"
         beside = [dataclasses.replace(run, earlier_data=first) for run in runs[:1]]
         beside += [dataclasses.replace(run, earlier_data="overlapping") for run in runs[1:]]
-        sets = tuple(dict.fromkeys((*self.together, *together)))
-        return Lineage(self.foreign, (*self.runs, *beside), together=sets)
+        done = {run.run_id for run in self.runs}  # No later plan was made with these, whatever a server says.
+        sets = (*self.together, *(tuple(each for each in ids if each not in done) for ids in together))
+        return Lineage(self.foreign, (*self.runs, *beside), together=tuple(dict.fromkeys(sets)))
 
     @property
     def public_ids(self) -> frozenset[str]:
