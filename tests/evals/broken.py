@@ -20,7 +20,7 @@ def _noise_times(factor):
     return randomness, "normals", lambda *given: [factor * noise for noise in _normals(*given)]
 
 
-def _clip_each_weight(grads, is_real, clip_norm):
+def _clip_each_weight(grads, is_real, clip_norm, *_):
     leaves, structure = jax.tree.flatten(grads, is_leaf=lambda leaf: isinstance(leaf, bookkeeping.Factors))
     sums, norms = zip(*(_clip_and_sum(leaf, is_real, clip_norm) for leaf in leaves), strict=True)
     return jax.tree.unflatten(structure, sums), norms[0]
@@ -40,7 +40,7 @@ FAULTS = {
     "eighth_of_the_noise": _noise_times(1 / 8),
     "quarter_of_the_noise": _noise_times(1 / 4),
     "half_the_noise": _noise_times(1 / 2),
-    "no_clipping": (gradient, "clip_and_sum", lambda grads, is_real, _: _clip_and_sum(grads, is_real, 1e8)),
+    "no_clipping": (gradient, "clip_and_sum", lambda grads, is_real, *_: _clip_and_sum(grads, is_real, 1e8)),
     "each_weight_clipped": (gradient, "clip_and_sum", _clip_each_weight),
     "no_cross_terms": (bookkeeping, "squared_norm", _without_cross_terms),
     "one_batch": (sampling, "sample", lambda phase, population, secret, _: _sample(phase, population, secret, 0)),

@@ -37,7 +37,10 @@ clip_and_sum = gradient.clip_and_sum
 SUM_FAULTS = {
     "no_clipping": ("vmap", FAULTS["no_clipping"]),
     "no_cross_terms": ("bookkeeping", FAULTS["no_cross_terms"]),
-    "padding_counts": ("vmap", (gradient, "clip_and_sum", lambda grads, real, c: clip_and_sum(grads, real | True, c))),
+    "padding_counts": (
+        "vmap",
+        (gradient, "clip_and_sum", lambda grads, real, *c: clip_and_sum(grads, real | True, *c)),
+    ),
 }
 
 
@@ -78,7 +81,7 @@ def test_the_sum_is_computed_on_the_runs_mesh_and_with_its_adapters(monkeypatch)
 
 
 def test_one_lane_that_clips_a_little_too_loosely_fails_the_sum(monkeypatch):
-    def loose_in_the_first(grads, is_real, clip_norm):
+    def loose_in_the_first(grads, is_real, clip_norm, *_):
         return clip_and_sum(grads, is_real, clip_norm * jnp.where(jax.lax.axis_index("fsdp") == 0, 1.001, 1))
 
     monkeypatch.setattr(gradient, "clip_and_sum", loose_in_the_first)

@@ -97,7 +97,7 @@ def clipped_sums(
 
     def of_microbatch(loss: Loss, weights: Tree, slots: Tree, rows: Batch) -> tuple[Tree, RawStatistics]:
         losses, grads = per_example(loss, weights, slots, rows.examples)
-        total, norms = clip_and_sum(grads, rows.is_real, bound)
+        total, norms = clip_and_sum(grads, rows.is_real, bound, objective.steady)
         clipped, finite = norms > bound, jnp.isfinite(norms)
         if curves:
             counted = rows.is_real & finite
@@ -169,7 +169,7 @@ def per_example(loss: Loss, weights: Tree, slots: Tree, examples: Any) -> tuple[
     return losses, jax.tree.map(bookkeeping.multiplied, grads, is_leaf=bookkeeping.is_factors)
 
 
-def clip_and_sum(grads: Tree, is_real: Bool[Array, " B"], clip_norm: float) -> tuple[Tree, Float32[Array, " B"]]:
+def clip_and_sum(grads: Tree, is_real: Bool[Array, " B"], clip_norm: float, steady: bool = False) -> tuple[Tree, Array]:
     """The float32 sum of B clipped gradients, and their norms before clipping. A leaf is an array or its Factors.
 
     Guarantee: a row adds a vector whose L2 norm over all leaves is at most clip_norm, up to float32 rounding, and that
@@ -181,7 +181,7 @@ def clip_and_sum(grads: Tree, is_real: Bool[Array, " B"], clip_norm: float) -> t
     norms = jnp.sqrt(bookkeeping.guarded(squared, magnitude))
     finite = jnp.isfinite(norms)
     scales = jnp.where(is_real & finite, clip_norm / jnp.maximum(norms, clip_norm), 0)
-    return jax.tree.unflatten(structure, [_scaled_sum(leaf, scales, finite) for leaf in leaves]), norms
+    return jax.tree.unflatten(structure, [_scaled_sum(leaf, scales, finite, steady) for leaf in leaves]), norms
 
 
 def noisy_mean(
@@ -212,6 +212,7 @@ def noisy_mean(
         variance *= gain
         cell_of = shared_noise.cell if mechanism.shared else _cell
         cell = jnp.array([cell_of(phase.noise_multiplier, mechanism.clip_norm or 0) for phase in phases])[phase]
+        total = shared_noise.bounded(total, deviation, but=private_curves.NAME) if mechanism.shared else total
         total = jax.tree.map(lambda leaf, values: _on_grid(leaf + deviation * values, cell), total, noise)
     return Noisy(jax.tree.map(lambda leaf: leaf / batch_size, total), variance, history)
 
@@ -244,11 +245,11 @@ def _squared_norm(grad: Array | Factors | fused.Formed) -> tuple[Array, Array]:
     return jnp.sum(jnp.square(grad.astype(jnp.float32))), jnp.zeros(())
 
 
-def _scaled_sum(grads: Array | Factors | fused.Formed, scales: Array, finite: Array) -> Array:
+def _scaled_sum(grads: Array | Factors | fused.Formed, scales: Array, finite: Array, steady: bool) -> Array:
     if isinstance(grads, fused.Formed):
         grads = grads.gradient
     if isinstance(grads, Factors):
-        return bookkeeping.scaled_sum(grads, scales, finite)
+        return bookkeeping.scaled_sum(grads, scales, finite, steady=steady)
     # Multiplying by zero would not remove a NaN, and a matmul would round the scales on a TPU.
     return jax.vmap(lambda row, scale, finite: jnp.where(finite, row * scale, 0))(grads, scales, finite).sum(0)
 

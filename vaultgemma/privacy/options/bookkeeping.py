@@ -160,13 +160,21 @@ def guarded(squared: Float32[Array, " B"], magnitude: Float32[Array, " B"]) -> F
     return jnp.maximum(squared, 0) + 2.0**-13 * jnp.maximum(magnitude - 8 * squared, 0)
 
 
-def scaled_sum(factors: Factors, scales: Float32[Array, " B"], finite: Bool[Array, " B"]) -> Float32[Array, "*L I O"]:
-    """The sum of B gradients, each times its scale. Guarantee: one that is not `finite` adds exactly zero."""
+def scaled_sum(
+    factors: Factors, scales: Float32[Array, " B"], finite: Bool[Array, " B"], *, steady: bool = False
+) -> Float32[Array, "*L I O"]:
+    """The sum of B gradients, each times its scale.
+
+    Guarantee: one that is not `finite` adds exactly zero, and if `steady` no work. A server could choose weights at
+    which one text alone overflows, and time the reply.
+    """
 
     def select(factor: Array) -> Array:
         return jax.vmap(lambda row, finite: jnp.where(finite, row, 0))(factor, finite)
 
     def kept(factor: Array) -> Array:
+        if steady:
+            return select(factor)
         # A loop of one pass or none, so that the larger factor is rewritten only when it has to be.
         return jax.lax.fori_loop(0, jnp.any(~finite).astype(jnp.int32), lambda _, factor: select(factor), factor)
 

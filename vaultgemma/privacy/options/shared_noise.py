@@ -33,6 +33,7 @@ from vaultgemma.errors import InputError
 from vaultgemma.privacy.mechanism import Mechanism
 
 CELLS = 512  # Of the grid, in a silo's deviation.
+_LARGEST_SENT = 4064  # Deviations, before the noise. That never reaches 32.
 _LARGEST_SUM = 2**20  # Deviations. Up to there, float32's own spacing is under a quarter of one.
 
 
@@ -60,6 +61,18 @@ def epsilon(mechanism: Mechanism, draws: int | None = None) -> float:
 def cell(noise_multiplier: float, clip_norm: float) -> np.float32:
     """The spacing to which a step rounds its noisy sum. Guarantee: in deviations, it is the same in every silo."""
     return np.float32(noise_multiplier * clip_norm / CELLS)
+
+
+def bounded(sums: dict[str, Any], deviation: Any, *, but: str) -> dict[str, Any]:
+    """The clipped sums before their noise, each coordinate cut off where float32 would stop holding every cell.
+
+    Past that, a silo's words would lie on a lattice that widens with their size. The last bits of an opened sum would
+    then show on which side of a power of two one silo's own draw fell. The entry `but` is never sent.
+
+    Guarantee: `in_cells` is exact for the result with its noise. No two sums get further apart, so it costs no ε.
+    """
+    most = _LARGEST_SENT * deviation
+    return {name: total if name == but else total.clip(-most, most) for name, total in sums.items()}
 
 
 def check_precision(mechanism: Mechanism) -> None:
