@@ -78,6 +78,8 @@ def test_unlike_silos_count_with_their_worst_phases():
     coins = coin(0.3, 1 / 0.9), coin(0.1, 1 / 0.5), coin(0.03, 1 / 0.61)
     for cohort in (*itertools.combinations(coins, 2), coins):
         assert np.all(ours >= integrated(cohort, len(cohort)))
+    out_of_step = deltas_of_one_sum(with_plans(sharing_silos(2, honest=2), plans[1], plans[1]))
+    assert out_of_step == pytest.approx(integrated([coins[1]] * 2, 2), rel=0.01)
 
 
 def test_a_unit_that_displaces_another_in_a_full_batch_is_paid_for():
