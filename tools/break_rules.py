@@ -921,7 +921,7 @@ FAULTS = [
           "run.saver.try_saving(run.ledger, state)", "pass",
           "train/test_defaults.py proves_that"),
     Fault("7 a federation's report is its stored model's", "checkpoints/federation.py",
-          "furthest(heard.runs, written, (ledger.own() for ledger in opened))", "written or heard.runs",
+          ", written, (ledger.own() for ledger in opened))", ") if not written else written",
           "federated/test_totals.py after_a_kill"),
     Fault("10 every draw samples the first group", "privacy/options/bands.py",
           " + draw % mechanism.bands", "",
