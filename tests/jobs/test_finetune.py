@@ -104,6 +104,18 @@ def test_a_folder_that_is_not_its_own_is_left_alone(base, tmp_path):
         job.finetune(base, inputs, tmp_path / "out", epsilon=4)
 
 
+def test_a_model_without_a_template_and_flags_for_prepared_data_are_refused(base, tmp_path):
+    inputs, plain = (
+        chats(tmp_path / "chats.jsonl"),
+        chatting.publish(tmp_path / "plain", config=_SMALL, chat_template=None),
+    )
+    with pytest.raises(InputError, match="has no chat template"):
+        job.finetune(plain, inputs, tmp_path / "out", epsilon=4)
+    prepare(inputs, tmp_path / "data", tokenizer=base, chat=True, unit="document", sequence_length=64, workers=1)
+    with pytest.raises(InputError, match="prepared already"):
+        job.finetune(base, tmp_path / "data", tmp_path / "out", epsilon=4, user_field="who")
+
+
 def test_jobs_beside_each_other_share_the_account_of_their_text(base, tmp_path):
     inputs, flags = chats(tmp_path / "chats.jsonl"), {"workers": 1, "sequence_length": 64}
     prepare(inputs, tmp_path / "first/private_data", tokenizer=base, chat=True, unit="document", budget=1, **flags)
@@ -128,6 +140,7 @@ def test_a_job_is_planned_stopped_resumed_and_exported(base, tmp_path, monkeypat
     for arguments, message in [
         ([*given[:-1], 8], "began with .*epsilon.*4"),
         ([*given, "optimizer.learning_rate=0.5"], r"began with optimizer\.learning_rate="),
+        ([*given, "optimizer.learning_rate=0.5", "train.resume_from=3"], "resume_from|step 3"),
         ([*given, "--seq-len", 48], "not prepared with the same"),
         (["finetune", other, *given[2:]], "began from"),
         ([*given[:2], chats(tmp_path / "more.jsonl", 41), *given[3:]], "from other records"),

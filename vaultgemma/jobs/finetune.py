@@ -104,7 +104,9 @@ def finetune(
             of privacy is one conversation.
     """
     with _opened(str(model), inputs, out, overrides, epsilon, preparing) as job:
-        if RunFolder(job.out / _RUN).is_new() or job.config.train.resume_from is not None:
+        if goes_back := job.config.train.resume_from is not None:
+            dry_runs.dry_run(job.config)  # Another optimizer is stored only if the run will take it.
+        if goes_back or RunFolder(job.out / _RUN).is_new():
             files.write(job.out / _CHOICES, yaml.safe_dump(_kept(job.config), sort_keys=False).encode(), replace=True)
         result = loop.train(job.config, stop=stop)
         return Finetuned(**vars(result), **_exported(job, result), **job.summary())
@@ -237,6 +239,11 @@ def _data(
         return _prepared_before(inputs, preparing)
     if tokenizer is None:
         raise _other_inputs(out)
+    if not tokenizer.profile.template:
+        raise InputError(
+            "The model has no chat template. Name a chat model, whose name often ends in Instruct, or put a "
+            "chat_template.jinja in its folder. For plain text, use `vaultgemma prepare` and `vaultgemma train`."
+        )
     folder = out / INSIDE_A_JOB
     defaults: dict[str, Any] = {
         "sequence_length": Sequences(folder).sequence_length if _is_prepared(folder) else length,

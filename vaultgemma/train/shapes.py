@@ -27,7 +27,7 @@ _LARGE_STEP = 1e13
 # Each shape is compiled, which takes a CPU seconds. So a ladder of sizes, in tokens, is used only once a lane's step of
 # full rows has so many operations. Each of the two finest gains a tenth over the next.
 _LADDERS = {
-    _LARGE_STEP: (*_DOUBLING, 24, 48, 80, 96, 112, 160, 192, 320, 384, 768),
+    _LARGE_STEP: (*_DOUBLING, 48, 80, 96, 112, 160, 192, 384),
     1e12: (*_DOUBLING, 12, 24, 48, 96, 192),
     1e11: _DOUBLING,
     2e10: _DOUBLING[::2],
