@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import shutil
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -14,6 +15,7 @@ from vaultgemma import config as configs
 from vaultgemma import runs
 from vaultgemma.cli.main import app
 from vaultgemma.data.prepare import prepare
+from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.jobs import finetune as job
 from vaultgemma.jobs import finetune_plan
@@ -116,11 +118,23 @@ def test_a_model_without_a_template_and_flags_for_prepared_data_are_refused(base
         job.finetune(base, tmp_path / "data", tmp_path / "out", epsilon=4, user_field="who")
 
 
+@pytest.mark.parametrize(
+    "others", [[{"id": 1}, {"id": 1}], [{"id": 1, "who": 1}, {"id": 2, "who": 2}], [{"id": 1}, {"id": 2}]]
+)
+def test_a_field_that_may_name_a_person_is_not_passed_over(base, tmp_path, monkeypatch, others):
+    records = (json.dumps(other | {"messages": chat_models.turns("Tea?", "Yes")}) for other in others)
+    (inputs := tmp_path / "chats.jsonl").write_text("\n".join(records))
+    monkeypatch.setattr(job.loop, "train", lambda config, stop: sys.exit(Sequences(config.data.train).unit))
+    is_plain = others == [{"id": 1}, {"id": 2}]
+    with pytest.raises(SystemExit if is_plain else InputError, match="^document$" if is_plain else "other fields"):
+        job.finetune(base, inputs, tmp_path / "out", epsilon=4, workers=1)
+
+
 def test_jobs_beside_each_other_share_the_account_of_their_text(base, tmp_path):
     inputs, flags = chats(tmp_path / "chats.jsonl"), {"workers": 1, "sequence_length": 64}
     prepare(inputs, tmp_path / "first/private_data", tokenizer=base, chat=True, unit="document", budget=1, **flags)
     with pytest.raises(InputError, match="cap"):
-        job.dry_run(base, inputs, tmp_path / "second", {"privacy.enabled": False}, **flags)
+        job.dry_run(base, inputs, tmp_path / "second", {"privacy.enabled": False}, unit="document", **flags)
 
 
 @pytest.mark.slow

@@ -30,6 +30,10 @@ def finetune(
         str | None,
         typer.Option(metavar="FIELD", help="The field that holds a user's id. Without it, ε is for a conversation."),
     ] = None,
+    unit: Annotated[
+        str | None,
+        typer.Option(metavar="document|user", help="document, if no person has two records that have other fields."),
+    ] = None,
     seq_len: Annotated[int | None, typer.Option(help="The most tokens of a conversation. By default 1024.")] = None,
     overflow: Annotated[
         str | None, typer.Option(metavar="truncate|drop", help="What becomes of a longer one. By default truncate.")
@@ -65,6 +69,7 @@ def finetune(
     reading = {"encoding": encoding, "skip_broken": skip_broken or None}
     flags: dict[str, Any] = {
         "user_field": user_field,
+        "unit": unit,
         "sequence_length": seq_len,
         "overflow": overflow,
         "declared_units": declared_units,

@@ -21,7 +21,9 @@ from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import prepare as preparation
 from vaultgemma.data.account_terms import INSIDE_A_JOB
 from vaultgemma.data.sequences import Sequences, read_manifest
-from vaultgemma.data.sources.inputs import Inputs, listed
+from vaultgemma.data.sources import reading
+from vaultgemma.data.sources.inputs import Inputs, find, listed
+from vaultgemma.data.sources.record import ReadConfig
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.errors import InputError, check_range, for_caller
 from vaultgemma.huggingface import exporting
@@ -101,7 +103,7 @@ def finetune(
         epsilon: The budget. Only a run with privacy.enabled=false has none.
         stop: As for `train`.
         preparing: Arguments of `prepare`, such as `user_field` and `sequence_length`. Without a `user_field`, the unit
-            of privacy is one conversation.
+            of privacy is one conversation, and records with other fields need `unit="document"`.
     """
     with _opened(str(model), inputs, out, overrides, epsilon, preparing) as job:
         if goes_back := job.config.train.resume_from is not None:
@@ -247,7 +249,7 @@ def _data(
     folder = out / INSIDE_A_JOB
     defaults: dict[str, Any] = {
         "sequence_length": Sequences(folder).sequence_length if _is_prepared(folder) else length,
-        "unit": "document" if preparing.get("user_field") is None else "user",
+        "unit": preparing.get("unit") or _unit(inputs, preparing),
     }
     prepared = preparation.prepare(inputs, folder, tokenizer=tokenizer, chat=True, **defaults | preparing)
     lines = [f"Conversations: {prepared.documents_kept:,} of {prepared.documents_read:,} are kept."]
@@ -257,6 +259,22 @@ def _data(
             lines.append(f"{title}: {', '.join(f'{name} {count:,}' for name, count in counts.items())}.")
     _log.info(" ".join(lines))
     return Sequences(folder)
+
+
+def _unit(inputs: list[Any], preparing: dict[str, Any]) -> str | None:
+    """None leaves it to `prepare`, which refuses records with other fields, since one may say whose they are.
+
+    Guarantee: the only field that is passed over is an `id` that no two records share.
+    """
+    if preparing.get("user_field") is not None:
+        return "user"
+    if not all(isinstance(item, str) and Path(item).expanduser().is_file() for item in inputs):
+        return None  # They may be readable only once.
+    config = dataclasses.replace(ReadConfig.of(preparing.get("reading")), chat=True, user_field="id")
+    with contextlib.suppress(InputError):
+        ids = [record.user for source in find(inputs) for record in reading.records(source, config, only_text=True)]
+        return "document" if len(set(ids)) == len(ids) else None
+    return None
 
 
 def _prepared_before(inputs: list[Any], preparing: dict[str, Any]) -> Sequences:
