@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.federated import wire
-from tests.federated.silos import Asker, Silos, serve, taking_part, vector
+from tests.federated.silos import NO_OTHERS, Asker, Silos, serve, taking_part, vector
 from tests.federated.tiny import NAMES, Tiny
 from vaultgemma import runs
 from vaultgemma.checkpoints.folder import RunFolder
@@ -20,7 +20,10 @@ from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import InputError
 from vaultgemma.federated import journal, recipe, trainer
 from vaultgemma.federated.local import LocalTransport
+from vaultgemma.federated.roster import Roster
+from vaultgemma.federated.settings import FederationConfig, Member
 from vaultgemma.federated.shared_model import SharedWeights
+from vaultgemma.federated.transport import messages
 from vaultgemma.privacy import accounting
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.privacy.secret import Secret
@@ -107,14 +110,26 @@ def test_the_servers_gradient_is_the_mean_of_the_directions_by_size_and_noise(pl
     np.testing.assert_allclose(vector(result), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize(("strategy", "total"), [((1.0,), 1), ((0.8, 0.6), 0.5)])
+def test_with_bands_a_missing_silos_share_goes_to_no_other(shared, strategy, total):
+    hello = shared["c"].handle(wire.pack("greet", other_runs=NO_OTHERS))
+    hello, roster = messages.unpack(hello, messages.Reply), Roster({"a": Member(), "b": Member()}, {}, {})
+    for name in "ab":
+        mechanism = dataclasses.replace(hello.profile.spending.mechanism, strategy=strategy)
+        spending = dataclasses.replace(hello.profile.spending, silo=name, mechanism=mechanism)
+        roster.admit(name, dataclasses.replace(hello, profile=dataclasses.replace(hello.profile, spending=spending)))
+    shares = roster.round_shares(FederationConfig(rounds=1, optimizer="adamw"), {"a": messages.Stretch(0, 0, 1)})
+    assert shares == {"a": pytest.approx(total)}
+
+
 def test_a_server_resumes_with_its_moments_and_its_average(tiny):
-    recipe = (*ADAM, "federation.average=0.5", "federation.rounds=4", "federation.quorum=1")
+    keys = (*ADAM, "federation.average=0.5", "federation.rounds=4", "federation.quorum=1")
 
     def weights_after(name, *stops):
         with Silos(tiny, *PLAIN, f"run.dir={tiny.folder / name}/silo") as silos:
             for stop in stops:
                 own = f"run.dir={tiny.folder / name}/server", f"federation.stop_after={stop}"
-                result = serve(silos, *recipe, *own, **only(silos, "c"))
+                result = serve(silos, *keys, *own, **only(silos, "c"))
             with pytest.raises(InputError, match=r"Resume with federation\.optimizer=adamw"):
                 serve(silos, own[0])
         return result.weights_digest
