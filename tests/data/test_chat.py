@@ -1,6 +1,7 @@
 """Messages become the ids of the model's template, and only the assistant's are scored."""
 
 import datetime
+import functools
 import json
 import pickle
 
@@ -177,12 +178,28 @@ def test_a_template_that_cannot_be_used_is_refused(tmp_path, template, message):
         "{{ 9 ** 99999999 }}",
         "{{ 'a'.center(10000000000) }}",
         "{{ '%9999999999d' % 1 }}",
+        "{{ ('a' * 50000).strip('b' * 50000 + 'a') }}",
+        "{{ ('a' * 20000).rfind('ab' + 'a' * 10000) }}",
         "{% set ns = namespace(text='ab') %}{% for a in range(99) %}{% set ns.text = ns.text ~ ns.text %}{% endfor %}",
     ],
 )
 def test_a_template_has_only_so_much_time_and_memory(source):
     with pytest.raises(RefusalError, match="too much time or memory"):
         Template(source, {}).render(TALK, add_generation_prompt=False, now=chat.TRAINING_DATE)
+
+
+@pytest.mark.parametrize("change", ["cycler.reset(raise_exception)", "dict.update(messages[0], pos=0)"])
+def test_a_template_carries_nothing_from_one_conversation_to_the_next(change):
+    source = f"{{% if 'HIV' in messages[0].content %}}{{{{ {change} }}}}{{% endif %}}{{{{ raise_exception.pos }}}}"
+    render = functools.partial(Template(source, {}).render, add_generation_prompt=False, now=chat.TRAINING_DATE)
+    with pytest.raises(RefusalError):
+        render(turns("I have HIV"))
+    assert render(TALK) == ""
+
+
+def test_a_template_may_still_make_jinja_s_objects():
+    source = "{{ dict(a=1).a }}{{ cycler(2, 3).next() }}{{ joiner()() }}{{ namespace(b=4).b }}{{ ' 5'.lstrip(' ') }}"
+    assert Template(source, {}).render(TALK, add_generation_prompt=False, now=chat.TRAINING_DATE) == "1245"
 
 
 def test_a_template_s_error_quotes_no_message():

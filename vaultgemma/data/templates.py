@@ -30,8 +30,9 @@ _LARGEST_NUMBER = 2**64
 # These turn a number, or the length of one argument times that of another, into a length.
 _PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "tojson", "wordwrap"}
 _REPEATING = {"replace", "join", "indent", "wordwrap", "translate", "tojson"}
+_SEARCHING = {"strip", "lstrip", "rstrip", "trim", "rfind", "rindex", "rsplit", "rpartition"}  # That product is a time.
 _FORMATTING = {"format", "format_map", "strftime_now"}
-_WITHHELD = {"random", "pprint", "urlize", "to_bytes"}  # By chance, or without a bound.
+_WITHHELD = {"random", "pprint", "urlize", "to_bytes", "striptags", "encode"}  # By chance, or without a bound.
 _TOO_MUCH = "it takes too much time or memory"
 
 
@@ -142,7 +143,7 @@ def _check_call(name: str, arguments: list[Any]) -> None:
     allowance.step()
     if name in _WITHHELD:
         raise RefusalError(f"it uses {name}, which is not allowed")
-    if name not in _PADDING | _REPEATING | _FORMATTING | {"round", "sum"}:
+    if name not in _PADDING | _REPEATING | _SEARCHING | _FORMATTING | {"round", "sum"}:
         return
     numbers = [abs(argument) for argument in arguments[1:] if isinstance(argument, int)]
     sizes = sorted(map(allowance.size, arguments))
@@ -152,7 +153,7 @@ def _check_call(name: str, arguments: list[Any]) -> None:
         allowance.check(max(numbers, default=0) ** 2)
     elif name == "sum":
         allowance.check(sizes[-1] * len(arguments[0]))
-    if name in _REPEATING and len(arguments) > 1:
+    if name in _REPEATING | _SEARCHING and len(arguments) > 1:
         allowance.check(_most_repeated(name, arguments, sizes))
     if name in _FORMATTING:
         patterns = " ".join(argument for argument in arguments[:2] if isinstance(argument, str))
@@ -263,12 +264,21 @@ def _sliced(value: Any) -> Any:
     return value
 
 
+def _only_called(make: Callable[..., Any]) -> Callable[..., Any]:
+    """A class would lend its methods to any object, and `cycler.reset(x)` leaves a mark on x."""
+    return lambda *arguments, **named: make(*arguments, **named)
+
+
 @functools.cache
 def _sandbox() -> _Sandbox:
+    """Guarantee: a template can change nothing that outlasts a call, so no conversation bears on another."""
     # Optimizing would run filters on constants as it compiles, outside any allowance.
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[_Generation, loopcontrols])
     sandbox.globals |= {"raise_exception": _raise_exception, "namespace": _Namespace}
     del sandbox.globals["lipsum"]
+    for name, value in sandbox.globals.items():
+        if isinstance(value, type):
+            sandbox.globals[name] = _only_called(value)
     filters = sandbox.filters | {"tojson": _to_json}
     sandbox.filters = {name: _metered(name, function) for name, function in filters.items()}
     hooks: dict[str, Callable[[Any], Any]] = {
