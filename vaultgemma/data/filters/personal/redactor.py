@@ -1,7 +1,9 @@
 """Replaces personal data with typed placeholders. It is best effort, and no part of the privacy guarantee."""
 
+import bisect
 import collections
 import functools
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -63,15 +65,19 @@ class Redactor:
 
     def redact_parts(self, parts: list[str]) -> tuple[list[str], dict[str, int]]:
         """The same for the messages of a conversation. They are read as one text: a question can label its answer."""
-        found = list(self._find("\n".join(parts)))
-        redacted, start = [], 0
+        starts = [0, *itertools.accumulate(len(part) + 1 for part in parts)]
+        found: list[list[Span]] = [[] for _ in parts]
+        for span in self._find("\n".join(parts)):
+            for place in range(bisect.bisect_right(starts, span.start) - 1, bisect.bisect_left(starts, span.end)):
+                start, end = max(span.start - starts[place], 0), min(span.end - starts[place], len(parts[place]))
+                if start < end:
+                    found[place].append(Span(start, end, span.kind))
+        redacted = []
         counts: collections.Counter[str] = collections.Counter()
-        for part in parts:
-            own = [Span(max(span.start - start, 0), min(span.end - start, len(part)), span.kind) for span in found]
-            text, replaced = spans.replace(part, [span for span in own if span.start < span.end])
+        for part, own in zip(parts, found, strict=True):
+            text, replaced = spans.replace(part, own)
             redacted.append(text)
             counts.update(replaced)
-            start += len(part) + 1
         return redacted, dict(counts)
 
     def _find(self, text: str) -> Iterator[Span]:
