@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import os
 import shutil
 import sys
 
@@ -135,6 +136,30 @@ def test_jobs_beside_each_other_share_the_account_of_their_text(base, tmp_path):
     prepare(inputs, tmp_path / "first/private_data", tokenizer=base, chat=True, unit="document", budget=1, **flags)
     with pytest.raises(InputError, match="cap"):
         job.dry_run(base, inputs, tmp_path / "second", {"privacy.enabled": False}, unit="document", **flags)
+
+
+def test_a_folder_that_is_named_as_a_job_s_shares_the_account_of_its_neighbours(base, tmp_path):
+    inputs = chats(tmp_path / "chats.jsonl")
+    flags = {"tokenizer": base, "chat": True, "unit": "document", "workers": 1, "sequence_length": 64}
+    prepare(inputs, tmp_path / "data/first", budget=1, **flags)
+    prepare(inputs, tmp_path / "data/private_data", **flags)
+    assert command("report", tmp_path / "data/private_data")["budget"] == 1
+
+
+def test_the_times_of_the_exports_do_not_show_how_long_the_steps_took(base, tmp_path, monkeypatch):
+    def train(config, stop):
+        (out / "run").mkdir()
+        os.utime(out / "run", (1000, 1000))  # As a run leaves it: dated back to when its start began.
+        monkeypatch.setattr(job.runs, "read_model", lambda _: tuned)
+        names = [field.name for field in dataclasses.fields(job.loop.Result)]
+        return job.loop.Result(**dict.fromkeys(names) | {"finished": True})
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(job.loop, "train", train)
+    tuned, out = chatting.tuned(base), tmp_path / "out"
+    job.finetune(base, chats(tmp_path / "chats.jsonl"), out, epsilon=4, unit="document", workers=1)
+    paths = [out, out / "model", out / "adapter", *out.glob("model/**/*"), *out.glob("adapter/**/*")]
+    assert len(paths) > 10 and {path.stat().st_mtime for path in paths} == {1000}
 
 
 @pytest.mark.slow

@@ -117,7 +117,8 @@ def _siblings(out: Path, manifest: dict[str, Any]) -> Iterator[Preparation]:
     Guarantee: data inside the folder of a `finetune` counts as lying where that folder does.
     """
     own = out.parent if out.name == INSIDE_A_JOB else out
-    beside = [own.parent / name for name in files.entries(own.parent) if name != own.name]
+    places = dict.fromkeys([out, own])  # Anyone may give a folder that name, and it keeps its own neighbours.
+    beside = [place.parent / name for place in places for name in files.entries(place.parent) if name != place.name]
 
     def manifest_of(folder: Path) -> dict[str, Any] | None:
         with contextlib.suppress(InputError, OSError, KeyError):

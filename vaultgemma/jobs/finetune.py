@@ -32,7 +32,7 @@ from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.privacy.statement import format_delta
 from vaultgemma.storage import digests, files
 from vaultgemma.train import dry_run as dry_runs
-from vaultgemma.train import loop, origin, texts
+from vaultgemma.train import file_times, loop, origin, texts
 from vaultgemma.train.settings import RunConfig
 
 _log = logging.getLogger(__name__)
@@ -304,8 +304,8 @@ def _announce(config: RunConfig, data: Sequences, seconds: float) -> None:
     passes = sum(size * steps for size, steps in privacy.schedule()) / data.units
     blanks = ", blank ones included" if data.paddings else ""
     _log.info(
-        f"Plan: {claim}. {privacy.steps:,} steps of {privacy.batch_size:,} {unit}s, which is {passes:.2g} passes over "
-        f"{data.units:,}{blanks}. Learning rate {config.optimizer.learning_rate:g}, LoRA rank "
+        f"Plan for this run: {claim}. {privacy.steps:,} steps of {privacy.batch_size:,} {unit}s, which is "
+        f"{passes:.2g} passes over {data.units:,}{blanks}. Learning rate {config.optimizer.learning_rate:g}, LoRA rank "
         f"{config.model.lora_rank}, conversations of up to {data.sequence_length:,} tokens."
     )
     if data.unit == "document":
@@ -332,4 +332,5 @@ def _exported(job: _Job, result: loop.Result) -> dict[str, Any]:
         weights = runs.read_model(result.run_dir)
         for name in missing:
             writers[name](weights, job.out / name)
+            file_times.date_as_run(job.out / name, job.out / _RUN)
     return folders | {name: str(job.out / name) for name in writers}

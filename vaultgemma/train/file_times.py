@@ -33,6 +33,21 @@ def hidden(run: Run) -> Iterator[None]:
         dates.set_back(with_checkpoints=True)
 
 
+def date_as_run(export: Path, run: Path) -> None:
+    """Guarantee: an export that follows the last step at once does not show when that was, nor does its parent."""
+    try:
+        time = run.stat().st_mtime_ns
+        for path in (*export.rglob("*"), export, export.parent):
+            os.utime(path, ns=(time, time))
+    except OSError as error:
+        _log.warning(
+            "The times of the files in %s cannot be set (%s), and show how long the steps took. Copy them without "
+            "their times.",
+            export,
+            error.strerror,
+        )
+
+
 class _Dates:
     def __init__(self, run: Run) -> None:
         self._folder, self._ledger, self._charges = run.folder, run.ledger, run.ledger.length
