@@ -34,6 +34,7 @@ from vaultgemma.storage import files
 from vaultgemma.train import texts
 
 _log = logging.getLogger(__name__)
+_NO_WAIT = 1e-9
 
 
 class LocalTransport:
@@ -125,7 +126,9 @@ def _with_identities(config: LocalConfig, folder: Path) -> LocalConfig:
     silos = {}
     for name, settings in config.silos.items():
         sharing = dataclasses.replace(settings.federation, identity_key=str(paths[name]), identities=entries)
-        silos[name] = dataclasses.replace(settings, federation=sharing)
+        # Whoever could time the replies here can read the text, so they need not wait.
+        own = dataclasses.replace(settings.silo, round_seconds=settings.silo.round_seconds or _NO_WAIT)
+        silos[name] = dataclasses.replace(settings, federation=sharing, silo=own)
     return dataclasses.replace(config, silos=silos)
 
 
