@@ -4,8 +4,8 @@ usage: tools/run python tools/compare_silos.py MEDQUAD.jsonl.gz OUT [ARM | real:
 
 Records need `text`, `silo` and `user` (the source page). An arm is a name from `arms`, by default every one. With seed
 0, its rate moves by factors of 1.5 until both neighbours are worse, and any other seeds then run at that rate. The runs
-are simulated; `real:ARM` repeats one with `federate` itself. It resumes in OUT, and processes with different arms may
-share that folder. The runs have debug seeds, so that they can be repeated; their ε is that of a private run.
+are simulated; `real:ARM` makes the arm's first run with `federate` too, and prints both losses. It resumes in OUT, and
+processes with different arms may share that folder. The runs have debug seeds; their ε is that of a private run.
 """
 
 import collections
@@ -101,8 +101,9 @@ def arms(out: Path, sites: list[str]) -> dict[str, Arm]:
         "server_adam": Arm(0.018, [nine, no_bands, by_size, one_batch], seeds=1),
         "equal_epochs": Arm(0.018, [nine, no_bands, by_size], seeds=1),
         "noise_weights": Arm(0.018, [nine, no_bands], seeds=1),
-        "fednova": Arm(0.06, unequal),
-        "fedavg": Arm(0.06, [*unequal, {"federation.algorithm": "fedavg"}]),
+        "two_sites": Arm(0.06, [silos([sites[0], sites[4]], 32), {f"silos.{sites[4]}.silo.local_steps": 4}], seeds=1),
+        "fednova": Arm(0.04, unequal),
+        "fedavg": Arm(0.04, [*unequal, {"federation.algorithm": "fedavg"}]),
     }
 
 
@@ -160,10 +161,12 @@ def main(source: Path, out: Path, chosen: list[str]) -> None:
         sys.exit(f"There is no arm {unknown[0]}. Choose from: {', '.join(study.arms)}.")
     print("| Arm | Rate | By seed | All sites | " + " | ".join(study.sizes) + " |")
     for asked in chosen or study.arms:
-        name = asked.removeprefix("real:")
-        rate, is_real = study.tuned_rate(name), name != asked
-        seeds = range(1 if is_real else study.arms[name].seeds)
-        found = [study.losses(name, rate, seed, is_real=is_real) for seed in seeds]
+        if (name := asked.removeprefix("real:")) != asked:
+            both = (study.losses(name, study.arms[name].rate, 0, is_real=is_real)["all"] for is_real in (False, True))
+            print("{}: {:.4f} simulated, and {:.4f} by federate".format(name, *both), flush=True)
+            continue
+        rate = study.tuned_rate(name)
+        found = [study.losses(name, rate, seed) for seed in range(study.arms[name].seeds)]
         means[asked] = {text: statistics.fmean(losses[text] for losses in found) for text in found[0]}
         by_seed = ", ".join(f"{losses['all']:.4f}" for losses in found)
         row = " | ".join(f"{loss:.3f}" for loss in means[asked].values())
