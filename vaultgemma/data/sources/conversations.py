@@ -33,7 +33,8 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA = {"image": "an image", "audio": "audio", "video": "a video", "file": "a file", "document": "a file"}
 _LAYOUTS = (
     "Give each record `messages`, ShareGPT's `conversations`, Alpaca's `instruction` and `output`, or `prompt` and "
-    "`completion`. Name another list of messages with --text-field, or two fields with --prompt-field and --text-field."
+    "`completion`. `vaultgemma prepare` also takes another list of messages with --text-field, or two fields with "
+    "--prompt-field and --text-field."
 )
 
 

@@ -190,8 +190,8 @@ def _check_holds_conversations(source: Source, config: ReadConfig) -> None:
     if source.format in _HOLD_LISTS or (tables.is_table(source, config) and not config.finds_chat_fields):
         return
     raise InputError(
-        f"--chat reads JSON and Parquet, and {source} is neither. For a table, name the columns: the user's with "
-        "--prompt-field and the assistant's with --text-field."
+        f"Conversations are read from JSON and Parquet, and {source} is neither. For a table, give `vaultgemma "
+        "prepare` --chat and the columns: the user's with --prompt-field and the assistant's with --text-field."
     )
 
 
@@ -205,14 +205,16 @@ def _is_a_record(cells: Cells, config: ReadConfig) -> bool:
 def _check_only_text(cells: Cells, source: Source, config: ReadConfig) -> None:
     if not (others := fields.others(cells.fields, config)):
         return
-    alone = "each conversation alone" if config.chat else "runs of --seq-len tokens"
+    otherwise = "--unit sequence protects only runs of --seq-len tokens. For public text, pass --public."
+    if config.chat:  # `finetune` says this too, and has neither flag.
+        otherwise = "For public text, run `vaultgemma prepare` with --public."
     listed = [repr(name) for name in others if len(name) <= _LONGEST_LISTED][:_MOST_LISTED]  # A longer one may be text.
     if len(listed) < len(others):
         listed.append(f"{len(others) - len(listed):,} not shown")
     raise InputError(
         f"{source}, {cells.place}: the record has other fields ({', '.join(listed)}), so choose what ε protects. "
         "If one says whose the record is, pass --unit user --user-field NAME. If no person has two records, pass "
-        f"--unit document. --unit sequence protects only {alone}. For public text, pass --public."
+        f"--unit document. {otherwise}"
     )
 
 
