@@ -63,7 +63,7 @@ class SiloOutlook(IfHonest):
         found = self.noise
         noise = f"- Noise: {found.alone:.3g} alone, {found.federated:.3g} federated, {found.pooled:.3g} pooled."
         if found.alone:
-            noise += f" Joining leaves {found.federated / found.alone:.0%} of it."
+            noise += f" Federated is {found.federated / found.alone:.0%} of alone."
         return [*lines, noise]
 
 

@@ -253,8 +253,9 @@ def _data(
     }
     prepared = preparation.prepare(inputs, folder, tokenizer=tokenizer, chat=True, **defaults | preparing)
     lines = [f"Conversations: {prepared.documents_kept:,} of {prepared.documents_read:,} are kept."]
-    cut = {"at the sequence length": prepared.truncated} if prepared.truncated else {}
-    for title, counts in (("Dropped", prepared.dropped), ("Truncated", cut), ("Redacted", prepared.redactions)):
+    if prepared.truncated:
+        lines.append(f"Truncated: {prepared.truncated:,}.")
+    for title, counts in (("Dropped", prepared.dropped), ("Redacted", prepared.redactions)):
         if counts:
             lines.append(f"{title}: {', '.join(f'{name} {count:,}' for name, count in counts.items())}.")
     _log.info(" ".join(lines))
