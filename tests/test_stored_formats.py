@@ -28,6 +28,7 @@ from vaultgemma.train.settings import RunConfig
         (5, "plain"),
         (6, "mixed"),
         (7, "padded"),
+        pytest.param(8, "chat", marks=pytest.mark.slow),
     ],
 )
 def test_a_stored_run_opens_and_resumes(version, optimizer, tmp_path, monkeypatch):

@@ -107,3 +107,14 @@ def test_a_federation_that_began_with_the_retired_demo_keeps_its_settings(then, 
     for stored in Path("run/silos").glob("*/config.yaml"):
         stored.write_text("optimizer: {name: muon}")
     assert loaded("run") == (None, 2, "muon")
+
+
+@pytest.mark.slow
+def test_a_stored_federation_with_the_optimizer_on_its_server_resumes(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "federation_2", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    then = json.loads(Path("result.json").read_text())
+    assert runs.read_report("run")["epsilon"] == pytest.approx(then["epsilon"], abs=0.002)
+    assert federate("federation.stop_after=1").weights_digest == then["weights_digest"]
+    result = federate()
+    assert (result.rounds, result.finished, steps(result)) == (3, True, [3, 6])
