@@ -18,14 +18,14 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object. Progr
 
 
 def wrap(text: str) -> str:
-    """Lines of at most 100 characters, with the items of a list indented, and paths left whole."""
+    """Lines of at most 100 characters, with the items of a list indented, and paths and "ε = 2" left whole."""
     wrapped = []
-    for line in text.split("\n"):
+    for line in text.replace("ε = ", "ε\0=\0").replace("δ = ", "δ\0=\0").split("\n"):
         indent = "  " if line.startswith("- ") else ""
         wrapped.append(
             textwrap.fill(line, 100, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
         )
-    return "\n".join(wrapped)
+    return "\n".join(wrapped).replace("\0", " ")
 
 
 def show(as_json: bool, values: dict[str, Any], words: str) -> None:
