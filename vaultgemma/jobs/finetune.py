@@ -309,7 +309,7 @@ def _announce(config: RunConfig, data: Sequences, seconds: float) -> None:
         f"{passes:.2g} passes over {data.units:,}{blanks}. Learning rate {config.optimizer.learning_rate:g}, LoRA rank "
         f"{config.model.lora_rank}, conversations of up to {data.sequence_length:,} tokens."
     )
-    if data.unit == "document":
+    if privacy.enabled and data.unit == "document":
         _log.info(
             for_caller("A person with several conversations is protected less. To protect people, pass --user-field.")
         )
