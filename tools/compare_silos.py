@@ -79,9 +79,6 @@ def arms(out: Path, sites: list[str]) -> dict[str, Arm]:
     def by_site(key: str, values: tuple[int, ...]) -> dict[str, int]:
         return {f"silos.{site}.{key}": value for site, value in zip(sites, values, strict=True)}
 
-    def sharing(honest: int) -> dict[str, Any]:
-        return {"federation": {"secure_aggregation": True, "honest_silos": honest}}
-
     nine, no_bands, by_size = silos(sites), {"privacy.bands": 1}, {"federation.weighting": "size"}
     one_batch = {"silo.epochs": None, "privacy.batch_size": round(SEQUENCES / ROUNDS / len(sites))}
     unequal = [silos(sites, 32), by_site("silo.local_steps", UNEQUAL_STEPS)]
@@ -94,8 +91,7 @@ def arms(out: Path, sites: list[str]) -> dict[str, Arm]:
         "federated": Arm(0.027, [nine]),
         **{site: Arm(rate, [silos([site])]) for site, rate in zip(sites, RATES_ALONE, strict=True)},
         "pooled_no_bands": Arm(0.027, [silos(["pooled"]), no_bands]),
-        "shared_by_9": Arm(0.027, [nine, sharing(9)]),
-        "shared_by_5": Arm(0.027, [nine, sharing(5)], seeds=1),
+        "shared_by_9": Arm(0.027, [nine, {"federation": {"secure_aggregation": True, "honest_silos": 9}}]),
         **{f"{n}_equal": Arm(0.027, [silos([f"{place}_of_{n}" for place in range(n)])], seeds=1) for n in SPLITS},
         "local_adam": Arm(0.02, local_adam, seeds=1, rate_key="optimizer.learning_rate"),
         "server_adam": Arm(0.018, [nine, no_bands, by_size, one_batch], seeds=1),
