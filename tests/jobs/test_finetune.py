@@ -40,11 +40,11 @@ def command(*arguments):
     return json.loads(CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False).stdout)
 
 
-def chosen(units, platform="cpu", **overrides):
-    return finetune_plan.choose(units, platform, overrides)
+def chosen(units, cores=1, **overrides):
+    return finetune_plan.choose(units, cores, overrides)
 
 
-def test_the_choices_follow_the_declared_number_and_not_the_text(base, tmp_path, monkeypatch):
+def test_the_choices_follow_the_declared_number_and_not_the_text(base, tmp_path, monkeypatch, caplog):
     def train(config, stop):
         raise InterruptedError(config.privacy, config.optimizer)
 
@@ -55,14 +55,17 @@ def test_the_choices_follow_the_declared_number_and_not_the_text(base, tmp_path,
         return stopped.value.args
 
     monkeypatch.setattr(job.loop, "train", train)
+    monkeypatch.setattr(finetune_plan, "cores", lambda: 1)
     few, many = choices("few", 10, "Yes"), choices("many", 60, "Is the order correct? Yes, thanks!")
     assert few == many == (chosen(300).privacy, chosen(300).optimizer)
+    full = chosen(300, cores=2).privacy
+    assert f"add privacy.batch_size={full.batch_size} privacy.steps={full.steps}." in caplog.text
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_more_units_get_no_smaller_a_plan_and_any_number_gets_one(platform):
+@pytest.mark.parametrize("cores", [1, 8, None])
+def test_more_units_get_no_smaller_a_plan_and_any_number_gets_one(cores):
     counts = [1, 3, 50, 4000, 10**6, 10**9]
-    plans = [chosen(units, platform).privacy for units in counts]
+    plans = [chosen(units, cores).privacy for units in counts]
     assert all(1 <= plan.batch_size <= units for plan, units in zip(plans, counts, strict=True))
     seen = [plan.batch_size * plan.steps for plan in plans]
     assert seen == sorted(seen) and seen[-1] == seen[-2] > seen[2]

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import yaml
 
 from vaultgemma import config as configs
@@ -159,12 +158,14 @@ def _opened(
         if begun:
             config = configs.load(RunConfig, out / _CHOICES, asked)
         else:  # The number of units has its blanks. It is the declared or the padded one, which every run discloses.
-            config = finetune_plan.choose(data.units, jax.default_backend(), asked)
+            config = finetune_plan.choose(data.units, finetune_plan.cores(), asked)
         speed = finetune_plan.for_devices(config.privacy.steps)
         config = finetune_plan.recipe([_kept(config), speed, asked])
         left = config.privacy.steps - (begun.draws_spent if begun else 0)
         seconds = left * finetune_plan.step_seconds(config.resolved(**texts.fixed_by(data) | shape), data)
         _announce(config, data, seconds)
+        if not begun:
+            _warn_if_cut_short(config, finetune_plan.choose(data.units, None, asked))
         yield _Job(out, config, seconds)
 
 
@@ -315,6 +316,16 @@ def _announce(config: RunConfig, data: Sequences, seconds: float) -> None:
         )
     if seconds:
         _log.info("Expected time: %s, after compiling.", _in_words(seconds))
+
+
+def _warn_if_cut_short(config: RunConfig, full: RunConfig) -> None:
+    work, full_work = (each.privacy.batch_size * each.privacy.steps for each in (config, full))
+    if work < full_work:
+        _log.warning(
+            f"This plan is cut short for a CPU, at a cost in quality, and ε is spent only once. The full one takes "
+            f"{full_work / work:.1f} times as long: add privacy.batch_size={full.privacy.batch_size} "
+            f"privacy.steps={full.privacy.steps}."
+        )
 
 
 def _in_words(seconds: float) -> str:

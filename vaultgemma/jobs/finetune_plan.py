@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import loky
 
 from vaultgemma import config as configs
 from vaultgemma.data.sequences import Sequences
@@ -16,8 +17,8 @@ from vaultgemma.train import texts
 from vaultgemma.train.settings import ResolvedConfig, RunConfig
 
 _PASSES = 4
-_MOST_EXAMPLES = {"cpu": 1024}  # In a whole run. One core takes a second for a small model and a short conversation.
-_MOST_ON_ACCELERATORS = 2**20
+_MOST_EXAMPLES = 2**20  # In a whole run.
+_MOST_FOR_A_CORE = 1024  # It takes a second for a small model and a short conversation.
 _LEAST_STEPS = 16
 # For the least number of steps. The best rate falls with the root of their number, and hardly depends on the noise.
 _RATE, _RATE_WITHOUT_NOISE = 0.003, 0.001
@@ -32,8 +33,13 @@ def recipe(overrides: configs.Overrides) -> RunConfig:
     )
 
 
-def choose(units: int, platform: str, overrides: configs.Overrides) -> RunConfig:
-    """The recipe for so many units on such devices. What `overrides` set is kept, and the other choices adapt to it.
+def cores() -> int | None:
+    """Those that this process may use, or None where accelerators do the work."""
+    return loky.cpu_count() if jax.default_backend() == "cpu" else None
+
+
+def choose(units: int, cores: int | None, overrides: configs.Overrides) -> RunConfig:
+    """The recipe for so many units and `cores`. What `overrides` set is kept, and the other choices adapt to it.
 
     Guarantee: the choices follow from these arguments alone.
     """
@@ -42,16 +48,15 @@ def choose(units: int, platform: str, overrides: configs.Overrides) -> RunConfig
         raise InputError(
             "model.lora_rank=0 trains every weight, and no rate is tuned for that. Set optimizer.learning_rate too."
         )
-    examples = min(_PASSES * units, _MOST_EXAMPLES.get(platform, _MOST_ON_ACCELERATORS))
+    examples = min(_PASSES * units, _MOST_EXAMPLES, _MOST_FOR_A_CORE * cores if cores else math.inf)
     steps = max(round(math.sqrt(examples / 2)), _LEAST_STEPS)
     batch_size = min(max(round(examples / steps), 1), given.privacy.max_batch_size or units)
     if "privacy.steps" in asked:
         steps = given.privacy.steps
     elif "privacy.batch_size" in asked:
         steps = max(round(examples / given.privacy.batch_size), _LEAST_STEPS)
-    rate = (_RATE if given.privacy.enabled else _RATE_WITHOUT_NOISE) * math.sqrt(
-        _LEAST_STEPS / max(steps, _LEAST_STEPS)
-    )
+    rate = _RATE if given.privacy.enabled else _RATE_WITHOUT_NOISE
+    rate *= math.sqrt(_LEAST_STEPS / max(steps, _LEAST_STEPS))
     chosen = {
         "privacy": {"batch_size": batch_size, "steps": steps},
         "optimizer": {"learning_rate": f"{rate:.2g}", "warmup_steps": steps // 16 + 1},
