@@ -171,5 +171,5 @@ def _announce(config: ResolvedConfig, ledger: Ledger, state: State, mesh: Mesh) 
     if ledger.draws_spent:
         _log.info("Resuming from step %d.", step)
     if ledger.draws_spent > step:
-        fate = "are in no checkpoint" if ledger.plan.silo else "were lost or given up"  # A silo may have sent them.
+        fate = "were sent to the server or lost" if ledger.plan.silo else "were lost or given up"
         _log.info("%d charged steps %s. They stay spent.", ledger.draws_spent - step, fate)
