@@ -116,7 +116,7 @@ def test_with_bands_a_missing_silos_share_goes_to_no_other(shared, strategy, tot
     hello, roster = messages.unpack(hello, messages.Reply), Roster({"a": Member(), "b": Member()}, {}, {})
     for name in "ab":
         mechanism = dataclasses.replace(hello.profile.spending.mechanism, strategy=strategy)
-        spending = dataclasses.replace(hello.profile.spending, silo=name, mechanism=mechanism)
+        spending = dataclasses.replace(hello.profile.spending, silo=name, run_id=name, mechanism=mechanism)
         roster.admit(name, dataclasses.replace(hello, profile=dataclasses.replace(hello.profile, spending=spending)))
     shares = roster.round_shares(FederationConfig(rounds=1, optimizer="adamw"), {"a": messages.Stretch(0, 0, 1)})
     assert shares == {"a": pytest.approx(total)}
