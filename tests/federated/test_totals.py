@@ -14,7 +14,7 @@ from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.data import loader
 from vaultgemma.data.sequences import Sequences
 from vaultgemma.errors import DivergedError, InputError
-from vaultgemma.federated import server
+from vaultgemma.federated import fednova, server
 from vaultgemma.privacy import accounting, gradient, report, statement
 from vaultgemma.privacy.secret import Secret
 from vaultgemma.train import memory
@@ -83,7 +83,7 @@ def test_the_report_after_a_kill_counts_all_that_was_spent_and_more_rounds_resum
     assert "No model is stored" in report.in_words(runs.read_report(tiny.folder / "local"))
     tiny.federate(*settings, "federation.stop_after=1")
     with monkeypatch.context() as killed, pytest.raises(OSError, match="power"):
-        killed.setattr(server.fednova, "server_step", crash)
+        killed.setattr(fednova, "server_step", crash)
         tiny.federate(*settings)
     found = runs.read_report(tiny.folder / "local")
     assert [silo["steps"] for silo in found["silos"]] == [8, 8, 8]

@@ -111,7 +111,7 @@ class Trainer:
 
     @property
     def _is_saved(self) -> bool:
-        return self.draws == max(self._run.saver.draws, self._run.draws.start)
+        return self.draws <= max(self._run.saver.draws, self._run.draws.start)
 
     def spending(self) -> Spending:
         return self._run.ledger.own()
