@@ -40,6 +40,13 @@ def shared(silo_data, tmp_path_factory):
         yield silos
 
 
+@pytest.fixture(scope="module")
+def misquoted(silo_data, tmp_path_factory):
+    """Not the shared silos: a server counts steps that seem repeated, and a silo tells later servers of those too."""
+    with Silos(Tiny(tmp_path_factory.mktemp("misquoted"), silo_data)) as silos:
+        yield silos
+
+
 def serve_plainly(silo_data, folder):
     with Silos(Tiny(folder, silo_data)) as silos:
         return serve(silos, "federation.momentum=0.5")
@@ -185,16 +192,17 @@ def changing(key, change):
         (changing("profile", lambda old: old | {"local_steps": 2}), "the server's plan has 1"),
     ],
 )
-def test_a_bad_update_is_left_out(shared, tmp_path, caplog, edit, words):
+def test_a_bad_update_is_left_out(misquoted, tmp_path, caplog, edit, words):
     def bad(request):
-        header, payload = wire.unpack(content := shared.handle("a", request))
+        header, payload = wire.unpack(content := misquoted.handle("a", request))
         if wire.unpack(request).header.get("task", {}).get("round") != 1:
             return content
         payload = edit(header, payload)
         return wire.pack(payload=payload, **header)
 
-    transport = LocalTransport({"a": bad, "b": shared.handlers["b"]})
-    result = serve(shared, f"run.dir={tmp_path}", "silos.a.local_steps=1", "federation.quorum=1", transport=transport)
+    transport = LocalTransport({"a": bad, "b": misquoted.handlers["b"]})
+    overrides = f"run.dir={tmp_path}", "silos.a.local_steps=1", "federation.quorum=1"
+    result = serve(misquoted, *overrides, transport=transport)
     assert taking_part(result) == ["ab", "b"] and words in caplog.text
 
 

@@ -36,7 +36,8 @@ def test_the_config_keeps_the_budget_and_gets_the_planned_noise(planned):
     assert accounting.epsilon(mechanism) == planned.epsilon <= 2 and mechanism.delta == 1e-5
     assert mechanism.phases[0].noise_multiplier == planned.noise_multiplier
     tokens = written.privacy.steps * written.privacy.batch_size * written.model.sequence_length
-    assert 0.95 * BUDGET.flops < tokens * decoder.operations_per_token(written.model) == planned.flops <= BUDGET.flops
+    operations = tokens * decoder.operations_per_token(written.model.resolved())
+    assert 0.95 * BUDGET.flops < operations == planned.flops <= BUDGET.flops
     assert written.optimizer.learning_rate == planned.learning_rate and not written.debug.not_private()
     assert planned.interval[0] <= planned.predicted_loss <= planned.interval[1]
     assert planned.predicted_loss == pytest.approx(true_loss(planned), rel=0.005)
