@@ -19,7 +19,8 @@ from vaultgemma.errors import InputError
 from vaultgemma.huggingface import adapter, bases, guarantee, importing, tokenizing
 from vaultgemma.huggingface.source import ADAPTER_CONFIG, CONFIG, Source, is_on_hub, locate
 from vaultgemma.model import lora
-from vaultgemma.model.pretrained import Adapter, Base, Model, Packaging, adds_bos_once_trained
+from vaultgemma.model.lora import Adapter, Base
+from vaultgemma.model.pretrained import Model, Packaging, adds_bos_once_trained
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy import ledger as ledgers
 from vaultgemma.privacy.lineage import Lineage

@@ -10,7 +10,8 @@ import numpy as np
 
 from vaultgemma.checkpoints.folder import RunFolder
 from vaultgemma.errors import InputError
-from vaultgemma.model.pretrained import Adapter, Base, Packaging
+from vaultgemma.model.lora import Adapter, Base
+from vaultgemma.model.pretrained import Packaging
 from vaultgemma.privacy.ledger import Ledger
 from vaultgemma.storage import files
 

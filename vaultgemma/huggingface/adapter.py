@@ -13,7 +13,8 @@ from vaultgemma.errors import InputError
 from vaultgemma.huggingface import configuration, guarantee, rounding, weights
 from vaultgemma.huggingface.source import ADAPTER_CONFIG, CONFIG, Source, write_json
 from vaultgemma.model import decoder, families, lora
-from vaultgemma.model.pretrained import Adapter, Base, Model
+from vaultgemma.model.lora import Adapter, Base
+from vaultgemma.model.pretrained import Model
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.lineage import Lineage
 

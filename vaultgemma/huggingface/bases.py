@@ -9,7 +9,7 @@ from pathlib import Path
 from vaultgemma.errors import InputError
 from vaultgemma.huggingface import adapter
 from vaultgemma.huggingface.source import ADAPTER_CONFIG, at_commit, is_on_hub
-from vaultgemma.model.pretrained import Base
+from vaultgemma.model.lora import Base
 from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)

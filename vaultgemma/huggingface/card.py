@@ -6,7 +6,8 @@ from typing import Any
 from vaultgemma.huggingface import guarantee
 from vaultgemma.huggingface.source import is_hub_name
 from vaultgemma.model import families
-from vaultgemma.model.pretrained import Adapter, Model
+from vaultgemma.model.lora import Adapter
+from vaultgemma.model.pretrained import Model
 from vaultgemma.privacy.report import Report
 from vaultgemma.runtime.markup import in_markdown
 

@@ -22,7 +22,8 @@ from vaultgemma.huggingface import (
     weights,
 )
 from vaultgemma.huggingface.source import CONFIG, GENERATION_CONFIG, write_json
-from vaultgemma.model.pretrained import Adapter, Model
+from vaultgemma.model.lora import Adapter
+from vaultgemma.model.pretrained import Model
 from vaultgemma.storage import files
 
 _log = logging.getLogger(__name__)

@@ -1,15 +1,42 @@
 """LoRA's weights: which are trained, and how the adapters fold into the matrices beside them."""
 
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
 from vaultgemma.model import decoder
-from vaultgemma.model.pretrained import Adapter
 from vaultgemma.model.settings import ModelConfig
 
 _Array = TypeVar("_Array")
 FIRST, SECOND = ".lora_a.kernel", ".lora_b.kernel"  # After a projection's name, as `layers.Projection` has them.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Base:
+    """The weights that an adapter is added to."""
+
+    name: str  # On the hub, or the last part of a path.
+    digest: str  # Of the weights, in float32.
+    commit: str | None = None  # On the hub.
+    path: str | None = None  # If it is not on the hub. This is never exported.
+    is_run: bool = False
+    is_multimodal: bool = False
+
+
+@dataclass(frozen=True)
+class Adapter:
+    weights: dict[str, Any]  # LoRA's matrices, stacked by layer, as `decoder.weight_shapes` names them.
+    alpha: float
+    base: Base
+
+    @property
+    def rank(self) -> int:
+        return int(self.weights[min(self.weights)].shape[-1])  # Of a first matrix, since lora_a sorts before lora_b.
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
 
 
 def split(config: ModelConfig, weights: dict[str, _Array]) -> tuple[dict[str, _Array], dict[str, _Array]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from vaultgemma.data.tokenizer import Tokenizer
 from vaultgemma.data.tokenizer_json import JsonTokenizer
+from vaultgemma.model.lora import Adapter
 from vaultgemma.model.settings import ModelConfig
 from vaultgemma.privacy.about import About
 from vaultgemma.privacy.lineage import Lineage
@@ -22,33 +23,6 @@ class Packaging:
     other_templates: dict[str, str] = field(default_factory=dict)  # By name, beside the tokenizer's chat template.
     pieces: bytes = b""  # Its tokenizer.model.
     is_multimodal: bool = False  # Whether the weights are the text model within a larger one.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Base:
-    """The weights that an adapter is added to."""
-
-    name: str  # On the hub, or the last part of a path.
-    digest: str  # Of the weights, in float32.
-    commit: str | None = None  # On the hub.
-    path: str | None = None  # If it is not on the hub. This is never exported.
-    is_run: bool = False
-    is_multimodal: bool = False
-
-
-@dataclass(frozen=True)
-class Adapter:
-    weights: dict[str, Any]  # LoRA's matrices, stacked by layer, as `decoder.weight_shapes` names them.
-    alpha: float
-    base: Base
-
-    @property
-    def rank(self) -> int:
-        return int(self.weights[min(self.weights)].shape[-1])  # Of a first matrix, since lora_a sorts before lora_b.
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank
 
 
 @dataclass(frozen=True)
