@@ -247,7 +247,7 @@ def step_seconds(config: SiloConfig, folder: RunFolder, devices: Sequence[Any] |
     resolved = texts.resolve(config, data, start)
     model = resolved.model
     privacy, row = config.privacy, texts.row_shape(config.data, data)
-    mesh = hosts.together(lambda: fit_mesh(config.mesh, model, privacy.batch_size, devices))
+    mesh = hosts.together(lambda: fit_mesh(config.mesh, model, privacy.largest_batch_size, devices))
     room = hosts.on_leader(lambda: memory.available(mesh))
     if begun and privacy.bands == "auto":
         privacy = dataclasses.replace(privacy, bands=begun.plan.mechanism.bands)
