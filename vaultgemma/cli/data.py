@@ -29,6 +29,21 @@ _Split = Annotated[
     str | None, _reading(help="Of a data set (by default train), or of files that are named for theirs.")
 ]
 _MaxRecordChars = Annotated[int, _reading(help="Longer records and text files are refused.")]
+# `finetune` has these flags too.
+DeclaredUnits = Annotated[
+    int | None, typer.Option(help="Hide who is present at no cost in ε: pad to this bound, known without the data.")
+]
+CountEpsilon = Annotated[
+    float | None, typer.Option(help="The ε of the random padding that hides who is present. For users, 0.1.")
+]
+PublicCount = Annotated[
+    bool, typer.Option("--public-count", help="Disclose the exact number of users, and so who is present.")
+]
+Budget = Annotated[float | None, typer.Option(help="A cap on the total ε of all runs on this data.")]
+Account = Annotated[
+    str | None,
+    typer.Option(metavar="DATA|DIR", help="Share the account of a folder with the same people, or keep it there."),
+]
 
 
 def tokenizer(
@@ -95,23 +110,14 @@ def prepare(
     allow_private_tokenizer: Annotated[
         bool, typer.Option("--allow-private-tokenizer", help="Accept one that was trained on the inputs. NOT PRIVATE.")
     ] = False,
-    declared_units: Annotated[
-        int | None, typer.Option(help="Hide who is present at no cost in ε: pad to this bound, known without the data.")
-    ] = None,
-    count_epsilon: Annotated[
-        float | None, typer.Option(help="The ε of the random padding that hides who is present. For users, 0.1.")
-    ] = None,
-    public_count: Annotated[
-        bool, typer.Option("--public-count", help="Disclose the exact number of users, and so who is present.")
-    ] = False,
-    budget: Annotated[float | None, typer.Option(help="A cap on the total ε of all runs on this data.")] = None,
+    declared_units: DeclaredUnits = None,
+    count_epsilon: CountEpsilon = None,
+    public_count: PublicCount = False,
+    budget: Budget = None,
     budget_delta: Annotated[
         float | None, typer.Option(help="The cap's δ. By default the first run's, and at most 1e-5.")
     ] = None,
-    account: Annotated[
-        str | None,
-        typer.Option(metavar="DATA|DIR", help="Share the account of a folder with the same people, or keep it there."),
-    ] = None,
+    account: Account = None,
     validation: Annotated[
         float | None, typer.Option(metavar="SHARE", help="Set this share of the units aside, for private scores.")
     ] = None,

@@ -38,20 +38,11 @@ def finetune(
     overflow: Annotated[
         str | None, typer.Option(metavar="truncate|drop", help="What becomes of a longer one. By default truncate.")
     ] = None,
-    declared_units: Annotated[
-        int | None, typer.Option(help="Hide who is present at no cost in ε: pad to this bound, known without the data.")
-    ] = None,
-    count_epsilon: Annotated[
-        float | None, typer.Option(help="The ε of the random padding that hides who is present. For users, 0.1.")
-    ] = None,
-    public_count: Annotated[
-        bool, typer.Option("--public-count", help="Disclose the exact number of users, and so who is present.")
-    ] = False,
-    budget: Annotated[float | None, typer.Option(help="A cap on the total ε of all runs on this data.")] = None,
-    account: Annotated[
-        str | None,
-        typer.Option(metavar="DATA|DIR", help="Share the account of a folder with the same people, or keep it there."),
-    ] = None,
+    declared_units: data.DeclaredUnits = None,
+    count_epsilon: data.CountEpsilon = None,
+    public_count: data.PublicCount = False,
+    budget: data.Budget = None,
+    account: data.Account = None,
     filter: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Change a filter's setting.")] = None,
     no_filters: Annotated[bool, typer.Option("--no-filters", help="Keep every conversation as it is.")] = False,
     encoding: Annotated[str | None, typer.Option(help="Of the inputs, if they are not UTF-8.")] = None,
